@@ -1,0 +1,33 @@
+"""Fine-tune a language model from a notebook."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Loaded on first use: every worker imports this package, and none of them needs the notebook's side.
+_PUBLIC = {
+    "InputError": "nbfinetune.errors",
+    "Panel": "nbfinetune.notebook.panel",
+    "Recipe": "nbfinetune.recipe",
+    "Run": "nbfinetune.api.run",
+    "RunError": "nbfinetune.errors",
+    "finetune": "nbfinetune.api.finetune",
+    "preview": "nbfinetune.api.preview",
+}
+__all__ = list(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'nbfinetune' has no attribute {name!r}")
+    return getattr(import_module(_PUBLIC[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext nbfinetune`."""
+    import_module("nbfinetune.notebook.magic").register(shell)

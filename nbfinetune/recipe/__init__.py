@@ -1,0 +1,5 @@
+"""What the user asks for: the recipe's schema, and reading it from YAML, dicts and overrides."""
+
+from nbfinetune.recipe.schema import Compute, Lora, Recipe, Train
+
+__all__ = ["Compute", "Lora", "Recipe", "Train"]

@@ -1,0 +1,62 @@
+"""Which checkpoints are whole. Trainer writes them in place, so only our marker proves it."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbfinetune.runs.files import read_json, write_json
+from nbfinetune.runs.folder import RunFolder
+
+MARKER = "complete.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    eval_loss: float | None
+
+
+def checkpoint_path(folder: RunFolder, step: int) -> Path:
+    return folder.checkpoints / f"checkpoint-{step}"
+
+
+def mark_complete(checkpoint: Checkpoint) -> None:
+    """Call it once every rank has written its part."""
+    sizes = {}
+    for path in filter(Path.is_file, checkpoint.path.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        sizes[str(path.relative_to(checkpoint.path))] = path.stat().st_size
+    sizes.pop(MARKER, None)
+    marker = {"step": checkpoint.step, "eval_loss": checkpoint.eval_loss, "files": sizes}
+    write_json(checkpoint.path / MARKER, marker)
+
+
+def whole_checkpoints(folder: RunFolder) -> list[Checkpoint]:
+    """Oldest first. One that has lost a file since it was marked does not count."""
+    found = []
+    for path in folder.checkpoints.glob("checkpoint-*"):
+        marker = read_json(path / MARKER)
+        if marker and all(_size(path / name) == size for name, size in marker["files"].items()):
+            found.append(Checkpoint(path, marker["step"], marker["eval_loss"]))
+    return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+
+def _size(path: Path) -> int | None:
+    return path.stat().st_size if path.is_file() else None
+
+
+def best_of(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    scored = [checkpoint for checkpoint in checkpoints if checkpoint.eval_loss is not None]
+    return min(scored, key=lambda checkpoint: checkpoint.eval_loss or 0.0, default=None)
+
+
+def prune(folder: RunFolder, keep: int | None) -> None:
+    """Removes all but the latest `keep` and the best, and whatever a crash left half written."""
+    whole = whole_checkpoints(folder)
+    kept = {checkpoint.path for checkpoint in [*whole[-(keep or len(whole)) :], best_of(whole)] if checkpoint}
+    for path in set(folder.checkpoints.glob("checkpoint-*")) - kept:
+        (path / MARKER).unlink(missing_ok=True)
+        shutil.rmtree(path)

@@ -1,0 +1,109 @@
+"""Events: lines of JSON that a run's processes append, and the one reader of them.
+
+Each has `kind` and `time`. The kinds:
+
+    phase       phase: what the run is doing (downloading, tokenising, loading, compiling, training, ...)
+    note        text, and level: info or warning
+    start       step: where this attempt begins; max_steps
+    metrics     step, and loss, learning_rate, tokens_per_second, ... or eval_loss, ...
+    checkpoint  step
+    hardware    cpu_percent, memory_gib, gpus: [{index, utilization, memory_gib, total_gib}]
+"""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.runs.folder import RunFolder
+
+Event = dict[str, Any]
+Cursor = dict[str, int]
+"""How many bytes of each file have been read. Start with an empty one."""
+
+
+class EventLog:
+    """The only writer of one events file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def write(self, kind: str, **fields: Any) -> None:
+        # JSON has no NaN, and a browser refuses the whole line for one.
+        fields = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in fields.items()}
+        # Closing each time is what makes the line visible to other hosts on NFS.
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"kind": kind, "time": time.time(), **fields}) + "\n")
+
+    def phase(self, phase: str) -> None:
+        self.write("phase", phase=phase)
+
+    def note(self, text: str, level: str = "info") -> None:
+        self.write("note", text=text, level=level)
+
+
+def read_events(folder: RunFolder, cursor: Cursor) -> tuple[list[Event], Cursor]:
+    """The events after `cursor`, attempt by attempt, each with its `attempt`; and the next cursor."""
+    events, cursor = [], dict(cursor)
+    for attempt in folder.attempts():
+        for path in (attempt.preparation, attempt.events, *sorted(attempt.path.glob("node-*.jsonl"))):
+            key = f"{attempt.number}/{path.name}"
+            try:
+                with path.open("rb") as file:
+                    file.seek(cursor.get(key, 0))
+                    new = file.read()
+            except FileNotFoundError:
+                continue
+            whole = new[: new.rfind(b"\n") + 1]  # the last line may be half written
+            cursor[key] = cursor.get(key, 0) + len(whole)
+            for line in whole.splitlines():
+                try:
+                    events.append({**json.loads(line), "attempt": attempt.number})
+                except (ValueError, TypeError):
+                    continue  # a power cut can leave a block of zeros
+    return events, cursor
+
+
+class History:
+    """What a run's events add up to. `update()` reads only what is new."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.rows: dict[int, dict[str, Any]] = {}  # by step: training and eval metrics together
+        self.hardware: list[Event] = []
+        self.notes: list[Event] = []
+        self.phase: str | None = None
+        self.step = 0
+        self.max_steps: int | None = None
+        self._cursor: Cursor = {}
+        self.update()
+
+    def update(self) -> list[Event]:
+        """Takes in the new events, and returns them."""
+        events, self._cursor = read_events(self.folder, self._cursor)
+        for event in events:
+            match event.get("kind"):
+                case "start":
+                    # An earlier attempt may have run on past the checkpoint that this one starts from.
+                    self.step, self.max_steps = event["step"], event["max_steps"]
+                    self.rows = {step: row for step, row in self.rows.items() if step <= self.step}
+                case "metrics":
+                    self.step = event["step"]
+                    values = {key: value for key, value in event.items() if key not in ("kind", "attempt")}
+                    self.rows[self.step] = values | self.rows.get(self.step, {})
+                case "hardware":
+                    self.hardware.append(event)
+                case "note":
+                    self.notes.append(event)
+                case "phase":
+                    self.phase = event["phase"]
+        return events
+
+    def seconds_left(self) -> float | None:
+        """From the pace of the last steps."""
+        recent = [self.rows.get(step, {}).get("step_seconds") for step in range(self.step, self.step - 50, -1)]
+        paces = [seconds for seconds in recent if seconds]
+        if not paces or self.max_steps is None:
+            return None
+        return sorted(paces)[len(paces) // 2] * (self.max_steps - self.step)

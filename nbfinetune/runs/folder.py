@@ -1,0 +1,164 @@
+"""Names every path in a run folder, and finds and creates such folders."""
+
+import difflib
+import itertools
+import os
+import re
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from nbfinetune import __version__
+from nbfinetune.errors import InputError
+from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.load import load_recipe
+from nbfinetune.runs.files import read_json, write_json
+
+FORMAT_VERSION = 1
+_NAME = re.compile(r"\w[\w.+-]{0,79}")
+
+
+def home() -> Path:
+    return Path(os.environ.get("NBFINETUNE_HOME") or "~/nbfinetune").expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class _File:
+    """A path inside the folder that owns this attribute."""
+
+    name: str
+
+    def __get__(self, folder: Any, _: type) -> Path:
+        return folder.path / self.name
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of a run: the first, or a resume."""
+
+    path: Path
+
+    start = _File("start.json")
+    alive = _File("alive.lock")  # held by the supervisor
+    preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
+    events = _File("events.jsonl")  # written by rank 0
+    exit = _File("exit.json")  # written by the supervisor
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name)
+
+    @property
+    def stop_request(self) -> Path:
+        return self.path.parent.parent / "requests" / f"stop-{self.number}"
+
+    def node_events(self, node: int) -> Path:
+        return self.path / f"node-{node}.jsonl"
+
+    def log(self, process: str) -> Path:
+        """The output of `supervisor`, `prepare` or `rank-R`."""
+        return self.path / f"{process}.log"
+
+    def error(self, process: str) -> Path:
+        return self.path / f"{process}.error.json"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    info = _File("run.json")
+    recipe_file = _File("recipe.yaml")
+    plan_file = _File("plan.json")
+    inputs = _File("inputs")  # notebook values, frozen at launch
+    data = _File("data")  # the tokens that the run trains on
+    checkpoints = _File("checkpoints")
+    output = _File("output")
+    exports = _File("exports")
+    tensorboard = _File("tensorboard")
+    tracking = _File("mlflow.json")
+    tracking_lock = _File("mlflow.lock")
+    tracking_log = _File("mlflow.log")
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.recipe_file)
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.path / "attempts" / str(number))
+
+    def attempts(self) -> list[Attempt]:
+        numbers = [int(path.name) for path in self.path.glob("attempts/*") if path.name.isdigit()]
+        return [self.attempt(number) for number in sorted(numbers)]
+
+    @classmethod
+    def create(cls, name: str) -> Self:
+        """An empty folder that nobody else has: `name`, or `name-2` and so on if that is taken."""
+        check_name(name)
+        runs = home() / "runs"
+        try:
+            runs.mkdir(parents=True, exist_ok=True)
+            for n in itertools.count(1):
+                folder = cls(runs / (name if n == 1 else f"{name}-{n}"))
+                try:
+                    folder.path.mkdir()
+                    break
+                except FileExistsError:
+                    continue
+        except OSError as error:
+            raise InputError(
+                f"Cannot make a run in {runs}: {error.strerror}. Set NBFINETUNE_HOME to a folder you can write."
+            ) from None
+        return folder
+
+    def publish(self) -> None:
+        """Makes the folder a run that others can find."""
+        write_json(self.info, {"format": FORMAT_VERSION, "created": time.time(), "nbfinetune": __version__})
+
+    def remove(self) -> None:
+        self.info.unlink(missing_ok=True)
+        shutil.rmtree(self.path)
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str]) -> Self | None:
+        """The run with this name, or in this folder."""
+        for path in (home() / "runs" / name, Path(name).expanduser().absolute()):
+            try:
+                info = read_json(cls(path).info)
+            except (OSError, ValueError):
+                continue
+            if isinstance(info, dict) and "nbfinetune" in info:
+                if info["format"] > FORMAT_VERSION:
+                    raise InputError(
+                        f"The run {path.name} was made by nbfinetune {info['nbfinetune']}, in a format that "
+                        f"this version ({__version__}) cannot read. Upgrade nbfinetune."
+                    )
+                return cls(path)
+        return None
+
+    @classmethod
+    def open(cls, name: str | os.PathLike[str]) -> Self:
+        if folder := cls.find(name):
+            return folder
+        close = difflib.get_close_matches(os.fspath(name), [folder.name for folder in cls.all()], 1)
+        hint = f"Did you mean {close[0]}?" if close else "`nbfinetune ls` lists the runs."
+        raise InputError(f"There is no run named {os.fspath(name)!r} in {home()}. {hint}")
+
+    @classmethod
+    def all(cls) -> list[Self]:
+        """Every run, oldest first."""
+        found = sorted(home().glob("runs/*/run.json"), key=lambda path: path.stat().st_mtime)
+        return [cls(path.parent) for path in found]
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} cannot be a run's name. Use up to 80 letters, digits, `-`, `_`, `+` and `.`, "
+            "and start with a letter or digit."
+        )
