@@ -1,0 +1,45 @@
+"""A run's charts as an ordinary Plotly figure."""
+
+from typing import Any
+
+from plotly.graph_objects import Figure
+from plotly.subplots import make_subplots
+
+from nbfinetune.api.run import Run
+from nbfinetune.notebook.charts import charts_of
+from nbfinetune.runs.events import History
+from nbfinetune.runs.folder import RunFolder
+
+_COLUMNS = 3
+
+
+def figure(run: Run) -> Figure:
+    """Every point logged so far: the loss across the top, and the other charts below it."""
+    history = History(RunFolder(run.folder))
+    rows = [history.rows[step] for step in sorted(history.rows)]
+    charts = charts_of(rows, history.hardware, history.max_steps)
+    if not charts:
+        return Figure(layout={"title": f"{run.name}: nothing has been logged yet"})
+    places = [(0, 0), *(divmod(_COLUMNS + n, _COLUMNS) for n in range(len(charts) - 1))]
+    height = places[-1][0] + 1
+    specs: list[list[dict[str, Any] | None]] = [[None] * _COLUMNS for _ in range(height)]
+    for row, column in places:
+        specs[row][column] = {} if row else {"colspan": _COLUMNS}
+    result = make_subplots(
+        height,
+        _COLUMNS,
+        specs=specs,
+        row_heights=[2, *[1] * (height - 1)],
+        subplot_titles=[chart.title for chart in charts],
+    )
+    for chart, (row, column) in zip(charts, places, strict=True):
+        place = {"row": row + 1, "col": column + 1}
+        result.update_xaxes(title={"text": chart.x_unit, "standoff": 4}, **place)
+        result.update_yaxes(exponentformat="e", **place)
+        for line in chart.lines:
+            mode = "lines+markers" if line.markers else "lines"
+            style = {"mode": mode, "line_color": line.colour, "showlegend": not row}
+            result.add_scatter(x=line.x, y=line.y, name=line.name, **style, **place)
+    return result.update_layout(
+        title=run.name, height=200 + 220 * height, hovermode="x", template="plotly_white"
+    )

@@ -1,0 +1,19 @@
+/** An element. Strings among its children become text, never markup: names, notes and errors are users'. */
+export function element(tag, className, ...children) {
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
+}
+
+/** Leaves equal text alone, so that a selection in it survives an update. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+  node.hidden = !text;
+}
+
+/** For as long as this style is on the page, the output that stands in for a widget (still.py) is hidden. */
+export function hideStill(key) {
+  const still = `.nbf-still-${key}`;
+  return element("style", "", `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`);
+}

@@ -1,0 +1,54 @@
+"""The output that a saved notebook keeps of a run, and that a front end with no widgets shows."""
+
+import base64
+from html import escape
+
+from nbfinetune.notebook.feed import Feed
+from nbfinetune.notebook.picture import WIDTH, picture
+
+_BAR = 20
+_MAX_TEXT = 4000
+
+# Once its kernel is gone, the widget above this output is only a "model not found" message.
+_HIDE_DEAD_WIDGET = (
+    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbf-still):not(:has(.nbf)){display:none}</style>"
+)
+
+
+def progress_line(feed: Feed) -> str:
+    history, state = feed.history, feed.status.state
+    running = state == "running"
+    parts = [f"{feed.folder.name}: {history.phase or 'starting' if running else state}"]
+    if history.max_steps:
+        bar = "#" * (_BAR * history.step // history.max_steps)
+        parts.append(f"[{bar:.<{_BAR}}] step {history.step:,} of {history.max_steps:,}")
+    if running and (seconds := history.seconds_left()):
+        parts.append(f"about {seconds:.0f} s left" if seconds < 90 else f"about {seconds / 60:.0f} min left")
+    for key, value in feed.latest_losses().items():
+        parts.append(f"{key.replace('_', ' ')} {'NaN' if value is None else format(value, '.4g')}")
+    return "  ".join(parts)
+
+
+def as_text(feed: Feed) -> str:
+    warnings = dict.fromkeys(note["text"] for note in feed.history.notes if note.get("level") == "warning")
+    lines = [progress_line(feed), feed.status.error, *(f"Warning: {text}" for text in warnings)]
+    return "\n".join(filter(None, lines))[:_MAX_TEXT]
+
+
+def still_bundle(feed: Feed, key: str) -> dict[str, str]:
+    charts = feed.charts()
+    return _bundle(as_text(feed), key, base64.b64encode(picture(charts)).decode() if charts else None)
+
+
+def placeholder_bundle(text: str, key: str) -> dict[str, str]:
+    return _bundle(text, key, None)
+
+
+def _bundle(text: str, key: str, png: str | None) -> dict[str, str]:
+    """A MIME bundle, which the widget with this `key` hides (see static/dom.js)."""
+    bundle = {"text/plain": text}
+    html = f'<pre style="white-space:pre-wrap">{escape(text)}</pre>'
+    if png:
+        bundle["image/png"] = png
+        html += f'<img alt="Training charts" width="{WIDTH}" src="data:image/png;base64,{png}">'
+    return {**bundle, "text/html": f'<div class="nbf-still nbf-still-{key}">{_HIDE_DEAD_WIDGET}{html}</div>'}
