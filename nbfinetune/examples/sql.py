@@ -8,6 +8,7 @@ import itertools
 import random
 import re
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -111,22 +112,28 @@ def as_chats(rows: list[dict[str, str]]) -> list[dict[str, Any]]:
     return [{"messages": [{"role": role, "content": text} for role, text in t.items()]} for t in turns]
 
 
-def _database() -> sqlite3.Connection:
-    rng = random.Random(0)
+def _database(seed: int) -> sqlite3.Connection:
+    rng = random.Random(seed)
     database = sqlite3.connect(":memory:")
     # NOCASE, so that 'Sales' for 'sales' is not held against a model that has never seen the rows.
     database.execute(
-        "CREATE TABLE staff(name, city TEXT COLLATE NOCASE, team TEXT COLLATE NOCASE,"
-        " age REAL, salary REAL, years INTEGER)"
+        "CREATE TABLE staff(name, city TEXT COLLATE NOCASE, team TEXT COLLATE NOCASE, "
+        "age INTEGER, salary INTEGER, years INTEGER)"
     )
-    for number in range(400):
+    for number in range(4 + 2 * seed):
         place = rng.choice(_CITIES), rng.choice(_TEAMS)
-        # Whole ages come often, so that > differs from >=; others keep two groups' extremes apart.
-        age = rng.randint(26, 58) if number % 2 else rng.uniform(20, 65)
-        person = f"person {number}", *place, age, rng.uniform(30_000, 120_000), rng.randint(0, 20)
-        database.execute("INSERT INTO staff VALUES (?, ?, ?, ?, ?, ?)", person)
+        numbers = rng.randint(20, 65), rng.randint(30_000, 120_000), rng.randint(0, 20)
+        database.execute(
+            "INSERT INTO staff VALUES (?, ?, ?, ?, ?, ?)", (f"person {number}", *place, *numbers)
+        )
     database.execute("PRAGMA query_only = ON")
+    database.set_progress_handler(lambda: 1, 1_000_000)  # gives up on a query that would never end
     return database
+
+
+def _rows(query: str, seed: int) -> Counter[tuple[Any, ...]]:
+    with closing(_database(seed)) as database:
+        return Counter(database.execute(query))
 
 
 def is_correct(answer: str, sql: str) -> bool:
@@ -138,11 +145,8 @@ def is_correct(answer: str, sql: str) -> bool:
     query = re.search(r"\bSELECT\b.*?(?=;|`|\n\s*\n|$)", fenced[1] if fenced else answer, re.DOTALL | re.I)
     if not query:
         return False
-    with closing(_database()) as database:
-        expected = database.execute(sql).fetchall()
-        database.set_progress_handler(lambda: 1, 1_000_000)  # gives up on a query that would never end
-        try:
-            found = database.execute(query[0]).fetchall()
-        except (sqlite3.Error, ValueError):
-            return False
-    return sorted(map(repr, found)) == sorted(map(repr, expected))
+    try:
+        # On many tables, since a wrong query can hit the right number on one.
+        return all(_rows(query[0], seed) == _rows(sql, seed) for seed in range(30))
+    except (sqlite3.Error, ValueError):
+        return False

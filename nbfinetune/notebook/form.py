@@ -28,7 +28,7 @@ _TRAINING = {
     "train.max_length": "Max tokens",
     "data.eval": "Eval data",
 }
-_LEFT_OUT = {"train.max_steps": "by epochs", "compute.processes": "1", "data.eval": "0.1, 200 or a file"}
+_LEFT_OUT = {"train.max_steps": "by epochs", "compute.processes": "1", "data.eval": "none"}
 
 
 def _without(keys: Mapping[str, Any], dotted: str) -> dict[str, Any]:
@@ -66,10 +66,10 @@ class Form:
         self._unnamed: dict[str, Any] = {}
         self._help = dict(all_keys(Recipe))
         gpus = visible_gpus()
-        given = with_names(_starting_keys(recipe), namespace, self._unnamed)
-        self._keys: dict[str, Any] = {"model": default_model(), "data": {}, **given}
+        self._keys: dict[str, Any] = with_names(_starting_keys(recipe), namespace, self._unnamed)
 
-        self.model = self._field("model", "Base model", str, options=MODELS, placeholder="Hub id or folder")
+        # The default is a placeholder, as browsers offer only the options that contain the field's text.
+        self.model = self._field("model", "Base model", str, options=MODELS, placeholder=default_model())
         self.data = self._field("data.source", "Dataset", str, placeholder="File, hub id or $variable")
         self.name = widgets.Text(description="Run name", placeholder="automatic")
         self.method = widgets.Dropdown(description="Method", options=_METHODS, value=self._given_method())
@@ -128,7 +128,7 @@ class Form:
 
     def keys(self) -> dict[str, Any]:
         """As a cell would have them, with `$name` for notebook values. A disabled field is left out."""
-        keys = _without(self._keys, "load_in_4bit")
+        keys = {"model": self.model.placeholder, **_without(self._keys, "load_in_4bit")}
         if self.method.value == _QLORA:
             keys["load_in_4bit"] = True
         if self.method.value == _FULL:

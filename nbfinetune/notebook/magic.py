@@ -64,10 +64,11 @@ def _base(variable: str, namespace: Mapping[str, Any]) -> tuple[dict[str, Any], 
 
 
 def _overlay(base: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
+    from nbfinetune.recipe.data import is_section
     from nbfinetune.recipe.load import with_key
 
     for key, value in keys.items():
-        if key == "data" and not isinstance(value, Mapping) and "data" in base:
+        if key == "data" and not is_section(value) and "data" in base:
             value = {"source": value}
         if key in _SECTIONS and isinstance(value, Mapping) and value:
             for inner, item in value.items():

@@ -1,11 +1,13 @@
 """`$name` in a recipe: a value from the notebook."""
 
 import difflib
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.data import Source
 
 _NAME = re.compile(r"\$([^\W\d]\w*)")
 _ESCAPED = re.compile(r"\$\$+[^\W\d]\w*")
@@ -16,7 +18,7 @@ def with_values(keys: Mapping[str, Any], namespace: Mapping[str, Any]) -> dict[s
     """A copy of `keys` in which each value that is all `$name` is that variable. `$$name` is the text."""
     filled = {key: _fill(value, namespace, key) for key, value in keys.items()}
     data = filled.get("data")
-    # A DatasetDict, or a dict of columns, is a source and not the `data:` section.
+    # A dict of columns is a source and not the `data:` section.
     if isinstance(keys.get("data"), str) and isinstance(data, Mapping) and "source" not in data:
         filled["data"] = {"source": data}
     return filled
@@ -42,6 +44,12 @@ def _fill(value: Any, namespace: Mapping[str, Any], key: str) -> Any:
     return namespace[match[1]]
 
 
+def _names_sources(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, str | os.PathLike) or _names_sources(item) for item in value)
+    return type(value) is dict and set(value) <= set(Source.model_fields)
+
+
 def with_names(value: Any, namespace: Mapping[str, Any], unnamed: dict[str, Any], key: str = "") -> Any:
     """The reverse of `with_values`. An object that no variable holds is given a name in `unnamed`."""
     if isinstance(value, str):
@@ -50,8 +58,10 @@ def with_names(value: Any, namespace: Mapping[str, Any], unnamed: dict[str, Any]
         return value
     if isinstance(value, int):
         return int(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     name = next((name for name, held in namespace.items() if held is value and name[0] != "_"), None)
-    if key not in ("source", "eval"):  # rows stay out of the cell's text
+    if key not in ("source", "eval") or _names_sources(value):  # rows stay out of the cell's text
         if type(value) is dict:
             return {inner: with_names(item, namespace, unnamed, inner) for inner, item in value.items()}
         if type(value) in (list, tuple):

@@ -128,7 +128,7 @@ class Plot {
       showlegend: false,
       hovermode: "x",
       uirevision: true, // new points leave the zoom as it is
-      xaxis: { ...axis, ...x, showgrid: false, tickangle: 0, nticks: Math.min(Math.max(size.width / 70, 3), 10) | 0 },
+      xaxis: { ...axis, ...x, showgrid: false, tickangle: 0, nticks: Math.min(Math.max(size.width / 70, 4), 10) | 0 },
       yaxis: { ...axis, ...y, tickformat: ticks, labelalias: { "0e+0": "0" } },
     };
   }

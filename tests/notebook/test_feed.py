@@ -1,0 +1,76 @@
+import base64
+import io
+import json
+
+import pytest
+from PIL import Image
+
+from nbfinetune import Run
+from nbfinetune.notebook.feed import Feed
+from nbfinetune.notebook.still import still_bundle
+from nbfinetune.notebook.view import show
+from tests.notebook.written_run import WrittenRun
+
+
+@pytest.fixture
+def written():
+    run = WrittenRun("written", max_steps=20_000)
+    yield run
+    run.end()
+
+
+def test_an_update_to_a_long_run_holds_only_what_is_new(written):
+    written.train(10_000, gpus=2)
+    feed = Feed(written.folder)
+    assert feed.poll() is None
+    written.train(1, gpus=2)
+    assert [event["kind"] for event in feed.poll()["events"]] == ["metrics", "hardware"]
+
+
+def test_the_still_of_a_long_noisy_run_is_small_and_keeps_every_evaluation(written):
+    for _ in range(7):
+        written.train(2001, gpus=8)
+        written.evaluate(1.0)
+    feed = Feed(written.folder)
+    train, _, evaluation = feed.charts()[0].lines
+    assert len(train.x) <= 1001 and train.x[-1] == 14_007
+    assert evaluation.x == [2001 * n for n in range(1, 8)]
+    assert len(json.dumps(still_bundle(feed, "key"))) < 100_000
+
+
+def test_a_resumed_run_drops_the_steps_past_its_checkpoint(written):
+    written.train(10)
+    feed = Feed(written.folder)
+    written.end("failed", "killed")
+    written.begin(6)
+    written.train(2, loss=9.0)
+    feed.poll()
+    train = feed.charts()[0].lines[0]
+    assert train.x == list(range(1, 9)) and train.y[-2:] == [9.0, 9.0]
+
+
+@pytest.mark.parametrize("loss", [None, 0.0, 1e-30, 3e38])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_loss_that_is_nan_flat_or_huge_can_be_drawn(written, loss, steps):
+    written.train(steps, loss=loss, grad_norm=loss)
+    bundle = still_bundle(Feed(written.folder), "key")
+    assert Image.open(io.BytesIO(base64.b64decode(bundle["image/png"]))).width == 900
+    assert ("loss NaN" in bundle["text/plain"]) == (loss is None)
+
+
+def test_with_no_kernel_a_run_shows_as_a_text_progress_bar(written, capsys):
+    written.train(5000, loss=0.25)
+    show(Run("written"))
+    expected = (
+        "written: training  [#####...............] step 5,000 of 20,000  about 500 min left  loss 0.25\n"
+    )
+    assert capsys.readouterr().out == expected
+
+
+def test_the_plotly_figure_has_every_point(written):
+    assert not Run("written").figure().data
+    written.evaluate(2.0, eval_accuracy=0.5)
+    written.train(3000, gpus=2)
+    figure = Run("written").figure()
+    assert list(figure.data[0].y) == list(Run("written").metrics.loss.dropna())
+    assert {"smoothed", "eval", "accuracy", "learning rate", "GPU 1"} < {trace.name for trace in figure.data}

@@ -1,0 +1,61 @@
+"""A run folder whose events a test writes itself, for what a real run cannot show on demand."""
+
+import json
+import math
+import os
+import random
+import time
+from typing import Any
+
+from nbfinetune.runs.events import EventLog
+from nbfinetune.runs.files import hold_lock, write_json
+from nbfinetune.runs.folder import RunFolder
+
+
+class WrittenRun:
+    def __init__(self, name: str, max_steps: int = 100) -> None:
+        self.folder = RunFolder.create(name)
+        self.name, self.max_steps = self.folder.name, max_steps
+        self._rng = random.Random(0)
+        self.begin(0)
+        self.folder.publish()
+
+    def begin(self, step: int) -> None:
+        """Starts an attempt."""
+        self.step = step
+        self.attempt = self.folder.attempt(len(self.folder.attempts()) + 1)
+        self.attempt.path.mkdir(parents=True)
+        self._lock = hold_lock(self.attempt.alive)
+        self.attempt.claim.write_text("{}")
+        self.log = EventLog(self.attempt.events)
+        self.log.write("start", step=step, max_steps=self.max_steps)
+        self.log.phase("training")
+
+    def train(self, steps: int, gpus: int = 0, **fixed: Any) -> None:
+        noise = self._rng.random
+        with self.attempt.events.open("a") as events, self.attempt.node_events(0).open("a") as node:
+            for self.step in range(self.step + 1, self.step + steps + 1):  # noqa: B020
+                done, now = self.step / self.max_steps, time.time() + self.step
+                metrics = {
+                    "loss": 0.5 + 2 * math.exp(-5 * done) + 0.3 * noise(),
+                    "learning_rate": 2e-4 * (1 - done),
+                    "grad_norm": 1 + noise(),
+                    "tokens_per_second": 9000 + 900 * noise(),
+                    "step_seconds": 2.0,
+                }
+                row = {"kind": "metrics", "time": now, "step": self.step, **metrics, **fixed}
+                cards = [
+                    {"index": n, "utilization": 90 + 10 * noise(), "memory_gib": 20 + n, "total_gib": 80}
+                    for n in range(gpus)
+                ]
+                sample = {"kind": "hardware", "time": now, "cpu_percent": 90, "memory_gib": 2, "gpus": cards}
+                events.write(json.dumps(row) + "\n")
+                node.write(json.dumps(sample) + "\n")
+
+    def evaluate(self, loss: float, **scores: Any) -> None:
+        self.log.write("metrics", step=self.step, eval_loss=loss, **scores)
+
+    def end(self, state: str = "finished", error: str | None = None, traceback: str | None = None) -> None:
+        end = {"state": state, "error": error, "traceback": traceback, "bad_input": False}
+        write_json(self.attempt.exit, end)
+        os.close(self._lock)
