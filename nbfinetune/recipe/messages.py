@@ -38,7 +38,8 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
         return f"{key}: unknown key. Did you mean {close[0]}?"
     if close := close or difflib.get_close_matches(name, anywhere, 1, 0.8):
         return f"{key}: unknown key. Did you mean {anywhere.get(close[0], close[0])}?"
-    return f"{key}: unknown key. The keys here are {', '.join(siblings)}."
+    listed = ", ".join(siblings[:30]) + (" and more" if siblings[30:] else "")
+    return f"{key}: unknown key. The keys here are {listed}."
 
 
 # Names that other tools use, too unlike ours for spelling to find.

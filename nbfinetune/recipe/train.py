@@ -35,7 +35,7 @@ _DATA = "nbfinetune tokenises the data and makes the loss mask; use the `data:` 
 _BATCHES = "nbfinetune forms the batches, so that they are the same on any number of ranks"
 _DEVICES = "devices are chosen in the `compute:` section"
 _HUB = "a run never uploads anything, and a recipe holds no secret; log in with `hf auth login` or HF_TOKEN"
-_REFUSED = {
+REFUSED = {
     "output_dir": "a run's files go under NBFINETUNE_HOME; name the run with --name",
     "run_name": "name the run with --name",
     "resume_from_checkpoint": "use run.resume() or `nbfinetune resume NAME`",
@@ -146,8 +146,8 @@ class Train(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key in self.passed_through:
-            if key in _REFUSED:
-                raise ValueError(f"`{key}` cannot be set: {_REFUSED[key]}. Remove it")
+            if key in REFUSED:
+                raise ValueError(f"`{key}` cannot be set: {REFUSED[key]}. Remove it")
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("give warmup_steps or warmup_ratio, not both")
         if self.bf16 and self.fp16:

@@ -7,6 +7,7 @@ Each has `kind` and `time`. The kinds:
     start       step: where this attempt begins; max_steps
     metrics     step, and loss, learning_rate, tokens_per_second, ... or eval_loss, ...
     checkpoint  step
+    end         state: finished or stopped
     hardware    cpu_percent, memory_gib, gpus: [{index, utilization, memory_gib, total_gib}]
 """
 
@@ -102,7 +103,9 @@ class History:
 
     def seconds_left(self) -> float | None:
         """From the pace of the last steps."""
-        recent = [self.rows.get(step, {}).get("step_seconds") for step in range(self.step, self.step - 50, -1)]
+        recent = [
+            self.rows.get(step, {}).get("step_seconds") for step in range(self.step, self.step - 50, -1)
+        ]
         paces = [seconds for seconds in recent if seconds]
         if not paces or self.max_steps is None:
             return None

@@ -42,6 +42,7 @@ class Attempt:
 
     start = _File("start.json")
     alive = _File("alive.lock")  # held by the supervisor
+    claim = _File("claim.json")  # written by the supervisor once it has its devices
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
     exit = _File("exit.json")  # written by the supervisor
@@ -74,6 +75,9 @@ class RunFolder:
     plan_file = _File("plan.json")
     inputs = _File("inputs")  # notebook values, frozen at launch
     data = _File("data")  # the tokens that the run trains on
+    tokenizer = _File("data/tokenizer")  # with the chat template as trained
+    base = _File("base")  # base weights that exist nowhere else: LoftQ's, or an earlier full fine-tune's
+    first_adapter = _File("first-adapter")  # where the adapter starts, if not from nothing
     checkpoints = _File("checkpoints")
     output = _File("output")
     exports = _File("exports")

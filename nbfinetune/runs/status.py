@@ -1,10 +1,10 @@
-"""The one function that says how a run stands."""
+"""The one function that says how a run stands, and the request that stops it."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from nbfinetune.runs.files import is_locked, read_json
-from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.files import is_locked, read_json, write_json
+from nbfinetune.runs.folder import Attempt, RunFolder
 
 State = Literal["queued", "running", "finished", "failed", "stopped"]
 
@@ -33,9 +33,15 @@ def status_of(folder: RunFolder) -> Status:
     if end := read_json(last.exit):
         return Status(end["state"], end["error"], end["traceback"], end["bad_input"])
     if alive:
-        return Status("running")
+        return Status("running" if last.claim.exists() else "queued")
     return Status(
         "failed",
         "The run's processes ended without a word: they were killed, or the machine went down. "
         f"`nbfinetune resume {folder.name}` goes on from the last checkpoint.",
     )
+
+
+def request_stop(attempt: Attempt, force: bool = False) -> None:
+    """The ranks see the request at their next step. With `force` they are killed, with no checkpoint."""
+    attempt.stop_request.parent.mkdir(exist_ok=True)
+    write_json(attempt.stop_request, {"force": force})

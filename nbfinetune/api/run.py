@@ -1,0 +1,178 @@
+"""A handle on a run. It holds no state of its own: everything is read from the run's folder."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, overload
+
+from nbfinetune.api.results import Answer, ModelVersion
+from nbfinetune.errors import InputError
+from nbfinetune.launch.child import call
+from nbfinetune.launch.follower import catch_up, start_follower
+from nbfinetune.launch.local import start_attempt
+from nbfinetune.plan.hardware import Placement, place, visible_gpus
+from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.events import History
+from nbfinetune.runs.failure import Failure
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.status import State, Status, request_stop, status_of
+
+if TYPE_CHECKING:
+    import pandas
+    import plotly.graph_objects
+
+_POLL_SECONDS = 0.1
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr, flush=True)
+
+
+class Run:
+    """`Run(name)` attaches to a run, whoever started it and whether or not it has ended."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self._folder = RunFolder.open(name)
+        self._history: History | None = None
+
+    @property
+    def name(self) -> str:
+        return self._folder.name
+
+    @property
+    def folder(self) -> Path:
+        return self._folder.path
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._folder.recipe()
+
+    @property
+    def status(self) -> State:
+        """`queued`, `running`, `finished`, `failed` or `stopped`."""
+        return status_of(self._folder).state
+
+    @property
+    def error(self) -> str | None:
+        """Why the run failed."""
+        return status_of(self._folder).error
+
+    @property
+    def output(self) -> Path | None:
+        """The adapter, or the fully tuned model, once the run has finished or stopped."""
+        return self._folder.output if self._folder.output.is_dir() else None
+
+    @property
+    def metrics(self) -> "pandas.DataFrame":
+        """One row for each logged step. Step 0 holds the eval loss before training, if there is one."""
+        import pandas
+
+        self._history = self._history or History(self._folder)
+        self._history.update()
+        rows = list(self._history.rows.values())
+        return pandas.DataFrame(
+            rows, columns=list(dict.fromkeys(["step", "loss", *(k for r in rows for k in r)]))
+        )
+
+    def figure(self) -> "plotly.graph_objects.Figure":
+        """The charts as they stand, as an ordinary Plotly figure."""
+        return import_module("nbfinetune.notebook.figure").figure(self)
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Returns when the run has ended, and raises if it failed. An interrupt ends the waiting only."""
+        status = self._until_ended(timeout)
+        if status.state == "failed":
+            error = f"The run {self.name} failed. {status.error}"
+            raise Failure(error, status.traceback, status.bad_input).exception()
+        if problem := catch_up(self._folder):
+            _say(f"MLflow does not have all of {self.name} yet: {problem}. The next wait() sends the rest.")
+        return self
+
+    def stop(self, wait: bool = True, force: bool = False) -> None:
+        """Ends the run with a checkpoint at the step reached. `force` ends it at once, with none."""
+        if not status_of(self._folder).ended:
+            request_stop(self._folder.attempts()[-1], force)
+            if wait:
+                self._until_ended()
+
+    def resume(self) -> Self:
+        """Goes on, in the background, from the last whole checkpoint, on the data that the run began with."""
+        number = len(self._folder.attempts()) + 1  # before the status, so that two resumes collide
+        if (state := self.status) not in ("failed", "stopped"):
+            more = f" To train on from its result, start a run with `model: {self.name}`."
+            raise InputError(f"The run {self.name} is {state}.{more if state == 'finished' else ''}")
+        plan = Plan.read(self._folder)
+        if plan and plan.device == "cpu":
+            placement = Placement(plan.world_size, [])
+        else:
+            placement = place(self.recipe.compute, visible_gpus())
+            if plan and not placement.on_gpu:
+                raise InputError(f"The run {self.name} began on a GPU. Resume it on a machine that has one.")
+        start_attempt(self._folder, number, placement)
+        start_follower(self._folder)
+        return self
+
+    def merge(self, output: str | os.PathLike[str] | None = None) -> Path:
+        """Waits for the run, then writes a plain Transformers folder, and returns its path."""
+        target = None if output is None else Path(output).expanduser().absolute()
+        if target and target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise InputError(f"{target} already exists. Give a new or empty folder for the merged model.")
+        return Path(self._export("merge:merge", output=target))
+
+    def register(self, name: str) -> ModelVersion:
+        """Waits for the run, merges it, and registers the model in MLflow under `name`."""
+        return ModelVersion(**self._export("register:register", name=name))
+
+    @overload
+    def chat(self, prompt: str, *, system: str | None = ..., max_new_tokens: int = ...) -> Answer: ...  # type: ignore[overload-overlap]
+    @overload
+    def chat(
+        self, prompt: Sequence[str], *, system: str | None = ..., max_new_tokens: int = ...
+    ) -> list[Answer]: ...
+
+    def chat(
+        self, prompt: str | Sequence[str], *, system: str | None = None, max_new_tokens: int = 256
+    ) -> Answer | list[Answer]:
+        """The greedy answers of the base and the tuned model. Each call loads them, so pass many at once."""
+        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+        if not all(isinstance(text, str) for text in prompts):
+            raise InputError("chat() takes a text, or a list of texts.")
+        if max_new_tokens < 1:
+            raise InputError("max_new_tokens must be 1 or more.")
+        pairs = self._export("chat:chat", prompts=prompts, system=system, max_new_tokens=max_new_tokens)
+        answers = [Answer(text, base, tuned) for text, (base, tuned) in zip(prompts, pairs, strict=True)]
+        return answers[0] if isinstance(prompt, str) else answers
+
+    def _export(self, function: str, **arguments: Any) -> Any:
+        if not status_of(self._folder).ended:
+            _say(f"Waiting for {self.name} to end.")
+        if self._until_ended().state == "failed":
+            self.wait()
+        if self.output is None:
+            raise InputError(f"The run {self.name} was stopped before it had a result. Resume it first.")
+        return call(f"nbfinetune.worker.export.{function}", on_progress=_say, run=self.folder, **arguments)
+
+    def _until_ended(self, timeout: float | None = None) -> Status:
+        began = time.monotonic()
+        try:
+            while not (status := status_of(self._folder)).ended:
+                if timeout is not None and time.monotonic() - began > timeout:
+                    raise TimeoutError(f"The run {self.name} is still {status.state} after {timeout} s.")
+                time.sleep(_POLL_SECONDS)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"The run goes on. To stop it: nbfinetune.Run({self.name!r}).stop()")
+            raise
+        return status
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name}: {self.status}>"
+
+    def _ipython_display_(self) -> None:
+        import_module("nbfinetune.notebook.view").show(self)

@@ -1,0 +1,70 @@
+"""Prints a run's progress in a terminal."""
+
+import shlex
+import sys
+import time
+from datetime import timedelta
+from typing import Any
+
+import typer
+
+from nbfinetune.api.run import Run
+from nbfinetune.runs.events import Event, History, read_events
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.status import status_of
+
+_FORMATS = {
+    "loss": "loss {:.4f}",
+    "eval_loss": "eval loss {:.4f}",
+    "eval_accuracy": "accuracy {:.3f}",
+    "learning_rate": "lr {:.2e}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+}
+_EVERY_STEP_PHASES = ("training", "evaluating", "saving")
+
+
+def metrics_line(row: dict[str, Any], max_steps: int | None) -> str:
+    values = [form.format(row[key]) for key, form in _FORMATS.items() if row.get(key) is not None]
+    return "  ".join([f"step {row['step']}/{max_steps}", *values])
+
+
+def _line(event: Event, history: History) -> str | None:
+    match event["kind"]:
+        case "note":
+            return f"warning: {event['text']}" if event["level"] == "warning" else event["text"]
+        case "phase" if event["phase"] not in _EVERY_STEP_PHASES:
+            return f"{event['phase']} ..."
+        case "metrics":
+            left = history.seconds_left() if event["step"] == history.step and "loss" in event else None
+            eta = f"  {timedelta(seconds=round(left))} left" if left else ""
+            return metrics_line(event, history.max_steps) + eta
+    return None
+
+
+def follow(run: Run) -> None:
+    """Returns when the run has ended, and raises if it failed."""
+    folder = RunFolder(run.folder)
+    print(f"Run {run.name}, in {run.folder}", flush=True)
+    history, attempt = History(folder), len(folder.attempts())
+    events = [event for event in read_events(folder, {})[0] if event["attempt"] == attempt]
+    shown = max((event["time"] for event in events), default=0)
+    events = [event for event in events if event["kind"] != "hardware"][-30:]
+    try:
+        ended = False
+        while True:
+            for line in filter(None, (_line(event, history) for event in events)):
+                print(line, flush=True)
+            if ended:
+                break
+            time.sleep(0.1)
+            ended = status_of(folder).ended  # before the events, so that the last ones are not missed
+            events = [event for event in history.update() if event["time"] > shown]
+        run.wait()
+    except KeyboardInterrupt:
+        name = shlex.quote(run.name)
+        print(
+            f"\nThe run goes on. Follow it: nbfinetune wait {name}. Stop it: nbfinetune stop {name}",
+            file=sys.stderr,
+        )
+        raise typer.Exit(130) from None
+    print(f"{run.name}: {run.status}" + (f". The result is in {run.output}" if run.output else ""))

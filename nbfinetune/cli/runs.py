@@ -1,0 +1,96 @@
+"""Commands that look at runs, and remove them."""
+
+import json
+import time
+from typing import Annotated, Any
+
+import typer
+
+from nbfinetune.cli.arguments import AsJson, RunName
+from nbfinetune.cli.follow import metrics_line
+from nbfinetune.errors import InputError
+from nbfinetune.plan.plan import Plan
+from nbfinetune.runs.events import History
+from nbfinetune.runs.files import is_locked, read_json
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.secrets import redact
+from nbfinetune.runs.status import status_of
+
+
+def _describe(folder: RunFolder) -> dict[str, Any]:
+    status, history, plan = status_of(folder), History(folder), Plan.read(folder)
+    attempts = folder.attempts()
+    return {
+        "name": folder.name,
+        "status": status.state,
+        "error": status.error,
+        "created": read_json(folder.info)["created"],
+        "model": plan.model_name if plan else None,
+        "engine": plan.engine if plan else None,
+        "world_size": read_json(attempts[-1].start)["world_size"] if attempts else None,
+        "phase": None if status.ended else history.phase,
+        "step": history.step,
+        "max_steps": history.max_steps,
+        "folder": str(folder.path),
+        "output": str(folder.output) if folder.output.is_dir() else None,
+        "mlflow_run_id": (read_json(folder.tracking) or {}).get("run_id"),
+        "notes": [note["text"] for note in history.notes],
+        # The eval loss before training has no step of its own to go with.
+        "metrics": [row for row in history.rows.values() if row["step"]],
+        "before_training": history.rows.get(0),
+    }
+
+
+def show(name: RunName, as_json: AsJson = False) -> None:
+    """Show how a run stands."""
+    facts = _describe(RunFolder.open(name))
+    if as_json:
+        print(json.dumps(facts))
+        return
+    for key in ("name", "status", "phase", "error", "model", "engine", "world_size", "folder", "output"):
+        if facts[key] is not None:
+            print(f"{key:<11}{facts[key]}")
+    for note in facts["notes"]:
+        print(f"{'note':<11}{note}")
+    if facts["metrics"]:
+        print(f"{'latest':<11}{metrics_line(facts['metrics'][-1], facts['max_steps'])}")
+
+
+def ls(as_json: AsJson = False) -> None:
+    """List the runs, oldest first."""
+    keys = ("name", "status", "created", "model", "step", "max_steps")
+    runs = [{key: facts[key] for key in keys} for facts in map(_describe, RunFolder.all())]
+    if as_json:
+        print(json.dumps(runs))
+        return
+    table = [("NAME", "STATUS", "STEP", "STARTED", "MODEL")]
+    for run in runs:
+        step = f"{run['step']}/{run['max_steps']}" if run["max_steps"] else ""
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))
+        table.append((run["name"], run["status"], step, started, run["model"] or ""))
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def logs(name: RunName, rank: Annotated[int | None, typer.Option(help="Only this rank's.")] = None) -> None:
+    """Print the logs of a run's latest attempt."""
+    attempt = RunFolder.open(name).attempts()[-1]
+    paths = sorted(attempt.path.glob("*.log")) if rank is None else [attempt.log(f"rank-{rank}")]
+    for path in paths:
+        if not path.is_file():
+            raise InputError(f"The run {name} has no log of rank {rank}. Leave out --rank to see all.")
+        if text := path.read_text(errors="replace"):
+            print(f"==> {path.stem} <==\n{redact(text)}")
+
+
+def rm(name: RunName) -> None:
+    """Remove a run's folder. Its MLflow run and registered models stay."""
+    folder = RunFolder.open(name)
+    if not status_of(folder).ended:
+        raise InputError(f"The run {folder.name} has not ended. First: nbfinetune stop {folder.name}")
+    patience = time.monotonic() + 30
+    while is_locked(folder.tracking_lock) and time.monotonic() < patience:
+        time.sleep(0.1)  # MLflow is getting the last of its metrics
+    folder.remove()
+    print(f"Removed {folder.path}")

@@ -1,0 +1,81 @@
+"""Commands that start, follow and stop a run."""
+
+import shlex
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from nbfinetune.api.finetune import default_name, finetune
+from nbfinetune.api.run import Run
+from nbfinetune.cli.arguments import Detach, Overrides, RunName
+from nbfinetune.cli.follow import follow
+from nbfinetune.launch.local import supervisor_command
+from nbfinetune.plan.decide import check_before_launch
+from nbfinetune.plan.engine import choose_precision
+from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.freeze import freeze
+from nbfinetune.recipe.load import dump_yaml, load_recipe, parse_overrides
+from nbfinetune.runs.folder import RunFolder, check_name, home
+
+
+def run(
+    recipe: Annotated[Path, typer.Argument(help="A YAML file.")],
+    overrides: Overrides = None,
+    name: Annotated[
+        str | None, typer.Option(help="What to call the run. A taken name gets -2, -3, ...")
+    ] = None,
+    detach: Detach = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the whole recipe and the launch script; start nothing.")
+    ] = False,
+) -> None:
+    """Train, and wait for the end."""
+    loaded = load_recipe(recipe, parse_overrides(overrides or []))
+    if dry_run:
+        print(_dry_run(loaded, name or default_name(loaded)), end="")
+    else:
+        _attend(finetune(loaded, name), detach)
+
+
+def _dry_run(recipe: Recipe, name: str) -> str:
+    check_name(name)
+    placement = check_before_launch(recipe)
+    with tempfile.TemporaryDirectory() as inputs:
+        recipe = freeze(recipe, Path(inputs))
+    where = f"{placement.ranks} rank(s) on the {'GPU' if placement.on_gpu else 'CPU'}"
+    command = shlex.join(supervisor_command(RunFolder(home() / "runs" / name), 1))
+    return (
+        f"{dump_yaml(recipe.model_dump(mode='json'))}\n"
+        f"# Launch script. The supervisor prepares the data, then starts {where}, "
+        f"in {choose_precision(recipe, placement)[0]}.\n"
+        + "".join(f"# {line}\n" for line in command.splitlines())
+    )
+
+
+def wait(name: RunName) -> None:
+    """Follow a run until it ends."""
+    follow(Run(name))
+
+
+def stop(
+    name: RunName,
+    force: Annotated[bool, typer.Option("--force", help="At once, with no checkpoint.")] = False,
+) -> None:
+    """End a run, with a checkpoint at the step reached."""
+    stopped = Run(name)
+    stopped.stop(force=force)
+    print(f"{stopped.name}: {stopped.status}")
+
+
+def resume(name: RunName, detach: Detach = False) -> None:
+    """Go on with a stopped or failed run, from its last checkpoint."""
+    _attend(Run(name).resume(), detach)
+
+
+def _attend(started: Run, detach: bool) -> None:
+    if detach:
+        print(started.name)
+    else:
+        follow(started)

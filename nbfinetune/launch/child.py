@@ -1,0 +1,49 @@
+"""The one way from the kernel to code that needs torch, Transformers or MLflow."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.errors import RunError
+from nbfinetune.runs.failure import Failure
+from nbfinetune.runs.secrets import redact
+from nbfinetune.supervisor.processes import child_environment, module_command
+
+
+def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, **arguments: Any) -> Any:
+    """Calls `module:function` in a new process. Arguments and result are JSON; paths travel as text.
+
+    `on_progress` gets each text that the function passes to `nbfinetune.worker.called.progress`.
+    """
+    request = json.dumps({"function": function, "arguments": arguments}, default=str)
+    with tempfile.TemporaryDirectory(prefix="nbfinetune-") as scratch:
+        log = Path(scratch, "log")
+        with (
+            log.open("wb") as output,
+            subprocess.Popen(
+                module_command("nbfinetune.worker.called"),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=output,
+                env=child_environment(),
+                text=True,
+                process_group=0,
+            ) as child,
+        ):
+            # Leaving this block, by an interrupt too, closes the child's input, and at that it ends.
+            assert child.stdin and child.stdout
+            print(request, file=child.stdin, flush=True)
+            for line in child.stdout:
+                match json.loads(line):
+                    case {"progress": text} if on_progress:
+                        on_progress(text)
+                    case {"result": result}:
+                        return result
+                    case {"failure": fields}:
+                        raise Failure(**fields).exception()
+        tail = redact(log.read_bytes()[-3000:].decode(errors="replace"))
+    killed = " It was killed, most likely for lack of memory." if child.returncode == -9 else ""
+    raise RunError(f"The process for {function.partition(':')[2]} ended with no result.{killed}\n{tail}")

@@ -1,0 +1,1 @@
+"""From a recipe, the hardware and a model's config to a Plan. Nothing here imports torch."""

@@ -1,0 +1,99 @@
+"""Makes the Plan."""
+
+import math
+from typing import Any
+
+from nbfinetune.errors import InputError
+from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precision
+from nbfinetune.plan.hardware import Placement, place, visible_gpus
+from nbfinetune.plan.hub import ModelFiles, check_model_name
+from nbfinetune.plan.plan import Plan, Precision
+from nbfinetune.plan.trainer_keys import check_trainer_keys
+from nbfinetune.recipe import Recipe
+from nbfinetune.system import free_host_memory
+
+_EVALS_PER_RUN = 4
+
+
+def check_before_launch(recipe: Recipe) -> Placement:
+    """Every check that needs neither the network, the data nor torch."""
+    check_trainer_keys(recipe)
+    check_model_name(recipe.model)
+    placement = place(recipe.compute, visible_gpus())
+    choose_precision(recipe, placement)
+    check_unsloth(recipe, placement)
+    return placement
+
+
+def longest_row_allowed(recipe: Recipe, config: dict[str, Any]) -> int:
+    limit = config.get("max_position_embeddings") or config.get("n_positions")
+    if limit and "roberta" in config.get("model_type", ""):
+        limit -= 2  # its positions start after the padding index
+    return min(recipe.train.max_length, limit or recipe.train.max_length)
+
+
+def decide(
+    recipe: Recipe,
+    placement: Placement,
+    model: ModelFiles,
+    config: dict[str, Any],
+    data: dict[str, Any],
+    units: int,
+) -> Plan:
+    """`units` is what an epoch consists of: the number of rows, or of packs."""
+    train = recipe.train
+    if not data["eval_rows"]:
+        for key in ("load_best_model_at_end", "early_stopping_patience"):
+            if getattr(train, key):
+                raise InputError(f"train.{key} needs eval data. Add `eval: 0.1` under `data:`.")
+    precision, why_precision = choose_precision(recipe, placement)
+    engine, why_engine = choose_engine(recipe, placement, config, data["task"])
+    global_batch = train.per_device_train_batch_size * train.gradient_accumulation_steps * placement.ranks
+    steps_per_epoch = math.ceil(units / global_batch)
+    max_steps = train.max_steps or math.ceil(round(train.num_train_epochs * steps_per_epoch, 9))
+    eval_every = train.eval_steps or math.ceil(max_steps / _EVALS_PER_RUN)
+    eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
+    checkpointing = train.gradient_checkpointing
+    if checkpointing is None:
+        checkpointing = not _activations_fit(recipe, placement, config, precision, data["longest"])
+    default_rate = 2e-4 if recipe.lora else 2e-5
+    return Plan(
+        engine=engine,
+        device="cuda" if placement.on_gpu else "cpu",
+        precision=precision,
+        strategy="ddp",
+        world_size=placement.ranks,
+        reasons={"engine": why_engine, "precision": why_precision},
+        model_name=model.name,
+        model_commit=model.commit,
+        model_dir=str(model.pretrained),
+        task=data["task"],
+        data=data,
+        max_length=longest_row_allowed(recipe, config),
+        global_batch=global_batch,
+        steps_per_epoch=steps_per_epoch,
+        max_steps=max_steps,
+        warmup_steps=train.warmup_steps or math.ceil(round(train.warmup_ratio * max_steps, 9)),
+        eval_steps=eval_steps if data["eval_rows"] else None,
+        save_steps={"steps": train.save_steps, "epoch": steps_per_epoch, "no": None}[train.save_strategy],
+        learning_rate=default_rate if train.learning_rate is None else train.learning_rate,
+        gradient_checkpointing=checkpointing,
+    )
+
+
+def _activations_fit(
+    recipe: Recipe, placement: Placement, config: dict[str, Any], precision: Precision, longest: int
+) -> bool:
+    """Whether `trl` and `unsloth` can surely do without recomputing. When in doubt, they recompute."""
+    hidden, layers = config.get("hidden_size"), config.get("num_hidden_layers")
+    if not (hidden and layers) or "num_local_experts" in config or "num_experts" in config:
+        return False
+    mlp = config.get("intermediate_size") or 4 * hidden
+    number = 4 if precision == "fp32" else 2
+    weights = layers * hidden * (4 * hidden + 3 * mlp) + 2 * hidden * config.get("vocab_size", 0)
+    row = recipe.train.max_length if recipe.train.packing else longest
+    # With PEFT a layer keeps about 24 values a token per hidden unit, and 8 per unit of the MLP.
+    activations = recipe.train.per_device_train_batch_size * row * layers * (24 * hidden + 8 * mlp) * number
+    frees = [gpu.free_bytes for gpu in placement.candidates] or [free_host_memory() // placement.ranks]
+    free = min(*frees, recipe.compute.max_memory or math.inf)
+    return weights * (number if recipe.lora else 18) + activations < 0.7 * free

@@ -1,0 +1,60 @@
+"""The Plan: what was decided for a run. It is made once, and every attempt follows it."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from nbfinetune.recipe.schema import Engine
+from nbfinetune.runs.files import read_json, write_text
+from nbfinetune.runs.folder import RunFolder
+
+Precision = Literal["bf16", "fp16", "fp32"]
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    engine: Engine
+    device: Literal["cuda", "cpu"]
+    precision: Precision
+    strategy: str
+    world_size: int
+    reasons: dict[str, str]
+
+    model_name: str
+    """The pretrained model: a hub id or a folder."""
+    model_commit: str | None
+    model_dir: str
+    """Where its files are on this machine."""
+
+    task: str
+    data: dict[str, Any]
+    """What preparing the data found: its fingerprint, row counts, stop tokens, label names."""
+    max_length: int
+    global_batch: int
+    """Rows, or packs, in one optimizer step."""
+    steps_per_epoch: int
+    max_steps: int
+    warmup_steps: int
+    eval_steps: int | None
+    save_steps: int | None
+    learning_rate: float
+    gradient_checkpointing: bool
+
+    def base_dir(self, folder: RunFolder) -> Path:
+        """The weights that the run's adapter belongs to, or that its full fine-tune starts from."""
+        return folder.base if folder.base.is_dir() else Path(self.model_dir)
+
+    def write(self, folder: RunFolder) -> None:
+        write_text(folder.plan_file, self.model_dump_json(indent=2) + "\n")
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self | None:
+        """None until the run's model and data are prepared."""
+        fields = read_json(folder.plan_file)
+        return cls(**fields) if fields else None
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> Self:
+        return cls.model_validate_json(folder.plan_file.read_bytes())

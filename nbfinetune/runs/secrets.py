@@ -1,0 +1,16 @@
+"""Takes secrets out of text before it is stored or shown."""
+
+import os
+import re
+
+_SECRET_NAME = re.compile(r"(TOKEN|PASSWORD|PASSWD|SECRET|API_KEY|ACCESS_KEY)$")
+_URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]*@")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_SHORTEST = 6  # anything shorter would match ordinary words
+
+
+def redact(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= _SHORTEST and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return _HUB_TOKEN.sub("***", _URL_PASSWORD.sub(r"\1:***@", text))

@@ -1,0 +1,1 @@
+"""The small detached process that owns one attempt of a run. It never imports torch."""

@@ -1,0 +1,64 @@
+"""Claims GPUs for an attempt, and samples what the machine is doing."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import pynvml
+
+from nbfinetune.plan.hardware import Gpu, Placement
+from nbfinetune.runs.files import hold_lock, is_locked
+from nbfinetune.runs.folder import home
+from nbfinetune.system import usable_cores
+
+_GIB = 2**30
+
+
+def claim_gpus(placement: Placement) -> list[Gpu] | None:
+    """The emptiest GPUs that no other run holds, ours until this process ends. None if too few are free."""
+    locks = home() / "locks"
+    locks.mkdir(exist_ok=True)
+    # All or nothing, one run at a time: two runs must not each hold half of what they need.
+    turn = hold_lock(locks / f"{socket.gethostname()}.lock")
+    try:
+        free = [gpu for gpu in placement.candidates if not is_locked(locks / f"{gpu.uuid}.lock")]
+        if len(free) < placement.ranks:
+            return None
+        chosen = sorted(free, key=lambda gpu: -(gpu.free_bytes // _GIB))[: placement.ranks]
+        for gpu in chosen:
+            hold_lock(locks / f"{gpu.uuid}.lock")
+        return [gpu for gpu in free if gpu in chosen]
+    finally:
+        os.close(turn)
+
+
+class Sampler:
+    def __init__(self, gpus: list[Gpu]) -> None:
+        self._gpus = [(gpu.index, pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)) for gpu in gpus]
+        self._known: dict[int, psutil.Process] = {}  # CPU use is measured since the object's last call
+        self._cores = usable_cores()
+
+    def sample(self, pids: list[int]) -> dict[str, Any]:
+        """The CPU and memory use of these processes, and the whole use of our GPUs."""
+        cpu = memory = 0.0
+        for pid in pids:
+            with suppress(psutil.Error):
+                process = self._known.setdefault(pid, psutil.Process(pid))
+                cpu += process.cpu_percent()
+                memory += process.memory_info().rss
+        return {
+            "cpu_percent": round(min(cpu / self._cores, 100), 1),
+            "memory_gib": round(memory / _GIB, 3),
+            "gpus": [self._sample_gpu(index, handle) for index, handle in self._gpus],
+        }
+
+    @staticmethod
+    def _sample_gpu(index: int, handle: object) -> dict[str, Any]:
+        sample: dict[str, Any] = {"index": index, "utilization": None, "memory_gib": None, "total_gib": None}
+        with suppress(pynvml.NVMLError):  # a MIG slice, for one, reports no utilisation
+            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+            sample |= {"memory_gib": round(memory.used / _GIB, 2), "total_gib": round(memory.total / _GIB, 2)}
+            sample["utilization"] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        return sample

@@ -1,0 +1,21 @@
+"""python -m nbfinetune.tracking RUN_FOLDER: the one process that sends a run's events to MLflow."""
+
+import os
+import sys
+from pathlib import Path
+
+from nbfinetune.runs.files import hold_lock, read_json
+from nbfinetune.runs.folder import RunFolder
+
+if __name__ == "__main__":
+    folder = RunFolder(Path(sys.argv[1]))
+    hold_lock(folder.tracking_lock)
+    if (read_json(folder.tracking) or {}).get("attempts_logged") != len(folder.attempts()):
+        os.nice(5)  # on a small machine training comes first
+        # We retry ourselves. MLflow's own retries would hide for minutes that the server is down.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        from nbfinetune.tracking.follow import follow
+        from nbfinetune.tracking.store import Tracking
+
+        follow(Tracking(folder))

@@ -1,0 +1,94 @@
+"""The checks of a recipe that need torch. They run before any weights are downloaded or loaded."""
+
+import difflib
+import importlib.util
+import json
+
+from nbfinetune.errors import InputError
+from nbfinetune.plan.hub import ModelFiles
+from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe import Lora, Recipe
+from nbfinetune.runs.folder import RunFolder
+
+_REPORTERS = {"tensorboard": ("tensorboard", "tensorboardX"), "wandb": ("wandb",)}
+
+
+def check_trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> None:
+    for name in recipe.train.report_to:
+        if not any(map(importlib.util.find_spec, _REPORTERS[name])):
+            raise InputError(f"train.report_to: {name} is not installed. Run `pip install {name}`.")
+    if not (given := recipe.train.passed_through):
+        return
+    import dataclasses
+
+    from pydantic import TypeAdapter, ValidationError
+    from trl import SFTConfig
+
+    from nbfinetune.worker.arguments import trainer_settings
+
+    types = {field.name: field.type for field in dataclasses.fields(SFTConfig)}
+    for key, value in given.items():
+        if key not in types:
+            raise InputError(f"train.{key}: unknown key, to us and to TRL's SFTConfig. Remove it.")
+        if types[key] in (bool, int, float, bool | None, int | None, float | None):
+            try:
+                TypeAdapter(types[key]).validate_python(value, strict=True)
+            except ValidationError as error:
+                rule = error.errors()[0]["msg"].removeprefix("Input should be ")
+                raise InputError(f"train.{key}: must be {rule}, not {value!r}.") from None
+    try:
+        on_cpu = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
+        SFTConfig(**trainer_settings(folder, recipe, plan) | on_cpu)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"train: TRL refuses one of {', '.join(given)}: {error}") from None
+
+
+def check_adapter(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
+    if not recipe.lora:
+        return
+    if model.adapter:
+        _check_same_adapter(recipe.lora, json.loads((model.adapter / "adapter_config.json").read_bytes()))
+    elif recipe.lora.target_modules != ["all-linear"] or recipe.lora.modules_to_save:
+        _check_layers_exist(recipe, recipe.lora, model, plan)
+
+
+def _check_same_adapter(lora: Lora, earlier: dict) -> None:
+    """A run that goes on from an adapter trains that adapter, so it cannot have another shape."""
+    for key in sorted(lora.model_fields_set - {"lora_dropout", "init_lora_weights", "loftq_config"}):
+        asked, had = getattr(lora, key), earlier.get(key)
+        if isinstance(asked, list):
+            same = asked == ["all-linear"] or _endings(asked) == _endings(had or [])
+        else:
+            same = asked in (had, None)
+        if not same:
+            raise InputError(
+                f"lora.{key} is {asked}, but the adapter to go on from has {had}. Remove the key, "
+                "or merge that adapter and give the merged folder as `model`."
+            )
+
+
+def _endings(names: list[str]) -> set[str]:
+    return {name.rpartition(".")[2] for name in names}
+
+
+def _check_layers_exist(recipe: Recipe, lora: Lora, model: ModelFiles, plan: Plan) -> None:
+    """PEFT is content if any one name matches, and so trains less than was asked without a word."""
+    from nbfinetune.worker.model import empty_model
+
+    skeleton = empty_model(model.base, recipe, plan)
+    names = [name for name, _ in skeleton.named_modules()]
+    # A mixture of experts keeps all its experts' weights in one parameter, which PEFT takes by name.
+    fused = [name for name, parameter in skeleton.named_parameters() if parameter.ndim == 3]
+    if fused and skeleton.config.model_type == "mixtral":
+        fused += ["w1", "w2", "w3"]
+    leaves = {name for name, module in skeleton.named_modules() if hasattr(module, "weight")}
+    offered = sorted(_endings([*leaves, *fused]))
+    for key, known in (("target_modules", names + fused), ("modules_to_save", names)):
+        for wanted in getattr(lora, key):
+            if wanted != "all-linear" and not any(f".{name}".endswith(f".{wanted}") for name in known):
+                close = difflib.get_close_matches(wanted, offered, 1)
+                hint = f" Did you mean {close[0]}?" if close else ""
+                raise InputError(
+                    f"lora.{key}: {wanted!r} matches no layer of {model.name}.{hint} "
+                    f"Its layers are {', '.join(offered)}."
+                )

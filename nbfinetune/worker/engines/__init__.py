@@ -1,0 +1,1 @@
+"""One module an engine, each with `build_trainer(job)`."""

@@ -1,0 +1,38 @@
+"""The `trl` engine: TRL's SFTTrainer as it is. It takes any causal model, on any device."""
+
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoTokenizer
+from trl import SFTConfig, SFTTrainer
+
+from nbfinetune.worker.arguments import sft_settings
+from nbfinetune.worker.job import Job
+from nbfinetune.worker.model import load_trainable, trainables_in_fp32
+from nbfinetune.worker.steps import MicroBatches
+
+
+class TrlTrainer(MicroBatches, SFTTrainer):
+    pass
+
+
+def build_trainer(job: Job) -> Any:
+    return sft_trainer(job, load_trainable(job.folder, job.recipe, job.plan, job.group.device))
+
+
+def sft_trainer(job: Job, model: Any) -> Any:
+    settings = sft_settings(job.folder, job.recipe, job.plan)
+    # Looking for unused parameters costs a walk of the graph in each pass, and only experts can be unused.
+    settings.setdefault(
+        "ddp_find_unused_parameters", any("expert" in name for name, _ in model.named_modules())
+    )
+    trainer = TrlTrainer(
+        model=model,
+        args=SFTConfig(**settings),
+        train_dataset=Dataset.from_file(str(job.folder.data / "train.arrow")),
+        processing_class=AutoTokenizer.from_pretrained(
+            job.folder.tokenizer, trust_remote_code=job.recipe.trust_remote_code
+        ),
+    )
+    trainables_in_fp32(model)  # TRL rounds a quantised model's adapter to bf16
+    return trainer

@@ -1,0 +1,46 @@
+"""Everything that a rank knows about its run."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.events import EventLog
+from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.worker.group import Group
+from nbfinetune.worker.schedule import Rows, Schedule, epoch_units
+
+
+class _Silent(EventLog):
+    """The other ranks' log: only rank 0 writes events."""
+
+    def write(self, kind: str, **fields: Any) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: RunFolder
+    attempt: Attempt
+    recipe: Recipe
+    plan: Plan
+    group: Group
+    log: EventLog
+    train_rows: Rows
+    eval_rows: Rows | None
+    schedule: Schedule
+
+    @classmethod
+    def open(cls, folder: RunFolder, attempt: Attempt, group: Group) -> Self:
+        recipe, plan = folder.recipe(), Plan.of(folder)
+        train = recipe.train
+        rows = Rows(folder.data / "train.arrow")
+        held_out = Rows(folder.data / "eval.arrow") if plan.data["eval_rows"] else None
+        seed = train.seed if train.data_seed is None else train.data_seed
+        schedule = Schedule(
+            epoch_units(rows.lengths, train.packing, plan.max_length),
+            plan.global_batch,
+            seed if train.train_sampling_strategy == "random" else None,
+        )
+        log = (EventLog if group.rank == 0 else _Silent)(attempt.events)
+        return cls(folder, attempt, recipe, plan, group, log, rows, held_out, schedule)

@@ -1,0 +1,105 @@
+"""Gets a run ready, once: the model's files, the checks that need torch, the tokens, and the Plan."""
+
+import json
+import shutil
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from nbfinetune.plan.decide import decide, longest_row_allowed
+from nbfinetune.plan.hardware import place, visible_gpus
+from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
+from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.events import EventLog
+from nbfinetune.runs.files import link_or_copy, whole_folder
+from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.status import status_of
+from nbfinetune.worker.lifeline import run_worker
+
+
+def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
+    log = EventLog(attempt.preparation)
+    if plan := Plan.read(folder):
+        # A resume keeps its plan and its tokens. Only the hub's cache may have been emptied since.
+        if not folder.base.is_dir():
+            fetch_weights(plan.model_name, plan.model_commit, Path(plan.model_dir))
+        return
+
+    recipe = folder.recipe()
+    if (earlier := earlier_run(recipe.model)) and not status_of(earlier).ended:
+        log.phase(f"waiting for {earlier.name}")
+        while not status_of(earlier).ended:
+            time.sleep(0.5)
+    log.phase("downloading")
+    model = fetch_model(recipe.model, recipe.revision)
+    log.phase("tokenising")
+    plan = _tokenise_and_plan(folder, recipe, model)
+    _announce(log, recipe, plan)
+
+    if model.base == model.pretrained:
+        if model.commit:
+            log.phase("downloading")
+        fetch_weights(model.name, model.commit, model.pretrained)
+    _take_starting_weights(folder, recipe, plan, model, log)
+    plan.write(folder)
+
+
+def _tokenise_and_plan(folder: RunFolder, recipe: Recipe, model: ModelFiles) -> Plan:
+    from nbfinetune.data.prepare import prepare
+    from nbfinetune.worker.checks import check_adapter, check_trainer_settings
+    from nbfinetune.worker.schedule import Rows, epoch_units
+
+    config = json.loads((model.base / "config.json").read_bytes())
+    config = config.get("text_config") or config if "hidden_size" not in config else config
+    max_length = longest_row_allowed(recipe, config)
+    with whole_folder(folder.data) as draft:
+        prepared = prepare(recipe, model.tokenizer, draft, max_length)
+    units = len(epoch_units(Rows(folder.data / "train.arrow").lengths, recipe.train.packing, max_length))
+
+    # The supervisor has left us just the run's GPUs, numbered from 0.
+    gpus = visible_gpus()
+    placement = place(recipe.compute.model_copy(update={"gpus": len(gpus)}), gpus)
+    plan = decide(recipe, placement, model, config, asdict(prepared), units)
+    check_adapter(recipe, model, plan)
+    check_trainer_settings(folder, recipe, plan)
+    return plan
+
+
+def _announce(log: EventLog, recipe: Recipe, plan: Plan) -> None:
+    data = plan.data
+    held_out = f", {data['eval_rows']:,} held out" if data["eval_rows"] else ""
+    log.note(
+        f"Data: {data['train_rows']:,} rows ({data['format']}), {data['tokens']:,} tokens{held_out}. "
+        f"{plan.max_steps:,} steps of {plan.global_batch} {'packs' if recipe.train.packing else 'rows'}."
+    )
+    for warning in data["warnings"]:
+        log.note(warning, "warning")
+    fell_back = recipe.engine not in ("auto", plan.engine)
+    log.note(f"Engine: {plan.engine}, because {plan.reasons['engine']}.", "warning" if fell_back else "info")
+    log.note(f"Precision: {plan.precision}, because {plan.reasons['precision']}.")
+
+
+def _take_starting_weights(
+    folder: RunFolder, recipe: Recipe, plan: Plan, model: ModelFiles, log: EventLog
+) -> None:
+    """Links what an earlier run made into this one's folder, so that the earlier run can be removed."""
+    own_base = model.base if model.base != model.pretrained else None
+    for source, target in ((own_base, folder.base), (model.adapter, folder.first_adapter)):
+        shutil.rmtree(target, ignore_errors=True)
+        if source:
+            with whole_folder(target) as draft:
+                for path in filter(Path.is_file, source.iterdir()):
+                    link_or_copy(path, draft / path.name)
+    if recipe.lora and recipe.lora.init_lora_weights == "loftq" and not model.adapter:
+        from nbfinetune.worker.loftq import write_loftq_start
+
+        log.phase("fitting LoftQ")
+        write_loftq_start(folder, recipe, plan)
+
+
+if __name__ == "__main__":
+    run = RunFolder(Path(sys.argv[1]))
+    this = run.attempt(int(sys.argv[2]))
+    run_worker(lambda _: prepare_run(run, this), this.error("prepare"))

@@ -1,0 +1,39 @@
+"""python -m nbfinetune.worker.rank RUN_FOLDER ATTEMPT: one rank, started by the supervisor."""
+
+import gc
+import os
+import sys
+import threading
+from pathlib import Path
+
+from nbfinetune.plan.plan import Plan
+from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.worker.lifeline import run_worker
+
+_STARTED_OVER = "NBFINETUNE_STARTED_OVER"
+
+
+def main(folder: RunFolder, attempt: Attempt, go: threading.Event) -> None:
+    # Imports make a million objects that never die. Looking through them again and again costs seconds
+    # here, and would later hold up a training step for longer than the step takes.
+    gc.disable()
+    from nbfinetune.worker.train import train
+
+    if (Plan.read(folder) or folder.recipe()).engine != "unsloth":
+        import peft  # noqa: F401
+        from transformers import Trainer  # noqa: F401
+    gc.freeze()
+    gc.enable()
+
+    if _STARTED_OVER not in os.environ:
+        go.wait()
+    if Plan.of(folder).engine == "unsloth" and "transformers" in sys.modules:
+        # `auto` has turned out to mean Unsloth, which must be imported first.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_STARTED_OVER: "1"})
+    train(folder, attempt)
+
+
+if __name__ == "__main__":
+    run = RunFolder(Path(sys.argv[1]))
+    this = run.attempt(int(sys.argv[2]))
+    run_worker(lambda go: main(run, this, go), this.error(f"rank-{os.environ.get('RANK', 0)}"))

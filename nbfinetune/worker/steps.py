@@ -1,0 +1,127 @@
+"""Mixins that hand a Trainer one whole optimizer step at a time. They use its public hooks only."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from nbfinetune.worker.job import Job
+from nbfinetune.worker.schedule import Rows, loss_terms
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    # Which Trainer this is mixed into depends on the engine: Unsloth brings its own.
+    _Base = object
+
+
+class WholeSteps(_Base):
+    """To the Trainer the run is one epoch, and a batch is a step's number."""
+
+    job: Job
+
+    def get_train_dataloader(self) -> DataLoader:
+        steps: Any = range(self.job.plan.max_steps)
+        # Its own generator, or starting the loader would draw from the one that dropout uses.
+        return DataLoader(steps, collate_fn=lambda batch: {"step": batch[0]}, generator=torch.Generator())
+
+    def training_step(
+        self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        return self.accumulate(model, self.job.schedule.rows(inputs["step"]))
+
+    def accumulate(self, model: Any, rows: list[int]) -> torch.Tensor:
+        """Leaves on every rank the gradient of these rows' mean loss. The ranks' results average to that loss."""
+        raise NotImplementedError
+
+    def eval_metrics(self, rows: Rows) -> dict[str, Any]:
+        """`eval_loss` over all ranks, with each token counted once, and whatever else the task measures."""
+        raise NotImplementedError
+
+    def evaluate(self, *_: Any, **__: Any) -> dict[str, Any]:
+        assert self.job.eval_rows
+        self.job.log.phase("evaluating")
+        began = time.monotonic()
+        self.model.eval()
+        metrics = self.eval_metrics(self.job.eval_rows) | {"eval_runtime": time.monotonic() - began}
+        self.log({key: value for key, value in metrics.items() if isinstance(value, int | float)})
+        self.model.train()
+        self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """TRL would write one beside the checkpoints at every save."""
+
+
+class MicroBatches(WholeSteps):
+    """Runs a step as the Trainer's own forward and backward passes, over the recipe's batches."""
+
+    _weight = 1.0
+
+    def own_batches(self, rows: Rows, indices: Sequence[int], size: int) -> list[tuple[list[dict], bool]]:
+        """This rank's batches, each with whether it counts.
+
+        Every rank must make the same number of passes. One that is a batch short repeats a row that
+        does not count.
+        """
+        group, plan = self.job.group, self.job.plan
+        if self.job.recipe.train.packing:
+            # Rows stay apart, so that no model can let one attend to another. Sorted, they need little padding.
+            batches: list[list[int]] = []
+            for index in sorted(indices, key=lambda index: -rows.lengths[index]):
+                if (
+                    not batches
+                    or (len(batches[-1]) + 1) * rows.lengths[batches[-1][0]] > size * plan.max_length
+                ):
+                    batches.append([])
+                batches[-1].append(index)
+        else:
+            batches = [list(indices[start : start + size]) for start in range(0, len(indices), size)]
+        own = [([rows[index] for index in batch], True) for batch in batches[group.rank :: group.size]]
+        if len(own) * group.size < len(batches):
+            own.append(([rows[indices[0]]], False))
+        return own
+
+    def eval_batches(self, rows: Rows) -> list[tuple[list[dict], bool]]:
+        train = self.job.recipe.train
+        by_length = sorted(range(len(rows)), key=lambda index: -rows.lengths[index])
+        return self.own_batches(
+            rows, by_length, train.per_device_eval_batch_size or train.per_device_train_batch_size
+        )
+
+    def collate(self, batch: list[dict]) -> Any:
+        lists = [
+            {key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()}
+            for row in batch
+        ]
+        return self.data_collator(lists)
+
+    def accumulate(self, model: Any, rows: list[int]) -> torch.Tensor:
+        job = self.job
+        terms = sum(loss_terms(job.train_rows[index]) for index in rows)
+        batches = self.own_batches(job.train_rows, rows, job.recipe.train.per_device_train_batch_size)
+        loss = torch.zeros((), device=self.args.device)
+        for number, (batch, counts) in enumerate(batches, 1):
+            # DDP averages the ranks' gradients, hence the number of ranks.
+            self._weight = counts * sum(map(loss_terms, batch)) / terms * job.group.size
+            self.accelerator.sync_gradients = last = number == len(batches)
+            with contextlib.nullcontext() if last else self.accelerator.no_sync(model):
+                loss += super(WholeSteps, self).training_step(model, self.collate(batch))
+        self._weight = 1.0
+        return loss
+
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
+        result = super().compute_loss(model, inputs, return_outputs=return_outputs)
+        return result if return_outputs else result * self._weight
+
+    def eval_metrics(self, rows: Rows) -> dict[str, Any]:
+        total = terms = 0.0
+        for batch, counts in self.eval_batches(rows):
+            mean = self.prediction_step(self.model, self.collate(batch), prediction_loss_only=True)[0]
+            count = counts * sum(map(loss_terms, batch))
+            total, terms = total + mean.item() * count, terms + count
+        total, terms = self.job.group.sum(total, terms)
+        return {"eval_loss": total / terms}

@@ -1,0 +1,101 @@
+"""One rank's work, from loading the model to the run's output."""
+
+import errno
+import os
+from datetime import timedelta
+from importlib import import_module
+
+import torch
+
+from nbfinetune.errors import RunError
+from nbfinetune.plan.plan import Plan
+from nbfinetune.runs.checkpoints import best_of, prune, whole_checkpoints
+from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.worker.group import Group
+from nbfinetune.worker.job import Job
+from nbfinetune.worker.output import write_output
+
+
+def train(folder: RunFolder, attempt: Attempt) -> None:
+    timeout = timedelta(seconds=folder.recipe().train.passed_through.get("ddp_timeout", 1800))
+    job = Job.open(folder, attempt, Group.join(Plan.of(folder).device, timeout))
+    try:
+        _train(job)
+    except Exception as error:
+        if advice := _advice(error, job):
+            raise RunError(f"Rank {job.group.rank} {advice}") from error
+        raise
+
+
+def _train(job: Job) -> None:
+    folder, recipe, plan = job.folder, job.recipe, job.plan
+    job.log.phase("loading")
+    if plan.device == "cuda":
+        # cuDNN plans its attention anew for each length of batch, which halves the speed.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        if cap := recipe.compute.max_memory:
+            total = torch.cuda.get_device_properties(job.group.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(cap / total, 1.0), job.group.device)
+    os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder.tensorboard))
+    if job.group.rank == 0:
+        prune(folder, keep=None)
+    job.group.barrier()
+    resumed = whole_checkpoints(folder)[-1:]
+
+    trainer = import_module(f"nbfinetune.worker.engines.{plan.engine}").build_trainer(job)
+    # Only now: these import Transformers, and Unsloth must be imported before it.
+    from transformers import PrinterCallback
+
+    from nbfinetune.worker.flow import Flow
+    from nbfinetune.worker.report import Report
+
+    if trainer.args.world_size != job.group.size:
+        raise RunError(f"The trainer sees {trainer.args.world_size} rank(s), not {job.group.size}.")
+    trainer.job, flow = job, Flow(job)
+    trainer.args.eval_on_start = bool(plan.eval_steps and recipe.train.eval_on_start and not resumed)
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(Report(job))
+    trainer.add_callback(flow)
+    if resumed:
+        job.log.note(f"Resumed from the checkpoint of step {resumed[0].step}.")
+    trainer.train(resume_from_checkpoint=str(resumed[0].path) if resumed else None)
+
+    job.log.phase("saving")
+    _check_ranks_agree(job, trainer.model)
+    if job.group.rank == 0:
+        checkpoints = whole_checkpoints(folder)
+        best = best_of(checkpoints) if recipe.train.load_best_model_at_end else None
+        if best:
+            job.log.note(f"The output is the checkpoint of step {best.step}: eval loss {best.eval_loss:.4f}.")
+        write_output(folder, plan, (best or checkpoints[-1]).path)
+    job.log.write("end", state="stopped" if flow.stopped else "finished")
+    job.group.barrier()
+    if "wandb" in recipe.train.report_to:
+        import_module("wandb").finish()
+
+
+def _check_ranks_agree(job: Job, model: torch.nn.Module) -> None:
+    """Ranks whose gradients were not shared train on, each by itself, with losses that look right."""
+    if job.group.size == 1:
+        return
+    trained = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
+    checksum = float(sum(tensor.view(torch.int32).sum(dtype=torch.int64) for tensor in trained) % 2**40)
+    if job.group.sum(checksum)[0] != checksum * job.group.size:
+        raise RunError("The ranks ended with different weights, so they did not train one model together.")
+    job.log.note(f"All {job.group.size} ranks ended with the same weights.")
+
+
+def _advice(error: Exception, job: Job) -> str | None:
+    text = str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        recipe, fixes = job.recipe, ["lower train.max_length"]
+        if job.plan.engine != "fast":
+            fixes.insert(0, "lower train.per_device_train_batch_size and raise gradient_accumulation_steps")
+            fixes += [] if job.plan.gradient_checkpointing else ["set `gradient_checkpointing: true`"]
+        fixes += ["raise compute.max_memory"] if recipe.compute.max_memory else []
+        fixes += [] if recipe.load_in_4bit else ["set `load_in_4bit: true`" if recipe.lora else "use LoRA"]
+        where = "GPU" if isinstance(error, torch.OutOfMemoryError) else "host"
+        return f"ran out of {where} memory. To fit: {'; or '.join(fixes)}; or choose a smaller model."
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
+        return f"found the disk full under {job.folder.path}. Free some space, then resume the run."
+    return None

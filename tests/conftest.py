@@ -1,0 +1,54 @@
+"""Fixtures for every test: a home of its own, a tiny model, and a few conversations."""
+
+import os
+import shutil
+
+import pytest
+
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.status import status_of
+from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """An empty NBFINETUNE_HOME. Runs that a test leaves going are stopped after it."""
+    path = tmp_path / "home"
+    monkeypatch.setenv("NBFINETUNE_HOME", str(path))
+    for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+        monkeypatch.delenv(name)
+    yield path
+    from nbfinetune import Run
+
+    for info in path.glob("runs/*/run.json"):
+        if not status_of(folder := RunFolder(info.parent)).ended:
+            Run(folder.path).stop(force=True)
+
+
+@pytest.fixture
+def no_mlflow(monkeypatch):
+    """For runs whose tracking is not the point: starting MLflow takes as long as the tiny run."""
+    monkeypatch.setenv("NBFINETUNE_TRACKING", "off")
+
+
+@pytest.fixture(scope="session")
+def need_program():
+    def need(name, package):
+        if path := shutil.which(name):
+            return path
+        message = f"{name} is not installed; install the package {package}"
+        return pytest.fail(message) if os.environ.get("CI") else pytest.skip(message)
+
+    return need
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a two-layer Llama with random weights and a chat template."""
+    return tiny.save_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """A JSONL file of 22 conversations of uneven length."""
+    return tiny.write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl")
