@@ -1,10 +1,151 @@
 """The recipe's `data:` section."""
 
-from typing import Any
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from nbfinetune.recipe.section import Section
+from pydantic import field_validator, model_validator
+
+from nbfinetune.recipe.section import Count, Section
+
+ROLES = (
+    *("messages", "system", "tools", "history", "prompt", "input", "reasoning", "completion"),
+    *("text", "label", "chosen", "rejected", "input_ids", "labels"),
+)
+FROZEN_PREFIX = "notebook-value-"  # of the files that hold notebook values once a run is launched
+_SPLIT_NAME = re.compile(r"(train|test|val|valid|validation|dev|eval)(_\w+)?(\[.*\])?")
+_HOW_TO_READ = ("columns", "formatting_func", "sample_by")
 
 
-class Data(Section):
+def is_section(value: Any) -> bool:
+    """Whether a value holds recipe keys. A DatasetDict is a mapping too, but holds rows."""
+    return isinstance(value, Section) or (isinstance(value, Mapping) and not hasattr(value, "with_format"))
+
+
+class Source(Section):
+    source: Any = None
+    """A file, folder, glob, hub id or notebook value, or a list of sources to mix."""
+    split: str | None = None
+    """Which split, with an optional slice such as `train[:1%]`; in a workbook, the sheet. Left out: train."""
+    config: str | None = None
+    """Which configuration of a hub dataset."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub dataset."""
+    columns: dict[str, str] = {}
+    """Which column, or format string over columns, plays which part: `{prompt: q, completion: a}`."""
+    formatting_func: Any = None
+    """A function from a row to a text, a list of messages, or a row in a known format. None drops the row."""
+    sample_by: Literal["line", "paragraph", "document"] = "line"
+    """What a row of a text file is."""
+    limit: Count | None = None
+    """Read only the first rows."""
+
+    @field_validator("source")
+    @classmethod
+    def _path_rows_or_sources(cls, value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, list | tuple) and value and _lists_sources(value):
+            parts = [Source.model_validate(item if is_section(item) else {"source": item}) for item in value]
+            if any(part.source is None or part.mixes for part in parts):
+                raise ValueError("each item of the list must name one source")
+            return parts
+        if isinstance(value, int | float | bytes) or (isinstance(value, str) and not value.strip()):
+            raise ValueError("must be a file, a folder, a hub id, a DataFrame, a Dataset or a list of dicts")
+        return value
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _known_parts(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            raise ValueError("must say which column plays which part, such as {prompt: q, completion: a}")
+        for role, column in value.items():
+            if role not in ROLES:
+                close = difflib.get_close_matches(str(role), ROLES, 1)
+                hint = f"Did you mean {close[0]}?" if close else f"The parts are {', '.join(ROLES)}."
+                raise ValueError(f"`{role}` is not a part of an example. {hint} Write `part: your column`")
+            if not isinstance(column, str | int):
+                raise ValueError(f'{role} must be a column, or a format string in quotes: "{{a}} {{b}}"')
+        return {role: str(column) for role, column in value.items()}
+
+    @field_validator("formatting_func")
+    @classmethod
+    def _function(cls, value: Any) -> Any:
+        if value is None or callable(value) or (isinstance(value, str) and FROZEN_PREFIX in value):
+            return value
+        raise ValueError("must be a function, such as $my_function. A format string goes under `columns`")
+
+    @property
+    def mixes(self) -> bool:
+        return isinstance(self.source, list) and bool(self.source) and isinstance(self.source[0], Source)
+
+    def parts(self) -> list["Source"]:
+        """The single sources. Each takes from this section the keys that it does not set itself."""
+        if not self.mixes:
+            return [self]
+        shared = [key for key in Source.model_fields if key != "source"]
+        return [part.filled_from(self, *shared) for part in self.source]
+
+    def filled_from(self, other: "Source", *keys: str) -> "Source":
+        missing = [key for key in keys if key not in self.model_fields_set]
+        return self.model_copy(update={key: getattr(other, key) for key in missing})
+
+
+def _lists_sources(items: Any) -> bool:
+    """A list of dicts is rows, unless every dict reads as a source: many datasets have a `source` column."""
+    if not is_section(items[0]) and not isinstance(items[0], list):
+        return items[0] is not None
+    return all(
+        "source" in item and set(item) <= set(Source.model_fields)
+        if isinstance(item, Mapping) and is_section(item)
+        else item is not None and not (isinstance(item, list) and item and "role" in item[0])
+        for item in items
+    )
+
+
+class Data(Source):
     source: Any
-    """A file, a folder, a hub id, or a notebook value."""
+    """A file, folder, glob, hub id or notebook value, or a list of sources to mix."""
+    eval: int | float | Source | None = None
+    """Held-out rows: a fraction, a count, another source, or `{split: test}`. Left out: none."""
+    on_bad_rows: Literal["stop", "skip"] = "stop"
+    """Whether a row that cannot be used stops the run, or is counted and left out."""
+    split_turns: bool = False
+    """Make one example of each assistant turn, so that each keeps its reasoning."""
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _share_count_or_source(cls, value: Any) -> Any:
+        if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?%", value):
+            value = float(value[:-1]) / 100
+        if value is None or value is False or (isinstance(value, int | float) and value == 0):
+            return None
+        if isinstance(value, int | float):
+            if value is True or not (0 < value < 1 or (isinstance(value, int) and value > 0)):
+                raise ValueError("must be a fraction below 1, a whole number of rows, or a source")
+            return value
+        if isinstance(value, str) and _SPLIT_NAME.fullmatch(value) and not os.path.exists(value):  # noqa: PTH110
+            return Source(split=value)
+        return Source.model_validate(value if is_section(value) else {"source": value})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.source is None:
+            raise ValueError("name a source: a file, a folder, a hub id or a notebook value")
+        if isinstance(self.eval, Source) and self.eval.source is None and not self.eval.split:
+            raise ValueError("eval needs a `source` or a `split`")
+        return self
+
+    def eval_parts(self) -> list[Source]:
+        """The sources of the eval rows, if they have their own. They are read as the training rows are."""
+        if not isinstance(self.eval, Source):
+            return []
+        if self.eval.source is not None:
+            return self.eval.filled_from(self, *_HOW_TO_READ).parts()
+        same = ("config", "revision", *_HOW_TO_READ)
+        return [
+            self.eval.filled_from(part, *same).model_copy(update={"source": part.source})
+            for part in self.parts()
+        ]

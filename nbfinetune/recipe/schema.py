@@ -1,19 +1,18 @@
 """The recipe: every key, its type and its default."""
 
 import os
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
+from pydantic import ByteSize, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from nbfinetune.errors import InputError
-from nbfinetune.recipe.data import Data
+from nbfinetune.recipe.data import Data, is_section
 from nbfinetune.recipe.messages import explain
 from nbfinetune.recipe.section import Count, Integer, Names, Number, Section
 from nbfinetune.recipe.train import Train
 
 Engine = Literal["fast", "unsloth", "trl"]
-Task = Literal["chat", "text", "classify"]
+Task = Literal["chat", "text", "classify", "prefer"]
 _Index = Annotated[Integer, Field(ge=0)]
 
 
@@ -103,6 +102,8 @@ class Recipe(Section):
     """What to learn. Left out: recognised from the data."""
     chat_template: str | None = None
     """A template's name or a .jinja file. Left out: the model's own."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Variables for the template, such as `enable_thinking: false`. They become the export's defaults."""
     lora: Lora | Literal[False] = Lora()
     """The adapter's settings; `false` is a full fine-tune."""
     engine: Literal["auto", "fast", "unsloth", "trl"] = "auto"
@@ -127,7 +128,7 @@ class Recipe(Section):
     @field_validator("data", mode="before")
     @classmethod
     def _source_alone(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | Data) else {"source": value}
+        return value if is_section(value) else {"source": value}
 
     @field_validator("lora", "train", "compute", mode="before")
     @classmethod

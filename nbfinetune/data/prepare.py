@@ -1,0 +1,191 @@
+"""Prepares a recipe's data once, for training and for the preview alike."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbfinetune.data import cache, checks, store
+from nbfinetune.data.convert import Converter, Tally, choose_task
+from nbfinetune.data.rows import Notes
+from nbfinetune.data.sources import Reader
+from nbfinetune.data.tokenizer import load_tokenizer, set_template
+from nbfinetune.errors import InputError
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.files import link_or_copy, read_json, write_json
+
+_SUMMARY = "prepared.json"
+_BINS = 24
+
+
+@dataclass(frozen=True)
+class Prepared:
+    task: str
+    format: str
+    fingerprint: str
+    """Of the tokens and labels themselves."""
+    train_rows: int
+    eval_rows: int
+    tokens: int
+    """In the training rows."""
+    longest: int
+    skipped: int
+    warnings: list[str]
+    stop_token_ids: list[int]
+    """The tokens that end an answer."""
+    label_names: list[str]
+    rows: int = 0
+    """Read from all sources, the skipped ones too."""
+    truncated: int = 0
+    trained_tokens: int = 0
+    label_counts: list[int] = field(default_factory=list)
+    """Training rows, by label."""
+    histogram: dict[str, list[int]] = field(default_factory=dict)
+    """Lengths before truncation: `counts[i]` are over `edges[i]` and at most `edges[i + 1]`."""
+    cached: bool = False
+
+
+def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> Prepared:
+    """Puts `train.arrow`, `eval.arrow` (if there are eval rows) and `tokenizer/` into `target`."""
+    with prepared_folder(recipe, model_dir, max_length) as (folder, prepared):
+        if prepared.task == "prefer":
+            raise InputError(
+                "These rows are preferences (chosen and rejected), which can be previewed but not trained on. "
+                "To train on the chosen answers, name them: `columns: {prompt: ..., completion: chosen}`, "
+                "or `columns: {messages: chosen}` if they are whole conversations."
+            )
+        ignore = shutil.ignore_patterns(_SUMMARY)
+        shutil.copytree(folder, target, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)
+    return prepared
+
+
+@contextmanager
+def prepared_folder(recipe: Recipe, model_dir: Path, max_length: int) -> Iterator[tuple[Path, Prepared]]:
+    """The cache's folder for a frozen recipe."""
+    notes = Notes()
+    readers = [
+        [Reader(part, notes) for part in parts] for parts in (recipe.data.parts(), recipe.data.eval_parts())
+    ]
+
+    def build(folder: Path) -> None:
+        write_json(folder / _SUMMARY, asdict(_build(recipe, readers, model_dir, max_length, folder, notes)))
+        if _changed(stamps):
+            raise InputError("The data changed while it was being read. Start again once it is written.")
+
+    stamps = {
+        path: path.stat().st_mtime_ns for group in readers for r in group for path in r.files if path.exists()
+    }
+    key = cache.cache_key(recipe, readers, model_dir, max_length)
+    with cache.entry(key, build) as (folder, cached):
+        yield folder, replace(Prepared(**read_json(folder / _SUMMARY)), cached=cached)
+
+
+def _changed(stamps: dict[Path, int]) -> bool:
+    return any(not path.exists() or path.stat().st_mtime_ns != stamp for path, stamp in stamps.items())
+
+
+def _build(
+    recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_length: int, folder: Path, notes: Notes
+) -> Prepared:
+    task = choose_task(recipe, readers[0] + readers[1])
+    tokenizer = load_tokenizer(recipe, model_dir)
+    set_template(tokenizer, recipe, notes)
+    tokenizer.save_pretrained(folder / "tokenizer")
+    converter = Converter(recipe, task, tokenizer, model_dir, max_length, notes)
+
+    files = [folder / f"{number}.staged" for number, group in enumerate(readers) if group]
+    tallies = [converter.convert(group, file) for group, file in zip(readers, files, strict=False)]
+    for tally, kind in zip(tallies, ("training", "eval"), strict=False):
+        if not tally.lengths:
+            raise InputError(" ".join([f"No {kind} row is left.", *notes.warnings()]))
+    held_out = _held_out(tallies[0], recipe)
+    train = ~held_out
+    if len(tallies) > 1:
+        held_out = np.ones(len(tallies[1].lengths), bool)
+
+    names = checks.ordered_labels(converter.label_numbers)
+    places = {name: place for place, name in enumerate(names)}
+    renumbered = np.array([places[name] for name in converter.label_numbers], dtype=np.int64)
+    labels = [renumbered[np.asarray(tally.labels)] if names else None for tally in tallies]
+    label_counts = [] if labels[0] is None else np.bincount(labels[0][train], minlength=len(names)).tolist()
+    if held_out.any():
+        store.copy_rows(files[-1], folder / "eval.arrow", held_out, labels[-1])
+    if train.all() and not names:
+        files[0].rename(folder / "train.arrow")
+    else:
+        store.copy_rows(files[0], folder / "train.arrow", train, labels[0])
+    for file in files:
+        file.unlink(missing_ok=True)
+
+    # A preference row is stored as two examples, the chosen and then the rejected.
+    per_row = 2 if task == "prefer" and not recipe.data.split_turns else 1
+    hashes = np.asarray(tallies[0].hashes).reshape(-1, per_row)
+    checks.note_duplicates(hashes.sum(axis=1), notes)
+    prompts = [np.asarray(tally.prompt_hashes) for tally in tallies]
+    checks.note_overlap(prompts[0][train], prompts[-1][held_out][::per_row], notes)
+    if names:
+        checks.check_labels(dict(zip(names, label_counts, strict=True)), notes)
+    stop_token_ids = _stop_token_ids(converter, tokenizer, task, notes)
+    return Prepared(
+        task=task,
+        format="+".join(converter.formats),
+        fingerprint=cache.hash_files(sorted(folder.glob("*.arrow"))),
+        train_rows=int(train.sum()) // per_row,
+        eval_rows=int(held_out.sum()) // per_row,
+        tokens=int(np.asarray(tallies[0].lengths)[train].sum()),
+        longest=max(max(tally.lengths) for tally in tallies),
+        skipped=sum(tally.skipped for tally in tallies),
+        warnings=notes.warnings(),
+        stop_token_ids=stop_token_ids,
+        label_names=names,
+        rows=sum(tally.read for tally in tallies),
+        truncated=sum(tally.truncated for tally in tallies),
+        trained_tokens=int(np.asarray(tallies[0].trained)[train].sum()),
+        label_counts=label_counts,
+        histogram=_histogram(np.concatenate([tally.full_lengths for tally in tallies]), max_length),
+    )
+
+
+def _held_out(tally: Tally, recipe: Recipe) -> np.ndarray:
+    """Which examples are for evaluation. Those made from one row stay together."""
+    share = recipe.data.eval
+    if not isinstance(share, int | float):
+        return np.zeros(len(tally.lengths), bool)
+    rows = np.unique(tally.row_numbers)
+    count = share if isinstance(share, int) else max(1, round(share * len(rows)))
+    if count >= len(rows):
+        raise InputError(f"data.eval takes {count:,} of the {len(rows):,} rows, and leaves none to train on.")
+    # RandomState's sequence is the same in every version of NumPy.
+    return np.isin(tally.row_numbers, np.random.RandomState(recipe.train.seed).permutation(rows)[:count])
+
+
+def _stop_token_ids(converter: Converter, tokenizer: Any, task: str, notes: Notes) -> list[int]:
+    if not converter.used_template:
+        return [] if task == "classify" or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    dialect, vocabulary = converter.chat.dialect, tokenizer.get_vocab()
+    markers = dict.fromkeys(unit for unit in dialect.units(dialect.sample) if dialect.is_marker(unit))
+    if lacking := [marker for marker in markers if marker not in vocabulary]:
+        notes.say(f"The tokenizer lacks the template's markers {', '.join(lacking)}, so it spells them out.")
+    endings = converter.chat.endings()
+    stops = [vocabulary[ending] for ending in endings if ending in vocabulary and dialect.is_marker(ending)]
+    if not stops:
+        notes.say(
+            f"Answers end with {''.join(endings[:1])!r}, which is no special token here, so generation will "
+            "not stop at it by itself. `chat_template: plain` ends them with the model's own EOS."
+        )
+    return list(dict.fromkeys(stops))
+
+
+def _histogram(lengths: np.ndarray, max_length: int) -> dict[str, list[int]]:
+    """Equal bins with an edge at max_length. One very long row must not squeeze the rest into one bin."""
+    longest = int(lengths.max())
+    step = -(-min(longest, max_length) // _BINS) or 1
+    edges = [*range(0, min(longest, max_length), step), min(longest, max_length)]
+    if longest > max_length:
+        edges += [*range(max_length + step, min(longest, max_length + 6 * step), step), longest]
+    counts = np.bincount(np.searchsorted(edges[1:], lengths), minlength=len(edges) - 1)
+    return {"edges": edges, "counts": counts.tolist()}

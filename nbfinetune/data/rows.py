@@ -1,0 +1,69 @@
+"""A row as it was read, the limits on it, and the tally of what was noticed on the way."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+MAX_ROW_CHARACTERS = 16_000_000  # about four million tokens
+MAX_NESTING = 64
+
+TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it"
+
+
+class BadRow(Exception):
+    """A row that cannot be used. The message gives cause and fix; whoever catches it adds the place."""
+
+
+class Row(NamedTuple):
+    origin: str
+    """Such as `chats.jsonl, line`: all of the row's place but its number."""
+    number: int
+    value: Any
+    """Usually a dict of columns. A BadRow if the row could not be read, and None for a blank line of text."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.origin} {self.number}"
+
+
+def too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
+            return False
+        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def rows_text(count: int) -> str:
+    return f"{count:,} row{'' if count == 1 else 's'}"
+
+
+class Notes:
+    """Warnings. One about rows is given once, with how many it concerns and where the first is."""
+
+    def __init__(self) -> None:
+        self.row: Row | None = None
+        """The row in hand."""
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+        self._last: dict[str, Row | None] = {}
+
+    def say(self, message: str) -> None:
+        self._counts.setdefault(message, 0)
+
+    def count(self, message: str) -> None:
+        """Counts the row in hand under a message that has `{rows}` in it."""
+        if message not in self._last or self._last[message] is not self.row:
+            self._counts[message] += 1
+            self._last[message] = self.row
+            self._first.setdefault(message, self.row.place if self.row else "")
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{message.replace('{rows}', rows_text(count), 1)} First: {self._first[message]}."
+            if count
+            else message
+            for message, count in self._counts.items()
+        ]

@@ -1,0 +1,122 @@
+"""The rows of one source, whatever holds them."""
+
+import itertools
+import json
+import pickle
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.data import arrowfiles, locate, tables, textfiles
+from nbfinetune.data.formats import reads_as_header
+from nbfinetune.data.rows import BadRow, Notes, Row
+from nbfinetune.errors import InputError
+from nbfinetune.recipe.data import FROZEN_PREFIX, Source
+from nbfinetune.recipe.freeze import plain_value
+
+
+class Reader:
+    """Reads a single source of a frozen recipe, as often as it is asked to."""
+
+    def __init__(self, source: Source, notes: Notes) -> None:
+        self.source, self._notes = source, notes
+        self._dataset = None
+        self._pieces: list[tuple[str | None, str, list[Path]]] = []
+        path = Path(source.source)
+        if not path.is_absolute() or (source.config and path.is_dir()):
+            self._dataset = locate.hub_dataset(source)
+            self.files = [Path(file["filename"]) for file in self._dataset.cache_files]
+            return
+        if source.config or source.revision:
+            raise InputError(f"`config` and `revision` are for hub datasets, and {path} is local.")
+        for piece in (source.split or "").split("+"):
+            name, bracket, rest = piece.strip().partition("[")
+            files = locate.local_files(source.source, name or None, notes)
+            self._pieces.append((name or None, bracket + rest, files))
+        self.files = [file for _, _, files in self._pieces for file in files]
+
+    @property
+    def name(self) -> str:
+        return _name(self.source.source)
+
+    def identity(self) -> list[Any]:
+        """With the content of `files`, all that decides which rows are read and what they are called."""
+        settings = {key: getattr(self.source, key) for key in ("split", "columns", "sample_by", "limit")}
+        return [settings, self.name, [_name(str(file)) for file in self.files]]
+
+    def rows(self) -> Iterator[Row]:
+        rows = itertools.islice(self._stored_rows(), self.source.limit)
+        if self.source.formatting_func is None:
+            return rows
+        function = _load_function(self.source.formatting_func)
+        return (_formatted(row, function) for row in rows)
+
+    def _stored_rows(self) -> Iterator[Row]:
+        if self._dataset is not None:
+            batches = self._dataset.with_format("arrow").iter(1000)
+            yield from arrowfiles.table_rows(
+                batches, self._dataset.features.arrow_schema, f"{self.name}, row"
+            )
+        for split, cut, files in self._pieces:
+            start, stop = _bounds(cut, sum(1 for _ in self._read(files, split))) if cut else (0, None)
+            yield from itertools.islice(self._read(files, split), start, stop)
+
+    def _read(self, files: list[Path], split: str | None) -> Iterator[Row]:
+        for path in files:
+            kind, name = locate.kind_of(path), _name(str(path))
+            origin = f"{name}, {'row' if kind == 'arrow' or name != str(path) else 'line'}"
+            try:
+                if kind == "json":
+                    yield from textfiles.read_json(path, origin, self._notes)
+                elif kind == "csv":
+                    yield from tables.read_csv(path, origin, self._is_header, self._notes)
+                elif kind == "xlsx":
+                    sheet = split if str(path) == self.source.source else None
+                    yield from tables.read_xlsx(path, sheet, self._is_header, self._notes)
+                elif kind == "text":
+                    yield from textfiles.read_text(path, origin, self.source.sample_by, self._notes)
+                else:
+                    yield from arrowfiles.read_arrow(path, origin)
+            except OSError as error:
+                raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+    def _is_header(self, cells: list[str]) -> bool:
+        return reads_as_header(cells, self.source.columns)
+
+
+def _name(source: str) -> str:
+    """A frozen value's file means nothing to the user, and has another path in every run."""
+    frozen = re.search(rf"{FROZEN_PREFIX}(\d+)", source)
+    return f"notebook value {frozen[1]}" if frozen else source
+
+
+def _bounds(cut: str, count: int) -> tuple[int, int]:
+    from datasets import ReadInstruction
+
+    try:
+        (part,) = ReadInstruction.from_spec(f"train{cut}").to_absolute({"train": count})
+    except (ValueError, AssertionError):
+        raise InputError(f"data.split: {cut} is not a slice. Write train[:100] or train[10%:20%].") from None
+    return part.from_, part.to
+
+
+def _load_function(path: str) -> Callable[[Any], Any]:
+    try:
+        return pickle.loads(Path(path).read_bytes())
+    except Exception as error:
+        raise InputError(
+            f"data.formatting_func could not be loaded in the run ({type(error).__name__}: {error}). "
+            "Define what it needs in the notebook, or in an installed package."
+        ) from None
+
+
+def _formatted(row: Row, function: Callable[[Any], Any]) -> Row:
+    if row.value is None or isinstance(row.value, BadRow):
+        return row
+    try:
+        result = function(row.value)
+        value = {"text": result} if isinstance(result, str) else result
+        return row._replace(value=json.loads(json.dumps(value, default=plain_value)))
+    except Exception as error:
+        return row._replace(value=BadRow(f"formatting_func raised {type(error).__name__}: {error}"))

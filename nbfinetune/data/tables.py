@@ -1,0 +1,155 @@
+"""Reads CSV, TSV and xlsx as people save them. Every cell stays the text that it was."""
+
+import csv
+import datetime
+import io
+import itertools
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.data.decoding import bounded_lines, open_bytes, open_text
+from nbfinetune.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Notes, Row
+from nbfinetune.errors import InputError
+
+Cells = tuple[int, list[str]]
+"""A row's first line, and its cells."""
+HeaderTest = Callable[[list[str]], bool]
+_SAMPLE = 50  # the header is among this many rows
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _find_header(sample: list[Cells], is_header: HeaderTest) -> tuple[tuple[bool, int], int]:
+    """How convincing the header is, and its index. Titles and notes above it fill fewer cells."""
+    if not sample:
+        return (False, 0), 0
+    widths = Counter(_filled(cells) for _, cells in sample)
+    usual = max(widths, key=lambda width: (widths[width], width))
+    if known := [index for index, (_, cells) in enumerate(sample) if is_header(cells)]:
+        # Of two that would do, the first as wide as the table: the other is a title or a row of data.
+        index = next((i for i in known if _filled(sample[i][1]) >= usual), known[0])
+        return (True, _filled(sample[index][1])), index
+    index = next(i for i, (_, cells) in enumerate(sample) if _filled(cells) >= max(min(usual, 2), usual - 1))
+    return (False, widths[usual] if usual > 1 else 0), index
+
+
+def _rows(table: Iterator[Cells], origin: str, is_header: HeaderTest, notes: Notes) -> Iterator[Row]:
+    sample = list(itertools.islice(table, _SAMPLE))
+    if not sample:
+        return
+    index = _find_header(sample, is_header)[1]
+    line, header = sample[index]
+    names = [name.strip() for name in header]
+    if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
+        raise InputError(f"{origin} {line}: two columns are named {twice[0]!r}. Rename one.")
+    if index:
+        notes.say(f"{origin} {line} is taken as the header. What stands above it is left out.")
+    width = max(place for place, name in enumerate(names, 1) if name)
+    for line, cells in itertools.chain(sample[index + 1 :], table):
+        if cells == header:  # of files that were joined
+            continue
+        if _filled(cells[len(names) :]):
+            cause = (
+                f"it has {len(cells)} cells, and the header {width}. Quote any cell that holds a separator"
+            )
+            yield Row(origin, line, BadRow(cause))
+        else:
+            yield Row(origin, line, {n: c for n, c in itertools.zip_longest(names, cells) if n})
+
+
+def _parse(lines: Iterable[str], origin: str, **dialect: Any) -> Iterator[Cells]:
+    reader, line = csv.reader(lines, strict=True, **dialect), 1
+    try:
+        for cells in reader:
+            if _filled(cells):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        cause = 'a quoted cell does not end as it should. Inside quotes, write a quote as ""'
+        raise InputError(f"{origin} {line}: {TOO_LONG if 'limit' in str(error) else cause}.") from None
+
+
+def _dialect(head: list[str], separators: str, is_header: HeaderTest) -> dict[str, Any]:
+    best, dialect = (False, -1), {}
+    for separator in separators:
+        rows = enumerate(csv.reader(head, delimiter=separator))
+        sample = list(itertools.islice((row for row in rows if _filled(row[1])), _SAMPLE))
+        score, index = _find_header(sample, is_header)
+        if score > best:
+            header = sample[index][1] if sample else []
+            spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+            best, dialect = score, {"delimiter": separator, "skipinitialspace": spaced}
+    return dialect
+
+
+def read_csv(path: Path, origin: str, is_header: HeaderTest, notes: Notes) -> Iterator[Row]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    with open_text(path, notes) as file:
+        head = file.read(1 << 20).splitlines(keepends=True)
+        dialect = _dialect(head, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", is_header)
+        if dialect["delimiter"] == "\t":
+            # Tab-separated files come both with quoting and without, where a quote is just a character.
+            file.seek(0)
+            try:
+                for _ in _parse(bounded_lines(file, origin), origin, **dialect):
+                    pass
+            except InputError:
+                dialect["quoting"] = csv.QUOTE_NONE
+                notes.say(f"{path} does not quote its cells as CSV does, so its quotes are kept as text.")
+        file.seek(0)
+        yield from _rows(_parse(bounded_lines(file, origin), origin, **dialect), origin, is_header, notes)
+
+
+def _shown(cell: Any) -> str:
+    """A cell as the spreadsheet shows it, as far as leading zeros, decimals and per cent go."""
+    value = cell.value
+    if value is None or isinstance(value, str):
+        # A carriage return is stored escaped.
+        return (value or "").replace("_x000D_", "\r").replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    if not isinstance(value, int | float):
+        return str(value)
+    if digits := re.fullmatch(r"(0+)(?:\.(0+))?(%?)", cell.number_format or ""):
+        whole, decimals, percent = len(digits[1]), len(digits[2] or ""), digits[3]
+        width = whole + decimals + bool(decimals)
+        return f"{value * 100 if percent else value:0{width}.{decimals}f}{percent}"
+    return str(value) if isinstance(value, int) else f"{value:.15g}"
+
+
+def _sheet_cells(sheet: Any) -> Iterator[Cells]:
+    sheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if _filled(cells := [_shown(cell) for cell in row]):
+            yield number, cells
+
+
+def read_xlsx(path: Path, name: str | None, is_header: HeaderTest, notes: Notes) -> Iterator[Row]:
+    try:
+        import openpyxl
+    except ImportError:
+        raise InputError(f"Reading {path} needs `pip install openpyxl`. Or save it as CSV.") from None
+    try:
+        with open_bytes(path) as file:
+            book = openpyxl.load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError, ValueError, OSError, SyntaxError) as error:
+        raise InputError(f"{path} is not an xlsx workbook ({error}). Save it as xlsx or CSV.") from None
+    samples = {sheet.title: list(itertools.islice(_sheet_cells(sheet), _SAMPLE)) for sheet in book.worksheets}
+    titles = [title for title, sample in samples.items() if sample]
+    named = [title for title in titles if title.casefold() == (name or "train").casefold()]
+    known = [title for title in titles if _find_header(samples[title], is_header)[0][0]]
+    chosen = named or (known or titles if name in (None, "train") else [])
+    if titles and len(chosen) != 1:
+        raise InputError(f"{path} has the sheets {', '.join(titles)}. Choose one with `split:`.")
+    for title in chosen:
+        if len(titles) > 1 and not name:
+            notes.say(f"Of the sheets in {path}, only {title!r} is read. Choose another with `split:`.")
+        yield from _rows(_sheet_cells(book[title]), f"{path}, sheet {title}, row", is_header, notes)

@@ -1,0 +1,90 @@
+"""Loads a model's tokenizer, and gives it the chat template that training and every export will use."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.data.rows import Notes
+from nbfinetune.errors import InputError
+from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.freeze import TEMPLATE_NAMES
+from nbfinetune.runs.files import read_json
+
+_TEMPLATES = Path(__file__).parent / "templates"
+_OURS = ("messages", "tools", "add_generation_prompt")
+
+
+def load_tokenizer(recipe: Recipe, model_dir: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=recipe.trust_remote_code)
+    except (OSError, ValueError, TypeError, ImportError, KeyError) as error:
+        raise InputError(f"The tokenizer of {recipe.model} did not load: {error}") from None
+    if not tokenizer("Some words", add_special_tokens=False)["input_ids"] or len(tokenizer) < 16:
+        raise InputError(f"{recipe.model} has no tokenizer files. Save its tokenizer into the same folder.")
+    if tokenizer.pad_token is None:
+        # Harmless: the loss mask comes from where a token stands, never from which token it is.
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def vocabulary_size(model_dir: Path, tokenizer: Any) -> int:
+    config = read_json(model_dir / "config.json") or {}
+    return (config.get("text_config") or {}).get("vocab_size") or config.get("vocab_size") or len(tokenizer)
+
+
+def known_stops(model_dir: Path, tokenizer: Any) -> set[str]:
+    """The tokens at which the model already stops."""
+    ids = (read_json(model_dir / "generation_config.json") or {}).get("eos_token_id")
+    ids = [tokenizer.eos_token_id, *(ids if isinstance(ids, list) else [ids])]
+    return {token.content for number, token in tokenizer.added_tokens_decoder.items() if number in ids}
+
+
+def frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer itself puts before and after a text."""
+    bare, framed = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
+    return framed[:start], framed[start + len(bare) :]
+
+
+def _named(name: str, tokenizer: Any, notes: Notes) -> str:
+    if tokenizer.eos_token is None:
+        raise InputError("This tokenizer has no EOS token to end an answer with. Is it a text generator's?")
+    opening = "bos_token" if frame(tokenizer)[0] == [tokenizer.bos_token_id] else '""'
+    text = (_TEMPLATES / f"{name}.jinja").read_text().replace("{{- opening }}", f"{{{{- {opening} }}}}")
+    if "<|im_end|>" in text and "<|im_end|>" not in tokenizer.get_added_vocab():
+        notes.say(f"The tokenizer lacks <|im_end|>, so turns end with its own {tokenizer.eos_token}.")
+        text = text.replace('"<|im_end|>\\n"', 'eos_token + "\\n"')
+    return text
+
+
+def _with_defaults(template: str, variables: dict[str, Any]) -> str:
+    """Writes the variables into the template, so that whoever serves the model need not know of them."""
+    lines = []
+    for name, value in variables.items():
+        if name in _OURS or not (name.isidentifier() and re.search(rf"\b{name}\b", template)):
+            raise InputError(
+                f"chat_template_kwargs: the template has no variable `{name}` to set. Remove it."
+            )
+        literal = json.dumps(value) if isinstance(value, bool) else repr(value)
+        lines.append(f"{{%- if {name} is not defined %}}{{%- set {name} = {literal} %}}{{%- endif %}}\n")
+    return "".join(lines) + template
+
+
+def set_template(tokenizer: Any, recipe: Recipe, notes: Notes) -> None:
+    template = tokenizer.chat_template
+    if recipe.chat_template in TEMPLATE_NAMES:
+        template = _named(str(recipe.chat_template), tokenizer, notes)
+    elif recipe.chat_template:
+        try:
+            template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"chat_template: cannot read {recipe.chat_template}: {error}.") from None
+    variables = recipe.chat_template_kwargs
+    if isinstance(template, dict):  # one for plain turns and one for tools; Transformers picks
+        template = {name: _with_defaults(text, variables) for name, text in template.items()}
+    elif template:
+        template = _with_defaults(template, variables)
+    tokenizer.chat_template = template
