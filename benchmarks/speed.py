@@ -1,0 +1,224 @@
+"""Times `nbfinetune run` beside Unsloth and plain TRL, and prints a table.
+
+    python benchmarks/speed.py                       every GPU case
+    python benchmarks/speed.py 3b 3b-8gib            some cases
+    python benchmarks/speed.py cpu --data FILE       SmolLM2-135M on the CPU, on any file that nbfinetune reads
+
+Each arm is a process of its own, on the same rows in the same order. Arms run one after another, and
+share each tool's compiled kernels, but for those of the `cold` case, which start with none.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import workload
+
+HERE = Path(__file__).absolute().parent
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Arm:
+    tool: str
+    """`unsloth` or `trl` alone, or `nbfinetune:ENGINE`."""
+    batch: int = 2
+    accumulate: int = 4
+    checkpointing: bool = True
+    four_bit: bool = False
+    max_memory: str | None = None
+    optim: str = "adamw_torch_fused"
+    steps: int = workload.STEPS
+
+    def __str__(self) -> str:
+        words = [self.tool, f"{self.batch}x{self.accumulate}", self.max_memory, self.four_bit and "4-bit"]
+        recomputes = self.checkpointing and self.tool != FAST.tool
+        return " ".join(filter(None, [*words, recomputes and "checkpointing"]))
+
+
+FAST = Arm("nbfinetune:fast")
+UNSLOTH_LEAN = Arm("unsloth", batch=8, accumulate=1)
+UNSLOTH_BEST = replace(UNSLOTH_LEAN, checkpointing=False)
+TRL_BEST = Arm("trl", batch=4, accumulate=2, checkpointing=False)
+TUTORIAL = {"steps": 25, "optim": "adamw_8bit"}
+ON_CPU = {"batch": 4, "accumulate": 1, "steps": 20}
+
+# The model's shape, and the arms. Ratios are to the first arm.
+CASES = {
+    "cold": ("3b", [Arm("unsloth", **TUTORIAL), replace(FAST, **TUTORIAL)]),
+    "3b": ("3b", [UNSLOTH_BEST, FAST]),
+    "3b-8gib": ("3b", [UNSLOTH_LEAN, replace(FAST, max_memory="8GiB")]),
+    "3b-qlora": (
+        "3b",
+        [replace(UNSLOTH_LEAN, four_bit=True), replace(FAST, four_bit=True, max_memory="4GiB")],
+    ),
+    "1b": ("1b", [UNSLOTH_BEST, FAST]),
+    "8b": ("8b", [UNSLOTH_BEST, FAST]),
+    "trl": ("3b", [TRL_BEST, Arm("trl")]),
+    "engines": (
+        "3b",
+        [replace(TRL_BEST, tool="nbfinetune:trl"), replace(UNSLOTH_BEST, tool="nbfinetune:unsloth")],
+    ),
+    "cpu": (None, [Arm("trl", **ON_CPU), Arm("trl", checkpointing=False, **ON_CPU), replace(FAST, **ON_CPU)]),
+}
+
+
+def recipe_for(arm: Arm, model: str, data: Path) -> dict[str, Any]:
+    return {
+        "model": model,
+        "data": str(data),
+        "engine": arm.tool.partition(":")[2],
+        "load_in_4bit": arm.four_bit,
+        "lora": {"r": 16, "lora_alpha": 16, "target_modules": workload.TARGETS},
+        "train": {
+            "max_steps": arm.steps,
+            "learning_rate": 2e-4,
+            "warmup_steps": 5,
+            "per_device_train_batch_size": arm.batch,
+            "gradient_accumulation_steps": arm.accumulate,
+            "gradient_checkpointing": arm.checkpointing,
+            "optim": arm.optim,
+            "max_length": workload.MAX_LENGTH,
+            "train_sampling_strategy": "sequential",
+        },
+        "compute": {"max_memory": arm.max_memory},
+    }
+
+
+def _run(command: list[str], folder: Path, env: dict[str, str]) -> float:
+    """Returns the most host memory, in GiB, that any one process working in `folder` had."""
+    peak, log = 0, folder / "log"
+    with log.open("w") as output:
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
+        while process.poll() is None:
+            for other in psutil.process_iter(["cwd", "memory_info"]):  # a run's ranks are not our children
+                if other.info["cwd"] == str(folder):
+                    peak = max(peak, other.info["memory_info"].rss)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.25)
+    if process.returncode:
+        raise RuntimeError(log.read_text()[-3000:])
+    return peak / 2**30
+
+
+def measure(arm: Arm, model: str, data: Path, work: Path, caches: Path) -> dict[str, Any]:
+    folder = Path(tempfile.mkdtemp(dir=work, prefix="arm-"))
+    caches.mkdir(exist_ok=True)
+    env = os.environ | {
+        "NBFINETUNE_HOME": str(folder / "home"),
+        "TRITON_CACHE_DIR": str(caches / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
+        "UNSLOTH_COMPILE_LOCATION": str(caches / "unsloth"),
+    }
+    cli, began = [sys.executable, "-m", "nbfinetune"], time.time()
+    if arm.tool.startswith("nbfinetune"):
+        (folder / "recipe.yaml").write_text(json.dumps(recipe_for(arm, model, data)))
+        host_gib = _run([*cli, "run", "recipe.yaml", "--name", "arm"], folder, env)
+        saved = time.time()
+        shown = json.loads(subprocess.check_output([*cli, "show", "arm", "--json"], env=env))
+        assert shown["engine"] == arm.tool.partition(":")[2], shown["notes"]
+        ends, losses = ([row[key] for row in shown["metrics"]] for key in ("time", "loss"))
+        peak = shown["metrics"][-1].get("peak_memory_gib")
+    else:
+        settings = json.dumps(asdict(arm) | {"model": model, "data": str(data)})
+        host_gib = _run([sys.executable, str(HERE / "peer.py"), settings], folder, env)
+        measured = json.loads((folder / "measured.json").read_text())
+        ends, losses, peak, saved = (measured[key] for key in ("step_ends", "losses", "peak_gib", "saved"))
+    lengths = [len(json.loads(line)["input_ids"]) for line in data.read_text().splitlines()]
+    rows = arm.batch * arm.accumulate
+    return workload.speeds(ends, [sum(lengths[step * rows :][:rows]) for step in range(len(ends))]) | {
+        "peak_gib": round(peak or host_gib, 2),
+        "first_step_s": round(ends[0] - began, 1),
+        "total_s": round(saved - began, 1),
+        "losses": [round(loss, 4) for loss in losses],
+    }
+
+
+def inputs_for(shape: str | None, source: Path | None, work: Path) -> tuple[str, Path]:
+    """The model, and a file of tokenised rows, which every arm takes as they are."""
+    if shape:
+        if not (work / shape / "tokenizer.json").is_file():
+            subprocess.run(
+                [sys.executable, HERE / "workload.py", shape, work / shape], check=True, capture_output=True
+            )
+        workload.write_examples(work / "rows.jsonl")
+        return str(work / shape), work / "rows.jsonl"
+    from nbfinetune import Recipe
+    from nbfinetune.data.prepare import prepare
+    from nbfinetune.plan.hub import fetch_model
+    from nbfinetune.worker.schedule import Rows
+
+    folder = Path(tempfile.mkdtemp(dir=work))
+    prepare(
+        Recipe(model=CPU_MODEL, data=str(source)),
+        fetch_model(CPU_MODEL).tokenizer,
+        folder,
+        workload.MAX_LENGTH,
+    )
+    rows = Rows(folder / "train.arrow")
+    lines = (json.dumps({key: ids.tolist() for key, ids in rows[n].items()}) + "\n" for n in range(len(rows)))
+    (folder / "rows.jsonl").write_text("".join(lines))
+    return CPU_MODEL, folder / "rows.jsonl"
+
+
+def print_table(results: list[dict[str, Any]]) -> None:
+    print(
+        "| case | arm | tokens/s | ratio | mean tokens/s | peak GiB | first step, s | total, s | first loss | last loss |"
+    )
+    print("|---" * 10 + "|")
+    for result in results:
+        first = next(other for other in results if other["case"] == result["case"])
+        cells = [result["case"], result["arm"], f"{result['tokens_per_s']:,}"]
+        cells += [f"{result['tokens_per_s'] / first['tokens_per_s']:.2f}", f"{result['mean_tokens_per_s']:,}"]
+        cells += [result[key] for key in ("peak_gib", "first_step_s", "total_s")]
+        print("| " + " | ".join(map(str, [*cells, result["losses"][0], result["losses"][-1]])) + " |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--data", type=Path, help="the data of the cpu case")
+    parser.add_argument("--only", default="", help="just the arms whose tool starts with this")
+    parser.add_argument("--work", type=Path, help="a folder that keeps models and kernels for the next call")
+    parser.add_argument("--json", type=Path, help="a file to append each arm's figures and losses to")
+    options = parser.parse_args()
+    cases = options.cases or [case for case in CASES if case != "cpu"]
+    if set(cases) - CASES.keys() or ("cpu" in cases and not options.data):
+        parser.error(f"the cases are {', '.join(CASES)}; cpu needs --data")
+    results, failed = [], False
+    with tempfile.TemporaryDirectory() as scratch:
+        work = (options.work or Path(scratch)).absolute()
+        work.mkdir(exist_ok=True)
+        for case in cases:
+            shape, arms = CASES[case]
+            model, data = inputs_for(shape, options.data and options.data.absolute(), work)
+            for arm in (arm for arm in arms if arm.tool.startswith(options.only)):
+                caches = work / f"kernels-{arm.tool.replace(':', '-')}"
+                if case == "cold":
+                    shutil.rmtree(caches, ignore_errors=True)
+                try:
+                    results.append({"case": case, "arm": str(arm)} | measure(arm, model, data, work, caches))
+                except RuntimeError as error:
+                    failed = True
+                    print(f"{case}, {arm} failed:\n{error}", file=sys.stderr)
+                    continue
+                print(f"{case}, {arm}: {results[-1]['tokens_per_s']:,} tokens/s", file=sys.stderr)
+                if options.json:
+                    with options.json.open("a") as file:
+                        print(json.dumps(results[-1]), file=file)
+    print_table(results)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,228 @@
+"""Causal attention over rows laid end to end, with grouped keys and a sliding window, in Triton.
+
+It follows FlashAttention's method: scores are made a tile at a time and never stored. Unlike torch's
+kernel it reads and writes any stride, so Q, K, V and their gradients stay in one matrix with no copy.
+It uses no atomic operations, so it gives the same bits each time.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nbfinetune.worker.fast.piece import TILE, Piece
+
+LARGEST_HEAD = 128
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_HIDDEN = tl.constexpr(-1e30)  # not infinity: a window can hide a whole tile, and inf - inf is NaN
+
+# For each kernel: the tokens of one turn of its loop, and the depth of its pipeline.
+TUNING = {"forward": (64, 2), "queries": (64, 2), "keys": (32, 3)}
+
+
+@triton.jit
+def _tile(tiles):
+    entry = tiles + tl.program_id(1) * 3
+    return tl.load(entry), tl.load(entry + 1).to(tl.int32), tl.load(entry + 2).to(tl.int32)
+
+
+@triton.jit
+def _places(tensor, stride, tokens, length, DIM: tl.constexpr, DIM_2: tl.constexpr):
+    column = tl.arange(0, DIM_2)[None, :]
+    inside = tokens[:, None] < length
+    if DIM != DIM_2:
+        inside &= column < DIM
+    return tensor + tokens[:, None] * stride + column, inside
+
+
+@triton.jit
+def _load(tensor, stride, tokens, length, DIM: tl.constexpr, DIM_2: tl.constexpr):
+    places, inside = _places(tensor, stride, tokens, length, DIM, DIM_2)
+    return tl.load(places, inside, 0.0)
+
+
+@triton.jit
+def _store(tensor, stride, tokens, length, values, DIM: tl.constexpr, DIM_2: tl.constexpr):
+    places, inside = _places(tensor, stride, tokens, length, DIM, DIM_2)
+    tl.store(places, values, inside)
+
+
+@triton.jit
+def _masked(scores, queries, keys, WINDOW: tl.constexpr):
+    seen = queries >= keys
+    if WINDOW > 0:
+        seen &= queries - keys < WINDOW
+    return tl.where(seen, scores, _HIDDEN)
+
+
+@triton.jit
+def _first_key(offset, WINDOW: tl.constexpr, TURN: tl.constexpr):
+    return tl.maximum(offset - WINDOW + 1, 0) // TURN * TURN if WINDOW > 0 else 0
+
+
+@triton.jit
+def _forward(
+    q, k, v, out, log_sums, tiles, q_stride, v_stride, out_stride, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(0)
+    start, length, offset = _tile(tiles)
+    queries = offset + tl.arange(0, TILE)
+    query = _load(q + start * q_stride + head * DIM, q_stride, queries, length, DIM, DIM_2)
+    k += start * q_stride + head // GROUP * DIM
+    v += start * v_stride + head // GROUP * DIM
+    top, total = tl.full([TILE], _HIDDEN, tl.float32), tl.zeros([TILE], tl.float32)
+    result = tl.zeros([TILE, DIM_2], tl.float32)
+    for first in range(_first_key(offset, WINDOW, TURN), tl.minimum(offset + TILE, length), TURN):
+        keys = first + tl.arange(0, TURN)
+        scores = tl.dot(query, tl.trans(_load(k, q_stride, keys, length, DIM, DIM_2))) * (scale * _LOG2_E)
+        if WINDOW > 0 or first + TURN > offset:
+            scores = _masked(scores, queries[:, None], keys[None, :], WINDOW)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        values = _load(v, v_stride, keys, length, DIM, DIM_2)
+        result = tl.dot(shares.to(values.dtype), values, result * fade[:, None])
+        top, total = new_top, total * fade + tl.sum(shares, 1)
+    _store(
+        out + start * out_stride + head * DIM,
+        out_stride,
+        queries,
+        length,
+        result / total[:, None],
+        DIM,
+        DIM_2,
+    )
+    tl.store(log_sums + start * HEADS + head * length + queries, top + tl.log2(total), queries < length)
+
+
+@triton.jit
+def _query_gradients(
+    q, k, v, out, grad, log_sums, means, dq, tiles, q_stride, v_stride, out_stride, grad_stride, d_stride, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(0)
+    start, length, offset = _tile(tiles)
+    queries = offset + tl.arange(0, TILE)
+    query = _load(q + start * q_stride + head * DIM, q_stride, queries, length, DIM, DIM_2)
+    incoming = _load(grad + start * grad_stride + head * DIM, grad_stride, queries, length, DIM, DIM_2)
+    output = _load(out + start * out_stride + head * DIM, out_stride, queries, length, DIM, DIM_2)
+    # What the softmax's gradient subtracts. The keys' kernel needs it too, and runs after this one.
+    mean = tl.sum(incoming.to(tl.float32) * output.to(tl.float32), 1)
+    own = start * HEADS + head * length + queries
+    tl.store(means + own, mean, queries < length)
+    log_sum = tl.load(log_sums + own, queries < length, 0.0)
+    k += start * q_stride + head // GROUP * DIM
+    v += start * v_stride + head // GROUP * DIM
+    result = tl.zeros([TILE, DIM_2], tl.float32)
+    for first in range(_first_key(offset, WINDOW, TURN), tl.minimum(offset + TILE, length), TURN):
+        keys = first + tl.arange(0, TURN)
+        key = _load(k, q_stride, keys, length, DIM, DIM_2)
+        scores = tl.dot(query, tl.trans(key)) * (scale * _LOG2_E)
+        share_grads = tl.dot(incoming, tl.trans(_load(v, v_stride, keys, length, DIM, DIM_2)))
+        if WINDOW > 0 or first + TURN > offset:
+            scores = _masked(scores, queries[:, None], keys[None, :], WINDOW)
+        score_grads = tl.exp2(scores - log_sum[:, None]) * (share_grads - mean[:, None])
+        result = tl.dot(score_grads.to(key.dtype), key, result)
+    _store(dq + start * d_stride + head * DIM, d_stride, queries, length, result * scale, DIM, DIM_2)
+
+
+@triton.jit
+def _key_gradients(
+    q, k, v, grad, log_sums, means, dk, dv, tiles, q_stride, v_stride, grad_stride, d_stride, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+):  # fmt: skip
+    own = tl.program_id(0)
+    start, length, offset = _tile(tiles)
+    keys = offset + tl.arange(0, TILE)
+    key = _load(k + start * q_stride + own * DIM, q_stride, keys, length, DIM, DIM_2)
+    value = _load(v + start * v_stride + own * DIM, v_stride, keys, length, DIM, DIM_2)
+    end = tl.minimum(offset + TILE + WINDOW - 1, length) if WINDOW > 0 else length
+    key_result, value_result = tl.zeros([TILE, DIM_2], tl.float32), tl.zeros([TILE, DIM_2], tl.float32)
+    # One loop over both the queries and the heads that share these keys, so that it is one pipeline.
+    for turn in range(tl.cdiv(end - offset, TURN) * GROUP):
+        head, first = own * GROUP + turn % GROUP, offset + turn // GROUP * TURN
+        queries = first + tl.arange(0, TURN)
+        # Past the row's end these are zero, and so add nothing.
+        query = _load(q + start * q_stride + head * DIM, q_stride, queries, length, DIM, DIM_2)
+        incoming = _load(grad + start * grad_stride + head * DIM, grad_stride, queries, length, DIM, DIM_2)
+        theirs = start * HEADS + head * length + queries
+        log_sum, mean = (
+            tl.load(log_sums + theirs, queries < length, 0.0),
+            tl.load(means + theirs, queries < length, 0.0),
+        )
+        scores = tl.dot(key, tl.trans(query)) * (scale * _LOG2_E)
+        share_grads = tl.dot(value, tl.trans(incoming))
+        if WINDOW > 0 or first < offset + TILE:
+            scores = _masked(scores, queries[None, :], keys[:, None], WINDOW)
+        shares = tl.exp2(scores - log_sum[None, :])
+        value_result = tl.dot(shares.to(incoming.dtype), incoming, value_result)
+        key_result = tl.dot((shares * (share_grads - mean[None, :])).to(query.dtype), query, key_result)
+    _store(dk + start * d_stride + own * DIM, d_stride, keys, length, key_result * scale, DIM, DIM_2)
+    _store(dv + start * d_stride + own * DIM, d_stride, keys, length, value_result, DIM, DIM_2)
+
+
+def _launch(kernel: Any, name: str, heads: int, tiles: Tensor, *arguments: Any) -> None:
+    turn, stages = TUNING[name]
+    kernel[(heads, tiles.shape[0] // 3)](*arguments, TILE, turn, num_warps=TILE // 16, num_stages=stages)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, piece: Piece, head_dim: int, window: int | None, out: Tensor
+) -> Any:
+    """`q` and `k` share a stride."""
+    heads, tiles = q.shape[1] // head_dim, piece.query_tiles
+    padded_dim = max(1 << (head_dim - 1).bit_length(), 16)
+    settings = head_dim**-0.5, heads, q.shape[1] // k.shape[1], head_dim, padded_dim, window or 0
+    log_sums = q.new_empty(q.shape[0] * heads, dtype=torch.float32)
+    strides = q.stride(0), v.stride(0), out.stride(0)
+    _launch(_forward, "forward", heads, tiles, q, k, v, out, log_sums, tiles, *strides, *settings)
+    return q, k, v, out, log_sums, settings
+
+
+def attention_backward(grad: Tensor, saved: Any, piece: Piece, outs: tuple[Tensor, Tensor, Tensor]) -> None:
+    """`outs`, for the gradients of Q, K and V, share a stride."""
+    (q, k, v, out, log_sums, settings), (dq, dk, dv) = saved, outs
+    heads, group = settings[1:3]
+    means, tiles = torch.empty_like(log_sums), piece.query_tiles
+    strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
+    _launch(
+        _query_gradients,
+        "queries",
+        heads,
+        tiles,
+        q,
+        k,
+        v,
+        out,
+        grad,
+        log_sums,
+        means,
+        dq,
+        tiles,
+        *strides,
+        *settings,
+    )
+    tiles, strides = piece.key_tiles, (*strides[:2], *strides[3:])
+    _launch(
+        _key_gradients,
+        "keys",
+        heads // group,
+        tiles,
+        q,
+        k,
+        v,
+        grad,
+        log_sums,
+        means,
+        dk,
+        dv,
+        tiles,
+        *strides,
+        *settings,
+    )

@@ -1,0 +1,128 @@
+"""Cuts a step into pieces that fit the memory, and says how many layers each must recompute."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from nbfinetune.worker.fast import plain
+from nbfinetune.worker.fast.model import FlatModel
+from nbfinetune.worker.fast.piece import Piece
+from nbfinetune.worker.schedule import balance
+
+# Tokens in a piece. A CPU is at full speed on few. A GPU gains nothing past the most, and with under
+# the fewest it waits for the host and the weights, which costs more than recomputing does.
+_CPU_TOKENS = 512
+_FEWEST_GPU_TOKENS, _MOST_GPU_TOKENS = 1536, 16384
+
+
+@dataclass(frozen=True)
+class Budget:
+    """All sizes are bytes."""
+
+    free: int
+    on_gpu: bool
+    layers: int
+    kept: int
+    """What a layer keeps of a token for the backward pass ..."""
+    kept_fixed: int
+    """... and what it keeps whatever the length: 16-bit copies of weights that are trained."""
+    stream: int
+    """What a recomputed layer keeps of a token."""
+    logits: int
+    """A token's logits."""
+    scratch: int
+    """Weights that are unpacked or cast for a moment, and their gradients."""
+
+    @classmethod
+    def measure(cls, model: FlatModel, free: int) -> Self:
+        """Runs the layers on two short rows, and weighs what they keep."""
+        small, large = _kept_bytes(model, 16), _kept_bytes(model, 48)
+        kept = max((more - less) // 32 for less, more in zip(small, large, strict=True))
+        size, (words, width) = model.shop.dtype.itemsize, model.head.shape
+        exact_copy = 4 if model.shop.ops is plain and size < 4 else 0
+        largest = max(projection.scratch_bytes for layer in model.layers for projection in layer.projections)
+        return cls(
+            free=free,
+            on_gpu=model.shop.device.type == "cuda",
+            layers=len(model.layers),
+            kept=kept,
+            kept_fixed=max(max(small) - 16 * kept, 0),
+            stream=width * size,
+            logits=words * (size + exact_copy),
+            scratch=largest + (words * width * 8 if model.head.requires_grad else 0),
+        )
+
+    @property
+    def head_chunk(self) -> int:
+        """Tokens whose logits exist at once. Fixed on a CPU, so that its bits never depend on free memory."""
+        return min(max(self.free // 6 // self.logits, 128), 8192) if self.on_gpu else 256
+
+    def need(self, tokens: int, recomputed: int) -> int:
+        layer = tokens * self.kept + self.kept_fixed
+        held = (self.layers - recomputed) * layer + (recomputed + 4) * tokens * self.stream
+        # The head and a layer's backward pass never run at the same time.
+        backward = layer // 2 + (layer if recomputed == self.layers else 0)
+        return held + max(backward, min(self.head_chunk, tokens) * self.logits) + self.scratch
+
+    def _most_tokens(self, recomputed: int) -> int:
+        fitting = (n for n in range(_MOST_GPU_TOKENS, 0, -128) if self.need(n, recomputed) <= self.free)
+        return next(fitting, 0)
+
+    def piece_tokens(self) -> int:
+        if not self.on_gpu:
+            return _CPU_TOKENS
+        if (tokens := self._most_tokens(recomputed=0)) >= _FEWEST_GPU_TOKENS:
+            return tokens
+        return min(self._most_tokens(self.layers), 2 * _FEWEST_GPU_TOKENS)
+
+    def recomputed(self, tokens: int) -> int:
+        return next((n for n in range(self.layers) if self.need(tokens, n) <= self.free), self.layers)
+
+    def smaller(self) -> Self:
+        return replace(self, free=int(self.free * 0.7))
+
+
+def cut(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
+    """The fewest pieces of about equal size. A row is never split, however long."""
+    if not lengths:
+        return []
+    for count in range(min(-(-sum(lengths) // max(most_tokens, 1)), len(lengths)), len(lengths) + 1):
+        pieces = balance(lengths, count)
+        if all(len(piece) == 1 or sum(lengths[row] for row in piece) <= most_tokens for piece in pieces):
+            break
+    return pieces
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)
+
+
+@torch.no_grad()
+def _kept_bytes(model: FlatModel, tokens: int) -> list[int]:
+    row = np.zeros(tokens + 1, dtype=np.int64)
+    stream, at = model.embed(Piece.of([{"input_ids": row, "labels": row}], model.shop.device), train=False)
+    by_autograd: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        by_autograd.append(tensor.detach())
+        return by_autograd[-1]
+
+    sizes = []
+    for layer in model.layers:
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            saved = layer.forward(stream, stream, at)[2]
+        storages = {
+            t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
+            for t in _tensors_in([saved, by_autograd])
+        }
+        weights = {parameter.untyped_storage().data_ptr() for parameter in layer.module.parameters()}
+        sizes.append(sum(size for address, size in storages.items() if address not in weights))
+        by_autograd.clear()
+    return sizes

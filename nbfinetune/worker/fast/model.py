@@ -1,0 +1,156 @@
+"""The whole model's pass over one piece of a step."""
+
+import contextlib
+import importlib.util
+import os
+import shutil
+from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nbfinetune.worker.fast import plain
+from nbfinetune.worker.fast.layer import Layer, Norm, Positions, linear_groups
+from nbfinetune.worker.fast.piece import Piece
+from nbfinetune.worker.fast.projections import Workshop, joint_rank
+
+
+def choose_ops(model: Any, dtype: torch.dtype, device: torch.device) -> tuple[ModuleType, str | None]:
+    """The Triton kernels where they can run; on a GPU where they cannot, also the reason."""
+    if device.type != "cuda":
+        return plain, None
+    if dtype != torch.bfloat16:
+        return plain, "they compute in bf16 only"
+    if importlib.util.find_spec("triton") is None:
+        return plain, "Triton is not installed"
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return plain, "Triton needs a C compiler; install gcc"
+    head_dim = model.get_decoder().layers[0].self_attn.head_dim
+    if head_dim > import_module("nbfinetune.worker.fast.attention_kernels").LARGEST_HEAD:
+        return plain, f"they do not take attention heads of {head_dim}"
+    return import_module("nbfinetune.worker.fast.kernels"), None
+
+
+class FlatModel(nn.Module):
+    """As a module it holds just the trained parameters, whose gradients lie in one buffer."""
+
+    def __init__(self, model: Any, ops: ModuleType, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        body = model.get_decoder()
+        self.trained = nn.ParameterList(
+            parameter for parameter in model.parameters() if parameter.requires_grad
+        )
+        sizes = [-(-parameter.numel() // 4) * 4 for parameter in self.trained]  # each on 16 bytes
+        self.gradients = torch.zeros(sum(sizes), device=device)
+        for parameter, room in zip(self.trained, self.gradients.split(sizes), strict=True):
+            parameter.grad = room[: parameter.numel()].view_as(parameter)
+
+        spare = max(joint_rank(group) for layer in body.layers for group in linear_groups(layer))
+        self.shop = Workshop(ops, dtype, device, spare)
+        with torch.no_grad():
+            self.layers = [Layer(layer, model.config, self.shop) for layer in body.layers]
+        self._norm = Norm(body.norm, self.shop)
+        # In a tuple, or they would become parts of this module.
+        self._stock = body.embed_tokens, body.rotary_emb, model.get_output_embeddings().weight
+        self._copiers: list[Any] | None = None
+
+    @property
+    def head(self) -> Tensor:
+        return self._stock[2]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.gradients.zero_()
+
+    @torch.no_grad()
+    def take_adapters(self) -> None:
+        """Call it whenever the parameters have changed."""
+        if self._copiers is None:  # only now: loading a checkpoint may have moved the parameters
+            blocks = [
+                projection.adapter_blocks() for layer in self.layers for projection in layer.projections
+            ]
+            inward, outward = ([block for pair in blocks for block in pair[way]] for way in (0, 1))
+            copier = self.shop.ops.copier
+            self._copiers = [copier(inward, add=False), copier(outward, add=True)] if inward else []
+        if self._copiers:
+            self._copiers[0]()
+
+    @torch.no_grad()
+    def embed(self, piece: Piece, train: bool) -> tuple[Tensor, Positions]:
+        embeddings, rotary, _ = self._stock
+        with torch.set_grad_enabled(train):
+            embedded = embeddings(piece.ids).to(self.shop.dtype)
+        cos, sin = rotary(self.gradients, piece.positions[None])  # the first argument only gives the dtype
+        return embedded, Positions(piece, cos[0].contiguous(), sin[0].contiguous())
+
+    @torch.no_grad()
+    def forward(
+        self, piece: Piece, head_chunk: int, weight: float | None = None, recomputed: int = 0
+    ) -> Tensor:
+        """The sum of the piece's losses. With a `weight`, also adds that multiple of its gradient.
+
+        The first `recomputed` layers keep only their input, and run again in the backward pass.
+        """
+        embedded, at = self.embed(piece, train=weight is not None)
+        stream, delta, tape = embedded.detach(), None, []
+        for number, layer in enumerate(self.layers):
+            again = weight is not None and number < recomputed
+            dice = self._dice().get_rng_state() if again and layer.has_dropout else None
+            stream, delta, saved = layer.forward(stream, delta, at)
+            if weight is not None:
+                tape.append({"input": saved["first_norm"][0], "dice": dice} if again else saved)
+            del saved
+        assert delta is not None
+        x, norm_saved = self._norm.forward(stream[piece.predicting], delta[piece.predicting])
+        tokens, width = stream.shape
+        del stream, delta
+        loss = self._head_loss(x, piece.targets, head_chunk, weight)
+        if weight is None:
+            return loss
+
+        grad = self.shop.new(tokens, width).zero_()
+        grad.index_copy_(0, piece.predicting, self._norm.backward(x, norm_saved, None))
+        del x, norm_saved
+        for number, layer in reversed(list(enumerate(self.layers))):
+            saved = tape.pop()
+            if "input" in saved:
+                with self._same_dice(saved["dice"]):
+                    saved = layer.forward(saved["input"], None, at, need_output=False)[2]
+            grad = layer.backward(grad, saved, at, need_input=number > 0 or embedded.requires_grad)
+        if embedded.requires_grad:
+            embedded.backward(grad)
+        if self._copiers:
+            self._copiers[1]()
+        return loss
+
+    def _head_loss(self, x: Tensor, targets: Tensor, chunk: int, weight: float | None) -> Tensor:
+        """A chunk's logits become their own gradient at once, so only one chunk ever exists. `x` becomes its."""
+        head, losses = self.head.to(self.shop.dtype), []
+        size = -(-len(targets) // -(-len(targets) // chunk) // 2) * 2  # even, to keep targets on 16 bytes
+        for rows, row_targets in zip(x.split(size), targets.split(size), strict=True):
+            logits = rows @ head.T
+            losses.append(self.shop.ops.cross_entropy(logits, row_targets, weight or 0.0))
+            if weight is not None:
+                if (head_grad := self.head.grad) is not None:
+                    if head_grad.dtype == logits.dtype:
+                        head_grad.addmm_(logits.T, rows)
+                    else:
+                        head_grad.add_(logits.T @ rows)
+                torch.mm(logits, head, out=rows)
+            del logits
+        return torch.cat(losses).sum()
+
+    def _dice(self) -> Any:
+        return torch.cuda if self.shop.device.type == "cuda" else torch
+
+    @contextlib.contextmanager
+    def _same_dice(self, state: Tensor | None) -> Iterator[None]:
+        """Dropout must drop the same values when a layer runs again."""
+        now = None if state is None else self._dice().get_rng_state()
+        if state is not None:
+            self._dice().set_rng_state(state)
+        yield
+        if now is not None:
+            self._dice().set_rng_state(now)

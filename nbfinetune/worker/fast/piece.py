@@ -1,0 +1,61 @@
+"""A piece of an optimizer step: some of its rows, end to end, with no padding."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from nbfinetune.worker.schedule import IGNORED
+
+TILE = 64
+"""The tokens that one program of an attention kernel is responsible for."""
+
+
+def useful_length(row: dict[str, Any]) -> int:
+    """Tokens from the last trained one on predict nothing, and so need no pass."""
+    return int(np.flatnonzero(row["labels"] != IGNORED)[-1])
+
+
+@dataclass(frozen=True)
+class Piece:
+    lengths: list[int]
+    ids: torch.Tensor
+    positions: torch.Tensor
+    predicting: torch.Tensor
+    """The places whose next token is trained ..."""
+    targets: torch.Tensor
+    """... and those tokens."""
+    query_tiles: torch.Tensor
+    """(row's start, row's length, tile's offset in the row), those with the most keys to look at first."""
+    key_tiles: torch.Tensor
+    """The same, those that the most queries look at first. Long programs must not start last."""
+
+    @classmethod
+    def of(cls, rows: list[dict[str, Any]], device: torch.device) -> Self:
+        lengths = [useful_length(row) for row in rows]
+        following = np.concatenate([row["labels"][1 : n + 1] for row, n in zip(rows, lengths, strict=True)])
+        predicting = np.flatnonzero(following != IGNORED)
+        starts = np.cumsum([0, *lengths[:-1]]).tolist()
+        tiles = np.array(
+            [(start, n, at) for start, n in zip(starts, lengths, strict=True) for at in range(0, n, TILE)]
+        )
+        parts = [
+            np.concatenate([row["input_ids"][:n] for row, n in zip(rows, lengths, strict=True)]),
+            np.concatenate([np.arange(n) for n in lengths]),
+            predicting,
+            following[predicting],
+            tiles[np.argsort(-tiles[:, 2], kind="stable")].ravel(),
+            tiles[np.argsort(tiles[:, 2] - tiles[:, 1], kind="stable")].ravel(),
+        ]
+        return cls(lengths, *_upload(parts, device))
+
+
+def _upload(parts: list[np.ndarray], device: torch.device) -> list[torch.Tensor]:
+    """In one copy that the host does not wait for. Each part starts on 16 bytes, or Triton compiles again."""
+    starts = np.cumsum([0, *(len(part) + len(part) % 2 for part in parts)]).tolist()
+    staged = torch.empty(starts[-1], dtype=torch.int64, pin_memory=device.type == "cuda")
+    for start, part in zip(starts, parts, strict=False):
+        staged.numpy()[start : start + len(part)] = part
+    uploaded = staged.to(device, non_blocking=True)
+    return [uploaded[start : start + len(part)] for start, part in zip(starts, parts, strict=False)]

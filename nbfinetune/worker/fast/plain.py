@@ -1,0 +1,120 @@
+"""The step's operations in plain torch. The CPU uses these, and each GPU kernel is tested against them.
+
+Tensors are (tokens, width), with any stride between tokens. Results go into `out`, or in place.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nbfinetune.worker.fast.piece import Piece
+
+
+def _split(x: Tensor, width: int) -> Tensor:
+    return x.unflatten(1, (-1, width))
+
+
+def norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> tuple[Tensor, Tensor]:
+    """RMS-normalises `x + delta` in groups as wide as `weight`. Returns that sum, and 1 / RMS."""
+    total = x if delta is None else x + delta
+    groups = _split(total, len(weight)).float()
+    scale = groups.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    out.copy_((groups * scale).mul_(weight).flatten(1))
+    return total, scale
+
+
+def norm_backward(
+    grad: Tensor, total: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
+) -> None:
+    """The gradient of the norm's input, plus `residual`, which reached that input by the other road."""
+    normed = _split(total, len(weight)) * scale
+    weighted = _split(grad, len(weight)).float() * weight
+    along = (weighted * normed).mean(-1, keepdim=True)
+    result = weighted.addcmul_(normed, along, value=-1).mul_(scale).flatten(1)
+    out.copy_(result if residual is None else result.add_(residual))
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor, head_dim: int, backward: bool) -> None:
+    """Rotary position embedding. It may cover only the first part of each head."""
+    half = cos.shape[1] // 2
+    cos, sin = cos[:, None, :half], sin[:, None, :half] * (-1 if backward else 1)
+    first, second = _split(heads, head_dim)[..., :half], _split(heads, head_dim)[..., half : 2 * half]
+    new_first, new_second = first * cos - second * sin, second * cos + first * sin
+    first.copy_(new_first)
+    second.copy_(new_second)
+
+
+def swiglu(gate_up: Tensor, out: Tensor) -> None:
+    gate, up = gate_up.chunk(2, dim=1)
+    torch.mul(functional.silu(gate), up, out=out)
+
+
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
+    """Replaces `gate_up` with its gradient."""
+    gate, up = gate_up.chunk(2, dim=1)
+    gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
+    torch.mul(functional.silu(gate), grad, out=up)
+    gate.copy_(gate_grad)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, piece: Piece, head_dim: int, window: int | None, out: Tensor
+) -> Any:
+    """Causal attention within each row. Returns what `attention_backward` needs."""
+    graphs = []
+    for *row, row_out in zip(*(x.split(piece.lengths) for x in (q, k, v, out)), strict=True):
+        inputs = [_split(x, head_dim).transpose(0, 1)[None].detach().requires_grad_() for x in row]
+        mask, length = None, len(row_out)
+        if window and length > window:
+            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+        with torch.enable_grad():
+            result = functional.scaled_dot_product_attention(
+                *inputs, mask, is_causal=mask is None, enable_gqa=True
+            )
+        _split(row_out, head_dim).copy_(result.detach()[0].transpose(0, 1))
+        graphs.append((result, inputs))
+    return graphs
+
+
+def attention_backward(grad: Tensor, saved: Any, piece: Piece, outs: tuple[Tensor, Tensor, Tensor]) -> None:
+    for (result, inputs), row_grad, *row_outs in zip(
+        saved, *(x.split(piece.lengths) for x in (grad, *outs)), strict=True
+    ):
+        head_dim = result.shape[-1]
+        grads = torch.autograd.grad(result, inputs, _split(row_grad, head_dim).transpose(0, 1)[None])
+        for row_out, row_result in zip(row_outs, grads, strict=True):
+            _split(row_out, head_dim).copy_(row_result[0].transpose(0, 1))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> Tensor:
+    """Each token's loss. Replaces `logits` with the gradient of `weight` times their sum."""
+    exact = logits.float()
+    exact -= exact.amax(1, keepdim=True)
+    chosen = exact.gather(1, targets[:, None])
+    total = exact.exp_().sum(1, keepdim=True)
+    exact.mul_(weight / total).scatter_add_(1, targets[:, None], torch.full_like(chosen, -weight))
+    logits.copy_(exact)
+    return (total.log() - chosen)[:, 0]
+
+
+def dequantize(weight: Any, out: Tensor) -> None:
+    """`weight` is bitsandbytes' 4-bit parameter."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    out.copy_(dequantize_4bit(weight.data, weight.quant_state))
+
+
+def copier(blocks: list[tuple[Tensor, Tensor, float]], add: bool) -> Callable[[], None]:
+    """A function that sets each block's target to, or adds to it, its source times its factor."""
+
+    def copy() -> None:
+        for source, target, factor in blocks:
+            if add:
+                target.add_(source, alpha=factor)
+            else:
+                target.copy_(source * factor)
+
+    return copy

@@ -1,0 +1,193 @@
+"""Linear layers that share an input (Q, K and V; gate and up), run as one."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+Blocks = list[tuple[Tensor, Tensor, float]]
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What every part of the step works with."""
+
+    ops: ModuleType
+    """plain.py, or kernels.py."""
+    dtype: torch.dtype
+    device: torch.device
+    spare: int
+    """Columns left free after each activation, for the adapters' own."""
+
+    def new(self, tokens: int, width: int) -> Tensor:
+        # Rows start on whole cache lines, which the GPU's matrix units need for their full speed.
+        stride = _round_up(width + self.spare, 64)
+        return torch.empty((tokens, stride), dtype=self.dtype, device=self.device).narrow(1, 0, width)
+
+
+def _base(module: nn.Module) -> Any:
+    return module.get_base_layer() if isinstance(module, LoraLayer) else module
+
+
+def _is_4bit(module: nn.Module) -> bool:
+    return getattr(_base(module).weight, "quant_state", None) is not None
+
+
+def joint_rank(modules: list[nn.Module]) -> int:
+    return _round_up(sum(module.r["default"] for module in modules if isinstance(module, LoraLayer)), 16)
+
+
+def _can_fold(module: nn.Module) -> bool:
+    base = _base(module)
+    if not isinstance(base, nn.Linear) or any(parameter.requires_grad for parameter in base.parameters()):
+        return False
+    if _is_4bit(module) and base.in_features % 64:  # a block of 64 weights would span two rows
+        return False
+    return not isinstance(module, LoraLayer) or not (
+        module.lora_variant
+        or module.lora_bias["default"]
+        or isinstance(module.lora_dropout["default"], nn.Dropout)
+    )
+
+
+def projection(modules: list[nn.Module], shop: Workshop) -> "Folded | Stock":
+    foldable = (
+        all(map(_can_fold, modules)) and len({(_is_4bit(m), _base(m).bias is None) for m in modules}) == 1
+    )
+    return Folded(modules, shop) if foldable else Stock(modules, shop)
+
+
+class Folded:
+    """Frozen weights W with plain LoRA adapters A and B, as one product each way.
+
+        [ W  sB ]      forward:   y = [x  xA'] [W  sB]'
+        [ A     ]      backward: dx = [dy  dy sB] [W; A]
+
+    The thin products xA' and dy sB go into the spare columns of x and dy. So the adapters' terms are
+    added inside the big product, in fp32, with no pass of their own over y or dx. Unlike adding sBA to
+    W, this loses nothing to rounding.
+    """
+
+    def __init__(self, modules: list[nn.Module], shop: Workshop) -> None:
+        self._shop, self._modules = shop, modules
+        bases = [_base(module) for module in modules]
+        self._widths = [base.out_features for base in bases]
+        self._in, self._out, self._rank = bases[0].in_features, sum(self._widths), joint_rank(modules)
+        self._bias = (
+            None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(shop.dtype)
+        )
+        like = {"dtype": shop.dtype, "device": shop.device}
+        self._a_grad, self._b_grad = (
+            torch.empty(shape, **like) for shape in ((self._rank, self._in), (self._out, self._rank))
+        )
+        self._packed = [base.weight for base in bases] if _is_4bit(modules[0]) else []
+        self.scratch_bytes = self._out * self._in * shop.dtype.itemsize if self._packed else 0
+        if self._packed:
+            self._a, self._b = torch.zeros_like(self._a_grad), torch.zeros_like(self._b_grad)
+            return
+        matrix = shop.new(self._out + self._rank, self._in)
+        self._wide, self._tall = self._widened(matrix[: self._out]), matrix
+        self._a, self._b = matrix[self._out :].zero_(), self._wide[:, self._in :].zero_()
+        for base, rows in zip(bases, matrix[: self._out].split(self._widths), strict=True):
+            base.weight.data = rows.copy_(base.weight)  # the model's own weights now live here
+
+    def _widened(self, x: Tensor) -> Tensor:
+        return x.as_strided((x.shape[0], x.shape[1] + self._rank), x.stride())
+
+    def adapter_blocks(self) -> tuple[Blocks, Blocks]:
+        """What to copy from the adapters' parameters before a step, and to their gradients after a pass."""
+        inward: Blocks = []
+        outward: Blocks = []
+        row = rank = 0
+        for module, width in zip(self._modules, self._widths, strict=True):
+            if isinstance(module, LoraLayer):
+                a, b, scale = (
+                    module.lora_A["default"].weight,
+                    module.lora_B["default"].weight,
+                    module.scaling["default"],
+                )
+                ranks, rows = slice(rank, rank + len(a)), slice(row, row + width)
+                inward += [(a.data, self._a[ranks], 1.0), (b.data, self._b[rows, ranks], scale)]
+                outward += [(self._a_grad[ranks], a.grad, 1.0), (self._b_grad[rows, ranks], b.grad, scale)]
+                rank += len(a)
+            row += width
+        return inward, outward
+
+    def _unpacked(self, forward: bool) -> Tensor:
+        """4-bit weights are unpacked for each product, and dropped after it."""
+        matrix = self._shop.new(self._out + self._rank, self._in)
+        for weight, rows in zip(self._packed, matrix[: self._out].split(self._widths), strict=True):
+            self._shop.ops.dequantize(weight, rows)
+        if forward:
+            matrix = self._widened(matrix[: self._out])
+            matrix[:, self._in :] = self._b
+        else:
+            matrix[self._out :] = self._a
+        return matrix
+
+    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Any]:
+        """Returns y, and what `backward` needs."""
+        wide = self._widened(x)
+        thin = wide.narrow(1, self._in, self._rank)
+        if self._rank:
+            torch.mm(x, self._a.T, out=thin)
+        if not need_output:
+            return None, (x, thin)
+        y, weights = (
+            self._shop.new(x.shape[0], self._out),
+            self._unpacked(True) if self._packed else self._wide,
+        )
+        if self._bias is None:
+            torch.mm(wide, weights.T, out=y)
+        else:
+            torch.addmm(self._bias, wide, weights.T, out=y)
+        return y, (x, thin)
+
+    def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
+        (x, thin), wide = saved, self._widened(grad)
+        if self._rank:
+            thin_grad = torch.mm(grad, self._b, out=wide.narrow(1, self._out, self._rank))
+            torch.mm(grad.T, thin, out=self._b_grad)
+            torch.mm(thin_grad.T, x, out=self._a_grad)
+        return torch.mm(wide, self._unpacked(False) if self._packed else self._tall) if need_input else None
+
+
+class Stock:
+    """The modules' own forward, under autograd: for weights that are trained, DoRA, and LoRA dropout."""
+
+    def __init__(self, modules: list[nn.Module], shop: Workshop) -> None:
+        self._shop, self._modules = shop, modules
+        # A 16-bit gradient and its fp32 copy, or DoRA's whole adapted weight.
+        self.scratch_bytes = (
+            max(_base(module).in_features * _base(module).out_features for module in modules) * 8
+        )
+
+    def adapter_blocks(self) -> tuple[Blocks, Blocks]:
+        return [], []
+
+    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Any]:
+        shop, leaf = self._shop, x.detach().requires_grad_()
+        with (
+            torch.enable_grad(),
+            torch.autocast(shop.device.type, shop.dtype, enabled=shop.dtype != torch.float32),
+        ):
+            outputs = [module(leaf) for module in self._modules]
+        widths = [output.shape[1] for output in outputs]
+        y = shop.new(x.shape[0], sum(widths))
+        for columns, output in zip(y.split(widths, dim=1), outputs, strict=True):
+            columns.copy_(output)
+        # The edges, not the outputs, so that the outputs' memory is free again.
+        edges = [torch.autograd.graph.get_gradient_edge(output) for output in outputs]
+        return y, (leaf, edges, widths)
+
+    def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
+        leaf, edges, widths = saved
+        torch.autograd.backward(edges, grad.split(widths, dim=1))
+        return leaf.grad

@@ -1,0 +1,117 @@
+"""The hand-written step must give the gradients of the stock model under autograd."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from nbfinetune.worker.fast import plain
+from nbfinetune.worker.fast.model import FlatModel
+from nbfinetune.worker.fast.piece import Piece
+from nbfinetune.worker.fast.projections import Folded, Stock
+from tests import tiny
+from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
+
+CPU = torch.device("cpu")
+CUTS = {
+    "whole": ([[0, 1, 2, 3]], 0, 1000),
+    "in pieces": ([[2], [0, 3], [1]], 0, 7),
+    "half recomputed": ([[0, 1], [2, 3]], 1, 1000),
+    "all recomputed": ([[0, 1, 2, 3]], 2, 16),
+}
+
+
+def fast_gradients(model, rows, pieces, recomputed, head_chunk):
+    flat = FlatModel(model, plain, torch.float32, CPU)
+    flat.take_adapters()
+    weight = 1 / sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
+    losses = [
+        flat(Piece.of([rows[i] for i in piece], CPU), head_chunk, weight, recomputed) for piece in pieces
+    ]
+    gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
+    return float(sum(losses) * weight), gradients
+
+
+def check(model, cut="half recomputed"):
+    rows = random_rows()
+    expected = stock_gradients(copy.deepcopy(model), rows)
+    assert_same_gradients(fast_gradients(model, rows, *CUTS[cut]), expected, 1e-5)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("cut", CUTS)
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gets_the_stock_gradients_however_the_step_is_cut(family, lora, cut):
+    model_type, changes = FAMILIES[family]
+    check(adapted(tiny.build_model(model_type, **changes), {} if lora else None), cut)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_rslora": True, "r": 3},
+        {"r": 1},
+        {"r": 40},
+        {"use_dora": True},
+        {"target_modules": ["q_proj", "v_proj"]},
+        {"target_modules": ["layers.1.mlp.up_proj"]},
+        {"target_modules": ["embed_tokens", "o_proj"]},
+        {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"up_proj": 3}},
+        {"modules_to_save": ["embed_tokens", "lm_head", "norm", "down_proj"], "target_modules": ["q_proj"]},
+    ],
+    ids=str,
+)
+def test_each_kind_of_adapter_gets_the_stock_gradients(settings):
+    check(adapted(tiny.build_model(), settings))
+
+
+def test_the_sliding_window_in_these_tests_changes_the_result():
+    rows = random_rows()
+    losses = [
+        stock_gradients(tiny.build_model("mistral", sliding_window=size), rows)[0] for size in (9, None)
+    ]
+    assert abs(losses[0] - losses[1]) > 1e-3
+
+
+def test_a_4_bit_base_gets_the_stock_gradients(tmp_path):
+    tiny.build_model(intermediate_size=128).save_pretrained(tmp_path)
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+
+    def load():
+        return adapted(
+            AutoModelForCausalLM.from_pretrained(
+                tmp_path, quantization_config=four_bits, device_map={"": "cpu"}
+            ),
+            {},
+        )
+
+    rows = random_rows()
+    assert_same_gradients(
+        fast_gradients(load(), rows, *CUTS["half recomputed"]), stock_gradients(load(), rows), 1e-5
+    )
+
+
+def test_a_recomputed_layer_drops_the_same_values_again():
+    model = adapted(tiny.build_model(), {"lora_dropout": 0.5})
+    results = []
+    for recomputed in (0, 2):
+        torch.manual_seed(1)
+        results.append(fast_gradients(copy.deepcopy(model), random_rows(), [[0, 1], [2, 3]], recomputed, 100))
+    assert_same_gradients(*results, 0)
+
+
+def test_plain_lora_is_folded_and_the_model_still_answers_as_before():
+    model = get_peft_model(
+        tiny.build_model(), LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    )
+    ids = torch.from_numpy(np.arange(20))[None]
+    before = model(ids).logits
+    flat = FlatModel(model, plain, torch.float32, CPU)
+    assert [type(projection) for projection in flat.layers[0].projections] == [Folded, Folded, Folded, Stock]
+    torch.testing.assert_close(model(ids).logits, before)

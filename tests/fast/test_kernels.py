@@ -1,0 +1,144 @@
+"""Each Triton kernel against the plain operation: in bf16 on a GPU, else in fp32 under Triton's interpreter."""
+
+import copy
+
+import pytest
+import torch
+
+from nbfinetune.worker.fast import plain
+from nbfinetune.worker.fast.model import FlatModel
+from nbfinetune.worker.fast.piece import Piece
+from tests import tiny
+from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
+
+pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
+from nbfinetune.worker.fast import kernels
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DTYPE, TOLERANCE = (torch.bfloat16, 1e-2) if ON_GPU else (torch.float32, 1e-5)
+
+
+def random(tokens, width):
+    """With a gap after each row, which holds NaN: a kernel must neither read nor write there."""
+    wide = torch.full((tokens, width + 16), torch.nan, dtype=DTYPE, device=DEVICE)
+    return wide[:, :width].normal_()
+
+
+def blank(tokens, width):
+    return random(tokens, width).fill_(torch.nan)
+
+
+def exact(*tensors):
+    return [None if tensor is None else tensor.float().clone() for tensor in tensors]
+
+
+def assert_close(actual, expected):
+    assert (actual.float() - expected).norm() <= TOLERANCE * expected.norm()
+    if actual._base is not None and actual._base.shape[1] == actual.shape[1] + 16:
+        assert actual._base[:, -16:].isnan().all()
+
+
+@pytest.mark.parametrize(("groups", "width", "add"), [(1, 3072, True), (1, 80, False), (5, 128, False)])
+def test_norm(groups, width, add):
+    x, grad, out, grad_out = (random(5, groups * width) for _ in range(4))
+    delta, weight = random(5, groups * width) if add else None, random(1, width)[0]
+    out32, grad_out32 = exact(out, grad_out)
+    saved32 = plain.norm(*exact(x, delta, weight), 1e-5, out32)
+    plain.norm_backward(*exact(grad, *saved32, weight, delta), grad_out32)
+    saved = kernels.norm(x, delta, weight, 1e-5, out)
+    kernels.norm_backward(grad, *saved, weight, delta, grad_out)
+    for actual, expected in zip((*saved, out, grad_out), (*saved32, out32, grad_out32), strict=True):
+        assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("head_dim", "rotated"), [(128, 128), (96, 96), (128, 96)])
+def test_rotate(head_dim, rotated, backward):
+    heads, angles = random(5, 6 * head_dim), torch.randn(5, rotated // 2, device=DEVICE).repeat(1, 2)
+    (expected,) = exact(heads)
+    plain.rotate(expected, angles.cos(), angles.sin(), head_dim, backward)
+    kernels.rotate(heads, angles.cos(), angles.sin(), head_dim, backward)
+    assert_close(heads, expected)
+
+
+def test_swiglu():
+    gate_up, grad, out = random(3, 2 * 1500), random(3, 1500), blank(3, 1500)
+    gate_up32, grad32, out32 = exact(gate_up, grad, out)
+    for ops, tensors in ((plain, (gate_up32, grad32, out32)), (kernels, (gate_up, grad, out))):
+        ops.swiglu(tensors[0], tensors[2])
+        ops.swiglu_backward(tensors[1], tensors[0])
+    assert_close(out, out32)
+    assert_close(gate_up, gate_up32)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window"), [(3, 1, 128, None), (2, 2, 96, 70), (4, 2, 64, 5)]
+)
+def test_attention(heads, kv_heads, head_dim, window):
+    rows = random_rows((2, 200, 65, 66))
+    for row in rows:
+        row["labels"] = row["input_ids"]
+    piece = Piece.of(rows, DEVICE)
+    tokens, widths = sum(piece.lengths), [count * head_dim for count in (heads, kv_heads, kv_heads)]
+    given = (
+        random(tokens, sum(widths)),
+        random(tokens, widths[0]),
+        blank(tokens, widths[0]),
+        blank(tokens, sum(widths)),
+    )
+    wanted = exact(*given)
+    for ops, (qkv, grad, out, qkv_grad) in ((plain, wanted), (kernels, given)):
+        saved = ops.attention(*qkv.split(widths, 1), piece, head_dim, window, out)
+        ops.attention_backward(grad, saved, piece, qkv_grad.split(widths, 1))
+    assert_close(given[2], wanted[2])
+    for actual, expected in zip(given[3].split(widths, 1), wanted[3].split(widths, 1), strict=True):
+        assert_close(actual, expected)
+
+
+def test_cross_entropy():
+    logits, targets = (random(3, 20001) * 4).contiguous(), torch.tensor([0, 20000, 9000], device=DEVICE)
+    (gradient,) = exact(logits)
+    assert_close(kernels.cross_entropy(logits, targets, 0.25), plain.cross_entropy(gradient, targets, 0.25))
+    assert_close(logits, gradient)
+
+
+def test_dequantize():
+    from bitsandbytes.nn import Params4bit
+
+    weight = Params4bit(torch.randn(6, 4288).to(DTYPE), compress_statistics=True, quant_type="nf4").to(DEVICE)
+    out, expected = blank(6, 4288), torch.empty(6, 4288, device=DEVICE)
+    kernels.dequantize(weight, out)
+    plain.dequantize(weight, expected)
+    assert_close(out, expected)
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_copier(add):
+    blocks = [
+        (random(*shape), random(*shape), factor) for shape, factor in (((3, 1500), 1.0), ((50, 1), 0.3))
+    ]
+    expected = [(*exact(source, target), factor) for source, target, factor in blocks]
+    kernels.copier(blocks, add)()
+    plain.copier(expected, add)()
+    for (_, target, _), (_, wanted, _) in zip(blocks, expected, strict=True):
+        assert_close(target, wanted)
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3"])
+def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
+    model_type, changes = FAMILIES[family]
+    model = adapted(tiny.build_model(model_type, **changes), {} if lora else None).to(DEVICE)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPE)
+    rows = random_rows((37, 2, 70, 21) if ON_GPU else (14, 3))
+    expected = stock_gradients(copy.deepcopy(model).float(), rows)
+    flat = FlatModel(model, kernels, DTYPE, DEVICE)
+    flat.take_adapters()
+    weight = 1 / sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
+    loss = flat(Piece.of(rows, DEVICE), 16, weight, recomputed=1) * weight
+    gradients = {
+        name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
+    assert_same_gradients((float(loss), gradients), expected, 0.08 if ON_GPU else 1e-4)
