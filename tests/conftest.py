@@ -9,6 +9,8 @@ from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from tests import tiny
 
+os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as in our workers: tests share the CPU
+
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):

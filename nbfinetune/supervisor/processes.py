@@ -37,7 +37,8 @@ def child_environment() -> dict[str, str]:
     if not root.name.endswith("-packages") and str(root) not in paths:
         env["PYTHONPATH"] = os.pathsep.join([*paths, str(root)])  # a checkout that is not installed
     quiet = ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_HUB_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY")
-    return {"PYTHONUNBUFFERED": "1", **dict.fromkeys(quiet, "true"), **env}
+    # By default torch's idle threads spin for milliseconds, which on a shared CPU slows it a hundredfold.
+    return {"PYTHONUNBUFFERED": "1", "GOMP_SPINCOUNT": "2000", **dict.fromkeys(quiet, "true"), **env}
 
 
 def start_detached(command: Sequence[str], log: Path, keep: Sequence[int] = ()) -> None:
