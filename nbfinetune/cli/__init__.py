@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nbfinetune.cli import exports, runs, training
+from nbfinetune.cli import data, exports, runs, training
 from nbfinetune.errors import InputError, NbfinetuneError
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 for command in (
     training.run,
+    data.data,
     training.wait,
     training.stop,
     training.resume,

@@ -53,7 +53,8 @@ class ChatWriter:
             self._has_calls = True
             if not self.dialect.writes_calls:
                 raise BadRow(f"the chat template would drop or garble its tool calls. {_OTHER_TEMPLATE}")
-        if any(turn.reasoning for turn in turns) and not self.dialect.writes_reasoning:
+        homeless = any(turn.reasoning for turn in turns) and not self.dialect.writes_reasoning
+        if homeless and (self._split_turns or self.dialect.keeps_think_tags):
             turns = [_reasoning_inline(turn) for turn in turns]
             self._notes.count(_INLINED)
         if not self._split_turns:

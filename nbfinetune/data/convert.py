@@ -3,7 +3,6 @@
 import itertools
 import re
 from array import array
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +26,7 @@ from nbfinetune.recipe import Recipe
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1_000_000
 _CAUSES_SHOWN = 5
-_BLANK = "Skipped {rows} with no text. In a text file a row is a line; `sample_by: paragraph` keeps lines together."
+_BLANK = "Skipped {rows} with no text. A text file's row is a line, unless you set `sample_by: paragraph`."
 
 
 def _numbers() -> array:
@@ -76,7 +75,8 @@ class Converter:
                 + (" With `task: text`, prompt and completion are joined as they are." if pairs else "")
             )
         stops = known_stops(self._model_dir, self._tokenizer)
-        return ChatWriter(self._tokenizer, stops, self._recipe.data.split_turns, self._notes)
+        split_turns = self._recipe.data.split_turns and self._task == "chat"
+        return ChatWriter(self._tokenizer, stops, split_turns, self._notes)
 
     @property
     def used_template(self) -> bool:
@@ -127,7 +127,7 @@ class Converter:
         yield batch
 
     def _bad(self, row: Row, problem: BadRow) -> None:
-        cause = str(problem) if str(problem).endswith((".", "?")) else f"{problem}."
+        cause = problem.sentence
         if self._recipe.data.on_bad_rows == "stop":
             raise InputError(f"{row.place}: {cause} To leave such rows out, set `data.on_bad_rows: skip`.")
         if len(self._causes) < _CAUSES_SHOWN:
@@ -273,34 +273,3 @@ def _check_unicode(text: str) -> None:
         raise BadRow(
             f"it holds half of a character ({text[error.start]!a}), as when an emoji is cut"
         ) from None
-
-
-def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
-    """The task that the first rows of every source fit. Raises at once if a source has no known format."""
-    fitting: list[tuple[str, ...]] = []
-    for reader in readers:
-        found: Counter[tuple[tuple[str, ...], str]] = Counter()
-        problem = None
-        for row in itertools.islice(reader.rows(), 100):
-            try:
-                if row.value is not None:
-                    layout = recognise(columns_of(row.value), reader.source.columns, recipe.task)
-                    found[layout.tasks, layout.format] += 1
-            except BadRow as error:
-                problem = problem or f"{row.place}: {error}{'' if str(error).endswith(('.', '?')) else '.'}"
-        if problem and not found:
-            raise InputError(problem)
-        for (tasks, name), _ in found.most_common(1):
-            if recipe.task and recipe.task not in tasks:
-                raise InputError(
-                    f"`task: {recipe.task}` does not fit {reader.name}, whose format is {name}. "
-                    f"Use `task: {tasks[0]}`, or say which columns to use with `columns:`."
-                )
-            fitting.append(tasks)
-    usual = {tasks[0] for tasks, reader in zip(fitting, readers, strict=False) if tasks != ("text", "chat")}
-    if not recipe.task and len(usual) > 1:
-        raise InputError(
-            f"The sources are for different tasks ({', '.join(sorted(usual))}), and a run has one. "
-            "Bring them into one format with `columns:`, or set `task:`."
-        )
-    return recipe.task or (usual.pop() if usual else "text")

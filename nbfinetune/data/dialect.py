@@ -168,8 +168,15 @@ class Dialect:
     @cached_property
     def writes_reasoning(self) -> bool:
         """Whether the template reads reasoning from a field of its own."""
+        return self._keeps(Turn("assistant", _B, reasoning=_E))
+
+    @cached_property
+    def keeps_think_tags(self) -> bool:
+        return self._keeps(Turn("assistant", f"<think>{_E}</think>{_B}"))
+
+    def _keeps(self, answer: Turn) -> bool:
         try:
-            return _E in self.render([[Turn("user", _A), Turn("assistant", _B, reasoning=_E)]])[0]
+            return _E in self.render([[Turn("user", _A), answer]])[0]
         except Rejected:
             return False
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from nbfinetune.data import cache, checks, store
-from nbfinetune.data.convert import Converter, Tally, choose_task
+from nbfinetune.data.convert import Converter, Tally
 from nbfinetune.data.rows import Notes
 from nbfinetune.data.sources import Reader
+from nbfinetune.data.task import choose_task
 from nbfinetune.data.tokenizer import load_tokenizer, set_template
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
@@ -46,6 +47,7 @@ class Prepared:
     """Training rows, by label."""
     histogram: dict[str, list[int]] = field(default_factory=dict)
     """Lengths before truncation: `counts[i]` are over `edges[i]` and at most `edges[i + 1]`."""
+    pad_token_id: int | None = None
     cached: bool = False
 
 
@@ -54,7 +56,7 @@ def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> P
     with prepared_folder(recipe, model_dir, max_length) as (folder, prepared):
         if prepared.task == "prefer":
             raise InputError(
-                "These rows are preferences (chosen and rejected), which can be previewed but not trained on. "
+                "These rows are preferences (chosen and rejected), for the preview only. "
                 "To train on the chosen answers, name them: `columns: {prompt: ..., completion: chosen}`, "
                 "or `columns: {messages: chosen}` if they are whole conversations."
             )
@@ -122,7 +124,7 @@ def _build(
         file.unlink(missing_ok=True)
 
     # A preference row is stored as two examples, the chosen and then the rejected.
-    per_row = 2 if task == "prefer" and not recipe.data.split_turns else 1
+    per_row = 2 if task == "prefer" else 1
     hashes = np.asarray(tallies[0].hashes).reshape(-1, per_row)
     checks.note_duplicates(hashes.sum(axis=1), notes)
     prompts = [np.asarray(tally.prompt_hashes) for tally in tallies]
@@ -146,6 +148,7 @@ def _build(
         truncated=sum(tally.truncated for tally in tallies),
         trained_tokens=int(np.asarray(tallies[0].trained)[train].sum()),
         label_counts=label_counts,
+        pad_token_id=tokenizer.pad_token_id,
         histogram=_histogram(np.concatenate([tally.full_lengths for tally in tallies]), max_length),
     )
 

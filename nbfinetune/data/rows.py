@@ -13,6 +13,10 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it"
 class BadRow(Exception):
     """A row that cannot be used. The message gives cause and fix; whoever catches it adds the place."""
 
+    @property
+    def sentence(self) -> str:
+        return str(self) if str(self).endswith((".", "?")) else f"{self}."
+
 
 class Row(NamedTuple):
     origin: str

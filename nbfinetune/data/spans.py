@@ -11,6 +11,7 @@ from nbfinetune.data.dialect import Dialect, Rejected
 from nbfinetune.data.marks import Marked, Piece, mark, unmarked
 from nbfinetune.data.messages import Turn
 from nbfinetune.data.rows import BadRow
+from nbfinetune.data.skeletons import Shape, Skeletons
 
 _LOSSES = {
     "system": "the system prompt",
@@ -40,8 +41,22 @@ class SpanFinder:
     def __init__(self, dialect: Dialect) -> None:
         self.dialect = dialect
         self._header_lengths: dict[tuple[str, str], int] = {}
+        self._skeletons = Skeletons()
 
     def render(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Rendered:
+        shape = None if tools else Shape.of(turns)
+        if shape and self._skeletons.knows(shape):
+            (text,) = self.dialect.render([turns])
+            if (spans := self._skeletons.spans(shape, text)) is not None:
+                return Rendered(text, spans, [], False)
+        rendered, found = self._by_marks(turns, tools)
+        if shape and not rendered.rewritten and all(n == number for n, (_, number) in enumerate(found)):
+            self._skeletons.learn(shape, rendered.text, [at for at, _ in found], rendered.spans)
+        return rendered
+
+    def _by_marks(
+        self, turns: list[Turn], tools: list[dict[str, Any]]
+    ) -> tuple[Rendered, list[tuple[int, int]]]:
         marked = Marked(turns)
         text, with_marks = self.dialect.render([turns, marked.turns], tools)
         bare, found = marked.find(with_marks)
@@ -79,7 +94,7 @@ class SpanFinder:
             end = after + self._ending_length(text[after:limit], turns[index], limit == len(text))
             _check_arguments(turns[index], text[start:end])
             spans.append((max(start, spans[-1][1]) if spans else start, end))
-        return Rendered(text, spans, lost, rewritten)
+        return Rendered(text, spans, lost, rewritten), found
 
     def _ignores(self, turns: list[Turn], text: str) -> bool:
         try:

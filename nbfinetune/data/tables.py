@@ -63,16 +63,41 @@ def _rows(table: Iterator[Cells], origin: str, is_header: HeaderTest, notes: Not
             yield Row(origin, line, {n: c for n, c in itertools.zip_longest(names, cells) if n})
 
 
-def _parse(lines: Iterable[str], origin: str, **dialect: Any) -> Iterator[Cells]:
-    reader, line = csv.reader(lines, strict=True, **dialect), 1
+def _with_stray_quotes(line: str, dialect: dict[str, Any]) -> list[str] | None:
+    """A quote that touches no separator cannot end a cell, so someone forgot to double it."""
+    edge = re.escape(dialect["delimiter"] + '"\n')
     try:
-        for cells in reader:
-            if _filled(cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        cause = 'a quoted cell does not end as it should. Inside quotes, write a quote as ""'
-        raise InputError(f"{origin} {line}: {TOO_LONG if 'limit' in str(error) else cause}.") from None
+        return next(csv.reader([re.sub(f'(?<=[^{edge}])"(?=[^{edge}])', '""', line)], strict=True, **dialect))
+    except csv.Error:
+        return None
+
+
+def _parse(lines: Iterable[str], origin: str, notes: Notes | None, **dialect: Any) -> Iterator[Cells]:
+    """With no `notes` to warn in, nothing is mended."""
+    latest = [""]
+
+    def remembered() -> Iterator[str]:
+        for latest[0] in lines:
+            yield latest[0]
+
+    reader = csv.reader(remembered(), strict=True, **dialect)
+    while True:
+        line = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            mended = _with_stray_quotes(latest[0], dialect) if reader.line_num == line else None
+            if not (notes and mended):
+                cause = 'a quoted cell does not end as it should. Inside quotes, write a quote as ""'
+                raise InputError(
+                    f"{origin} {line}: {TOO_LONG if 'limit' in str(error) else cause}."
+                ) from None
+            notes.say(f"{origin} {line}: a quote inside a quoted cell is not doubled, and was kept as text.")
+            cells = mended
+        if _filled(cells):
+            yield line, cells
 
 
 def _dialect(head: list[str], separators: str, is_header: HeaderTest) -> dict[str, Any]:
@@ -97,13 +122,15 @@ def read_csv(path: Path, origin: str, is_header: HeaderTest, notes: Notes) -> It
             # Tab-separated files come both with quoting and without, where a quote is just a character.
             file.seek(0)
             try:
-                for _ in _parse(bounded_lines(file, origin), origin, **dialect):
+                for _ in _parse(bounded_lines(file, origin), origin, None, **dialect):
                     pass
             except InputError:
                 dialect["quoting"] = csv.QUOTE_NONE
                 notes.say(f"{path} does not quote its cells as CSV does, so its quotes are kept as text.")
         file.seek(0)
-        yield from _rows(_parse(bounded_lines(file, origin), origin, **dialect), origin, is_header, notes)
+        yield from _rows(
+            _parse(bounded_lines(file, origin), origin, notes, **dialect), origin, is_header, notes
+        )
 
 
 def _shown(cell: Any) -> str:

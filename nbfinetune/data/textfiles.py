@@ -130,9 +130,9 @@ def _unwrap(document: dict[str, Any]) -> list[Any]:
     if columns and all(isinstance(c, dict) and c.keys() == columns[0].keys() for c in columns):
         keys = [key for key in columns[0] if key.isdigit()]
         return [{name: column[key] for name, column in document.items()} for key in keys]
-    if columns and all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):
-        if any(isinstance(column[0], str) for column in columns if column):
-            return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    even = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
+    if even and any(isinstance(column[0], str) for column in columns if column):
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return []
 
 

@@ -41,6 +41,8 @@ class Plan(BaseModel):
     save_steps: int | None
     learning_rate: float
     gradient_checkpointing: bool
+    trained_token_ids: list[int] = []
+    """Stop tokens that the base model never learned, whose own weights the adapter trains."""
 
     def base_dir(self, folder: RunFolder) -> Path:
         """The weights that the run's adapter belongs to, or that its full fine-tune starts from."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from nbfinetune.recipe.section import Count, Section
 
@@ -33,7 +33,7 @@ class Source(Section):
     """Which configuration of a hub dataset."""
     revision: str | None = None
     """A branch, tag or commit of a hub dataset."""
-    columns: dict[str, str] = {}
+    columns: dict[str, str] = Field(default={})
     """Which column, or format string over columns, plays which part: `{prompt: q, completion: a}`."""
     formatting_func: Any = None
     """A function from a row to a text, a list of messages, or a row in a known format. None drops the row."""

@@ -5,7 +5,7 @@ import importlib.util
 import json
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.hub import ModelFiles
+from nbfinetune.plan.hub import ModelFiles, earlier_run
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.runs.folder import RunFolder
@@ -43,7 +43,19 @@ def check_trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> Non
         raise InputError(f"train: TRL refuses one of {', '.join(given)}: {error}") from None
 
 
+def _check_classifier(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
+    if plan.task == "classify" and recipe.lora and recipe.lora.init_lora_weights == "loftq":
+        raise InputError("lora.init_lora_weights: loftq does not work for a classifier. Remove the key.")
+    earlier = earlier_run(recipe.model)
+    if model.adapter and earlier and Plan.of(earlier).data["label_names"] != plan.data["label_names"]:
+        raise InputError(
+            f"model: the adapter of {earlier.name} was trained for another task or other labels. "
+            "Merge that run, and give the merged folder as `model`."
+        )
+
+
 def check_adapter(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
+    _check_classifier(recipe, model, plan)
     if not recipe.lora:
         return
     if model.adapter:

@@ -9,15 +9,24 @@ from nbfinetune.errors import InputError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.worker.stop_tokens import token_rows
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def model_class(plan: Plan) -> tuple[Any, dict[str, Any]]:
     """The Transformers class for the plan's task, and what that task adds to the model's config."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-    return AutoModelForCausalLM, {}
+    if plan.task != "classify":
+        return AutoModelForCausalLM, {}
+    names = plan.data["label_names"]
+    return AutoModelForSequenceClassification, {
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: number for number, name in enumerate(names)},
+        "pad_token_id": plan.data["pad_token_id"],
+        "problem_type": "single_label_classification",
+    }
 
 
 def empty_model(folder: Path, recipe: Recipe, plan: Plan) -> Any:
@@ -32,6 +41,8 @@ def empty_model(folder: Path, recipe: Recipe, plan: Plan) -> Any:
 
 def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
     cls, extra = model_class(plan)
+    if plan.task == "classify":
+        options["ignore_mismatched_sizes"] = True  # the model may have a head for other labels
     try:
         return cls.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code, **extra, **options)
     except ValueError as error:
@@ -75,10 +86,10 @@ def load_trainable(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.
     set_seed(recipe.train.seed)
     model = load_base(plan.base_dir(folder), recipe, plan, **options)
     set_seed(recipe.train.seed)
-    return trainables_in_fp32(_with_adapter(model, folder, recipe).train())
+    return trainables_in_fp32(_with_adapter(model, folder, recipe, plan).train())
 
 
-def _with_adapter(model: Any, folder: RunFolder, recipe: Recipe) -> Any:
+def _with_adapter(model: Any, folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
     from peft import LoraConfig, PeftModel, get_peft_model
 
     lora = recipe.lora
@@ -90,7 +101,18 @@ def _with_adapter(model: Any, folder: RunFolder, recipe: Recipe) -> Any:
         return model if lora else model.merge_and_unload().requires_grad_(True)
     if not lora:
         return model
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **lora_settings(lora)))
+    return get_peft_model(model, LoraConfig(**lora_settings(lora) | _task_settings(model, lora, plan)))
+
+
+def _task_settings(model: Any, lora: Lora, plan: Plan) -> dict[str, Any]:
+    if plan.task != "classify":
+        rows = token_rows(model, plan.trained_token_ids) if plan.trained_token_ids else None
+        return {"task_type": "CAUSAL_LM", "trainable_token_indices": rows}
+    # Layers that pretraining lacked start at random, so the adapter must hold them whole.
+    body = model.base_model
+    new = [name for name, child in model.named_children() if child is not body and list(child.parameters())]
+    new += ["pooler"] if getattr(body, "pooler", None) else []
+    return {"task_type": "SEQ_CLS", "modules_to_save": [*lora.modules_to_save, *new]}
 
 
 def trainables_in_fp32(model: Any) -> Any:

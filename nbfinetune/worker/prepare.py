@@ -43,6 +43,10 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
             log.phase("downloading")
         fetch_weights(model.name, model.commit, model.pretrained)
     _take_starting_weights(folder, recipe, plan, model, log)
+    from nbfinetune.worker.stop_tokens import with_stop_tokens
+
+    plan = with_stop_tokens(folder, recipe, plan, log)
+    _announce_engine(log, recipe, plan)
     plan.write(folder)
 
 
@@ -76,6 +80,9 @@ def _announce(log: EventLog, recipe: Recipe, plan: Plan) -> None:
     )
     for warning in data["warnings"]:
         log.note(warning, "warning")
+
+
+def _announce_engine(log: EventLog, recipe: Recipe, plan: Plan) -> None:
     fell_back = recipe.engine not in ("auto", plan.engine)
     log.note(f"Engine: {plan.engine}, because {plan.reasons['engine']}.", "warning" if fell_back else "info")
     log.note(f"Precision: {plan.precision}, because {plan.reasons['precision']}.")

@@ -42,7 +42,8 @@ def _train(job: Job) -> None:
     job.group.barrier()
     resumed = whole_checkpoints(folder)[-1:]
 
-    trainer = import_module(f"nbfinetune.worker.engines.{plan.engine}").build_trainer(job)
+    builder = "tasks.classify" if plan.task == "classify" else f"engines.{plan.engine}"
+    trainer = import_module(f"nbfinetune.worker.{builder}").build_trainer(job)
     # Only now: these import Transformers, and Unsloth must be imported before it.
     from transformers import PrinterCallback
 

@@ -1,0 +1,84 @@
+"""Lets an adapter teach a base model to stop at a token that pretraining never used.
+
+The output rows of such tokens are near zero, or all alike. LoRA leaves those rows alone, so it can raise the
+stop token's probability only together with that of its twins. The cure is to train the rows themselves.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.events import EventLog
+from nbfinetune.runs.files import read_json
+from nbfinetune.runs.folder import RunFolder
+
+_HEADS = ("lm_head.weight", "embed_out.weight")
+_TIED = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
+_ALIKE = 0.05  # two rows' distance as a share of their length
+_TINY = 0.05  # a row's length as a share of an ordinary word's
+_NEIGHBOURS = 256  # unused tokens lie beside the stop token, or at the vocabulary's end
+
+
+def with_stop_tokens(folder: RunFolder, recipe: Recipe, plan: Plan, log: EventLog) -> Plan:
+    """The plan, with the tokens whose rows must be trained and an engine that can train them."""
+    if not recipe.lora or plan.task != "chat":
+        return plan
+    if earlier := read_json(folder.first_adapter / "adapter_config.json"):
+        indices = earlier.get("trainable_token_indices") or []
+        tokens = next(iter(indices.values())) if isinstance(indices, dict) else indices
+    elif "lm_head" in (*recipe.lora.modules_to_save, *recipe.lora.target_modules):
+        return plan
+    else:
+        tokens = [
+            token for token in plan.data["stop_token_ids"] if _is_untrained(token, plan.base_dir(folder))
+        ]
+    if not tokens:
+        return plan
+    if recipe.engine == "unsloth":
+        log.note(
+            "The model's stop token is untrained, and `unsloth` cannot train it. Use `engine: auto`.",
+            "warning",
+        )
+        return plan
+    log.note("The base model never learned the token that ends an answer, so the adapter trains it too.")
+    reasons = plan.reasons | {"engine": "only it can train the stop token's own weights"}
+    return plan.model_copy(update={"trained_token_ids": tokens, "engine": "trl", "reasons": reasons})
+
+
+def _is_untrained(token: int, base: Path) -> bool:
+    stored = {name: path for path in base.glob("*.safetensors") for name in _names(path)}
+    name = next((name for ends in (_HEADS, _TIED) for name in stored if name.endswith(ends)), None)
+    if name is None:
+        return False
+    with safe_open(stored[name], "pt") as file:
+        matrix = file.get_slice(name)
+        size, start = matrix.get_shape()[0], max(token - _NEIGHBOURS, 0)
+        near, words = (
+            matrix[start : min(token + _NEIGHBOURS, size)],
+            matrix[size // 2 : min(size // 2 + _NEIGHBOURS, size)],
+        )
+    if not near.is_floating_point() or token >= size:
+        return False
+    near = near.float()
+    row = near[token - start]
+    if row.norm() <= _TINY * words.float().norm(dim=1).median():
+        return True
+    return int(((near - row).norm(dim=1) <= _ALIKE * row.norm()).sum()) > 1
+
+
+def _names(path: Path) -> list[str]:
+    with safe_open(path, "pt") as file:
+        return list(file.keys())
+
+
+def token_rows(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int]]:
+    """For PEFT's `trainable_token_indices`, which follows a tied head by itself."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head.weight is embeddings.weight:
+        return tokens
+    layers: list[torch.nn.Module] = [embeddings, head]
+    return {name: tokens for name, module in model.named_modules() if module in layers}
