@@ -85,12 +85,16 @@ _GROUPS = [
 
 def _questions(count: int, wordings: str) -> list[dict[str, str]]:
     rng = random.Random(wordings)
-    rows = []
+    rows, seen = [], set()
     # In turn, so that even a few rows cover every kind of query.
     for ask, group in itertools.islice(itertools.cycle(itertools.product(_ASKS, _GROUPS)), count):
-        values = {name: rng.choice(choices) for name, choices in _VALUES.items()}
-        who = rng.choice(getattr(group, wordings)).format(**values)
-        question = rng.choice(getattr(ask, wordings)).format(who=who, **values)
+        for _ in range(50):  # a question is repeated only once its kind has run out
+            values = {name: rng.choice(choices) for name, choices in _VALUES.items()}
+            who = rng.choice(getattr(group, wordings)).format(**values)
+            question = rng.choice(getattr(ask, wordings)).format(who=who, **values)
+            if question not in seen:
+                break
+        seen.add(question)
         rows.append({"question": question, "sql": ask.sql.format(who=group.sql.format(**values), **values)})
     rng.shuffle(rows)
     return rows

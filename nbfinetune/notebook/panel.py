@@ -3,7 +3,6 @@
 import threading
 import uuid
 from html import escape
-from importlib import import_module
 from typing import Any
 
 import anywidget
@@ -13,6 +12,7 @@ from IPython import get_ipython
 from IPython.display import display
 
 from nbfinetune.api.finetune import finetune
+from nbfinetune.api.preview import preview
 from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.notebook.assets import one_module, static_text
@@ -138,7 +138,7 @@ class Panel(widgets.VBox):
 
     def _show_preview(self, recipe: Recipe) -> None:
         try:
-            html = import_module("nbfinetune.api.preview").preview(recipe)._repr_html_()
+            html = preview(recipe)._repr_html_()
             self._message.value = f"<details open><summary>Data preview</summary>{html}</details>"
         except Exception as error:
             self._message.value = _problem(error)

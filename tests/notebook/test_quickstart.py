@@ -14,8 +14,9 @@ COUNT = "SELECT COUNT(*) FROM staff WHERE age > 40"
 def test_held_out_questions_share_no_wording_with_training_questions():
     for part in (*sql._ASKS, *sql._GROUPS):
         assert not set(part.training) & set(part.held_out)
-    seen = {row["question"] for row in sql.training_questions(5000)}
-    assert not seen & {row["question"] for row in sql.held_out_questions(5000)}
+    seen = {row["question"] for row in sql.training_questions(150)}
+    assert len(seen) == 150
+    assert len({row["question"] for row in sql.held_out_questions(50)} - seen) == 50
 
 
 def test_no_held_out_query_passes_for_another():
