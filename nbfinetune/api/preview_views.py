@@ -108,8 +108,9 @@ def _histogram(facts: dict[str, Any]) -> str:
         else f"All fit max_length, {limit:,}."
     )
     return (
-        f'<div role="img" aria-label="{caption}" style="display:flex;align-items:flex-end;gap:2px;height:70px;'
-        f'max-width:560px;border-bottom:1px solid #888">{"".join(bars)}</div><p>{caption}</p>'
+        f'<div role="img" aria-label="{caption}" style="display:flex;align-items:flex-end;gap:2px;'
+        f'height:70px;max-width:560px;border-bottom:1px solid #888">{"".join(bars)}</div>'
+        f"<p>{caption}</p>"
     )
 
 
@@ -129,4 +130,4 @@ def as_html(facts: dict[str, Any]) -> str:
         parts.append(f'<div>{_safe(heading)}</div><pre style="{_TEXT};border:1px solid #8886">{text}</pre>')
     if len(facts["examples"]) > _SHOWN:
         parts.append(f"<p>The other {len(facts['examples']) - _SHOWN:,} are in <code>.examples</code>.</p>")
-    return f'<div class="nbf-preview tex2jax_ignore mathjax_ignore" style="line-height:1.4">{"".join(parts)}</div>'
+    return f'<div class="nbf-preview tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

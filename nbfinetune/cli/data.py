@@ -1,6 +1,7 @@
 """The command that previews data."""
 
 import json
+import sys
 from typing import Annotated
 
 import typer
@@ -32,4 +33,5 @@ def data(
     }
     recipe = load_recipe({"model": model, "data": source}, keys)
     result = preview(recipe, limit=_SHOWN if limit is None and not as_json else limit)
-    print(json.dumps(vars(result), indent=2) if as_json else result)
+    text, encoding = json.dumps(vars(result), indent=2) if as_json else repr(result), sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,6 +1,7 @@
 """Warnings that need all the rows: duplicates, overlap with the eval rows, and labels."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
@@ -36,6 +37,10 @@ def ordered_labels(names: Iterable[str]) -> list[str]:
     return sorted(names)
 
 
+def _respelt(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().removesuffix(".0").rstrip(".")
+
+
 def check_labels(counts: dict[str, int], notes: Notes) -> None:
     """`counts` has the training rows of every label, also of those that only eval rows have."""
     present = {name: count for name, count in counts.items() if count}
@@ -55,6 +60,6 @@ def check_labels(counts: dict[str, int], notes: Notes) -> None:
             f"The labels are uneven: {most!r} has {rows_text(counts[most])} ({counts[most] / total:.0%}) and "
             f"{least!r} has {counts[least]:,}. Judge the model by macro-F1, not by accuracy."
         )
-    spellings = Counter(name.casefold().removesuffix(".0") for name in counts)
-    if alike := [name for name in counts if spellings[name.casefold().removesuffix(".0")] > 1]:
+    spellings = Counter(map(_respelt, counts))
+    if alike := [name for name in counts if spellings[_respelt(name)] > 1]:
         notes.say(f"These labels differ only in spelling, and count as separate: {', '.join(alike[:10])}.")

@@ -75,7 +75,8 @@ def local_files(source: str, split: str | None, notes: Notes) -> list[Path]:
     if path.is_file():
         if not kind_of(path):
             raise InputError(f"{path}: its name must end in one of {', '.join(KINDS)}, with or without .gz.")
-        if kind_of(path) != "xlsx" and _SPLITS.get(split or "train") not in ("train", _split_of(path) or ""):
+        own = ("train", _split_of(Path(path.name)) or "train")
+        if kind_of(path) != "xlsx" and _SPLITS.get(split or "train") not in own:
             raise InputError(f"{path} is one file and has no split {split!r}. Name that split's own file.")
         return [path]
     if path.is_dir() and (saved := _saved_dataset(path, split)) is not None:

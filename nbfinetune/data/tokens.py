@@ -76,5 +76,4 @@ class Encoder:
         after = [] if ids[len(ids) - len(self.after) :] == self.after else self.after
         if text.label is not None:
             return Tokens(before + ids + after, None, text.label)
-        opening = before if text.spans is None else [IGNORED] * len(before)
-        return Tokens(before + ids + after, opening + labels + after)
+        return Tokens(before + ids + after, [IGNORED] * len(before) + labels + after)

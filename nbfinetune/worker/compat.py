@@ -1,6 +1,9 @@
 """Differences between the library versions that we support, each with the version that ends it."""
 
+from importlib.metadata import version
 from typing import Any
+
+from packaging.version import Version
 
 from nbfinetune.plan.trainer_keys import transformers_keys
 
@@ -9,3 +12,15 @@ def checkpointing_settings(on: bool) -> dict[str, Any]:
     """Transformers 5.23 renamed the key. Ends when Unsloth, and so we, need 5.23."""
     renamed = "activation_checkpointing" in transformers_keys()
     return {"activation_checkpointing" if renamed else "gradient_checkpointing": on}
+
+
+def expose_head_bias(model: Any) -> None:
+    """TRL reads `lm_head.bias`, which PEFT 0.22 hides if the head has trainable tokens. Ends with that."""
+    head = model.get_output_embeddings()
+    if hasattr(head, "token_adapter") and not hasattr(head, "bias"):
+        vars(head)["bias"] = head.original_module.bias
+
+
+def trl_loss_runs_on(device: str) -> bool:
+    """TRL 1.15 computes its loss with a Triton kernel, and so only on a GPU. Ends when we need TRL 1.16."""
+    return device != "cpu" or Version(version("trl")) >= Version("1.16")

@@ -30,19 +30,17 @@ def with_stop_tokens(folder: RunFolder, recipe: Recipe, plan: Plan, log: EventLo
     if earlier := read_json(folder.first_adapter / "adapter_config.json"):
         indices = earlier.get("trainable_token_indices") or []
         tokens = next(iter(indices.values())) if isinstance(indices, dict) else indices
-    elif "lm_head" in (*recipe.lora.modules_to_save, *recipe.lora.target_modules):
-        return plan
+    elif {"lm_head", "embed_tokens"} & {*recipe.lora.modules_to_save, *recipe.lora.target_modules}:
+        return plan  # the user has taken these layers in hand, and PEFT wraps a layer only once
     else:
         tokens = [
             token for token in plan.data["stop_token_ids"] if _is_untrained(token, plan.base_dir(folder))
         ]
     if not tokens:
         return plan
-    if recipe.engine == "unsloth":
-        log.note(
-            "The model's stop token is untrained, and `unsloth` cannot train it. Use `engine: auto`.",
-            "warning",
-        )
+    if recipe.engine in ("fast", "unsloth") and plan.engine != "trl" and not earlier:
+        problem = f"The model's stop token is untrained, and `{plan.engine}` cannot train it"
+        log.note(f"{problem}, so answers may not end. Use `engine: auto`.", "warning")
         return plan
     log.note("The base model never learned the token that ends an answer, so the adapter trains it too.")
     reasons = plan.reasons | {"engine": "only it can train the stop token's own weights"}

@@ -3,17 +3,22 @@
 from typing import Any
 
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Trainer
 from trl import SFTConfig, SFTTrainer
 
 from nbfinetune.worker.arguments import sft_settings
+from nbfinetune.worker.compat import expose_head_bias
+from nbfinetune.worker.compat import trl_loss_runs_on
 from nbfinetune.worker.job import Job
 from nbfinetune.worker.model import load_trainable, trainables_in_fp32
 from nbfinetune.worker.steps import MicroBatches
 
 
 class TrlTrainer(MicroBatches, SFTTrainer):
-    pass
+    def mean_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
+        if trl_loss_runs_on(self.job.plan.device):
+            return super().mean_loss(model, inputs, return_outputs)
+        return Trainer.compute_loss(self, model, inputs, return_outputs)
 
 
 def build_trainer(job: Job) -> Any:
@@ -26,6 +31,7 @@ def sft_trainer(job: Job, model: Any) -> Any:
     settings.setdefault(
         "ddp_find_unused_parameters", any("expert" in name for name, _ in model.named_modules())
     )
+    expose_head_bias(model)
     trainer = TrlTrainer(
         model=model,
         args=SFTConfig(**settings),
