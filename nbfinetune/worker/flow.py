@@ -49,10 +49,8 @@ class Flow(TrainerCallback):
         )
         # A checkpoint is only made of a step whose loss has been looked at.
         control.should_log = control.should_log or control.should_save or control.should_evaluate
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "loss" in logs and control.should_save and not control.should_evaluate:
-            self._job.log.phase("saving")
+        if control.should_save and not (control.should_evaluate or self.stopped):
+            job.log.phase("saving")
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         train, step = self._job.recipe.train, state.global_step

@@ -14,33 +14,32 @@ from nbfinetune.worker.job import Job
 class Report(TrainerCallback):
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._tokens = self._steps = 0
+        self._logged_step = 0
         self._since = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._job.log.write("start", step=state.global_step, max_steps=self._job.plan.max_steps)
+        self._logged_step = state.global_step
         self._carry_on(state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        job = self._job
-        state.epoch = state.global_step / job.plan.steps_per_epoch
-        self._steps += 1
-        self._tokens += int(job.train_rows.lengths[job.schedule.rows(state.global_step - 1)].sum())
+        state.epoch = state.global_step / self._job.plan.steps_per_epoch
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
             return
         seconds = time.perf_counter() - self._since
         self._since += seconds
+        steps, self._logged_step = range(self._logged_step, state.global_step), state.global_step
+        tokens = sum(int(self._job.train_rows.lengths[self._job.schedule.rows(step)].sum()) for step in steps)
         metrics = {key: logs[key] for key in ("loss", "learning_rate", "grad_norm", "epoch") if key in logs}
         metrics |= {
-            "tokens": self._tokens,
-            "tokens_per_second": round(self._tokens / seconds, 1),
-            "step_seconds": round(seconds / self._steps, 5),
+            "tokens": tokens,
+            "tokens_per_second": round(tokens / seconds, 1),
+            "step_seconds": round(seconds / len(steps), 5),
         }
         if self._job.plan.device == "cuda":
             metrics["peak_memory_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 3)
-        self._tokens = self._steps = 0
         self._job.log.write("metrics", step=state.global_step, **metrics)
         # In fp16 a gradient overflows now and then by design, and that step is skipped.
         for key in ("loss",) if self._job.plan.precision == "fp16" else ("loss", "grad_norm"):

@@ -5,6 +5,7 @@ all give the same losses, no row is repeated to fill a last batch, and a resume 
 """
 
 import bisect
+import functools
 import heapq
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,18 +75,20 @@ class Schedule:
         """With no seed the units keep their order."""
         self._units, self._global_batch, self._seed = units, global_batch, seed
         self._steps_per_epoch = -(-len(units) // global_batch)
-        self._order: tuple[int, np.ndarray] = (-1, np.empty(0))
+        # Two: a step is logged while the next one runs, which may belong to the next epoch.
+        self._order = functools.lru_cache(2)(self._new_order)
+
+    def _new_order(self, epoch: int) -> np.ndarray:
+        order = np.arange(len(self._units))
+        if self._seed is not None:
+            # The old generator: unlike the new one, NumPy promises never to change what it gives.
+            np.random.RandomState([self._seed, epoch]).shuffle(order)
+        return order
 
     def rows(self, step: int) -> list[int]:
         """The rows of a step, counted from 0."""
         epoch, within = divmod(step, self._steps_per_epoch)
-        if self._order[0] != epoch:
-            order = np.arange(len(self._units))
-            if self._seed is not None:
-                # The old generator: unlike the new one, NumPy promises never to change what it gives.
-                np.random.RandomState([self._seed, epoch]).shuffle(order)
-            self._order = (epoch, order)
-        chosen = self._order[1][within * self._global_batch :][: self._global_batch]
+        chosen = self._order(epoch)[within * self._global_batch :][: self._global_batch]
         return [int(row) for unit in chosen for row in np.atleast_1d(self._units[unit])]
 
 

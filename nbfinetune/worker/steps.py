@@ -113,8 +113,12 @@ class MicroBatches(WholeSteps):
         self._weight = 1.0
         return loss
 
+    def mean_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
+        """Of one batch alone. Trainers and models disagree on how to count a step's tokens, so we weigh it."""
+        return super().compute_loss(model, inputs, return_outputs=return_outputs)
+
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
-        result = super().compute_loss(model, inputs, return_outputs=return_outputs)
+        result = self.mean_loss(model, inputs, return_outputs)
         return result if return_outputs else result * self._weight
 
     def eval_metrics(self, rows: Rows) -> dict[str, Any]:

@@ -96,6 +96,21 @@ def test_attention(heads, kv_heads, head_dim, window):
         assert_close(actual, expected)
 
 
+@pytest.mark.parametrize(("width", "rank"), [(256, 32), (256, 48), (96, 16)])
+def test_swiglu_backward_with_adapters(width, rank):
+    tokens = 300
+    inputs = [
+        random(*shape)
+        for shape in ((tokens, width), (tokens, 2 * width), (tokens, rank), (2 * width, rank), (tokens, 16))
+    ]
+    given = [*inputs, blank(tokens, rank), blank(2 * width, rank), blank(16, width)]
+    wanted = exact(*given)
+    for ops, (grad, gate_up, *adapters) in ((plain, wanted), (kernels, given)):
+        ops.swiglu_backward_with_adapters(grad, gate_up, plain.MlpAdapters(*adapters))
+    for actual, expected in zip(given, wanted, strict=True):
+        assert_close(actual, expected)
+
+
 def test_cross_entropy():
     logits, targets = (random(3, 20001) * 4).contiguous(), torch.tensor([0, 20000, 9000], device=DEVICE)
     (gradient,) = exact(logits)

@@ -11,6 +11,7 @@ from transformers import Trainer, TrainingArguments
 from nbfinetune.system import free_host_memory
 from nbfinetune.worker.arguments import trainer_settings
 from nbfinetune.worker.fast.budget import Budget, cut
+from nbfinetune.worker.fast.late_log import LateLog
 from nbfinetune.worker.fast.model import FlatModel, choose_ops
 from nbfinetune.worker.fast.piece import Piece, useful_length
 from nbfinetune.worker.job import Job
@@ -43,6 +44,11 @@ class FastTrainer(WholeSteps, Trainer):
     _budget: Budget | None = None
     _piece_tokens = 0
 
+    def train(self, **options: Any) -> Any:
+        self._late_log = LateLog(self)
+        self.add_callback(self._late_log)
+        return super().train(**options)
+
     def accumulate(self, model: Any, rows: list[int]) -> torch.Tensor:
         job, flat = self.job, self.model_wrapped
         every = [job.train_rows[index] for index in rows]
@@ -61,7 +67,10 @@ class FastTrainer(WholeSteps, Trainer):
         if job.group.size > 1:
             # Data parallelism in one call. The ranks may have made different numbers of passes, or none.
             dist.all_reduce(flat.gradients)
-        return loss * (weight * job.group.size)
+            dist.all_reduce(loss)
+        loss *= weight
+        self._late_log.note(loss, flat.gradient_norm())
+        return loss
 
     def eval_metrics(self, rows: Rows) -> dict[str, Any]:
         total = terms = 0.0

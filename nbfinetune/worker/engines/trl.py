@@ -7,8 +7,7 @@ from transformers import AutoTokenizer, Trainer
 from trl import SFTConfig, SFTTrainer
 
 from nbfinetune.worker.arguments import sft_settings
-from nbfinetune.worker.compat import expose_head_bias
-from nbfinetune.worker.compat import trl_loss_runs_on
+from nbfinetune.worker.compat import expose_head_bias, trl_loss_runs_on
 from nbfinetune.worker.job import Job
 from nbfinetune.worker.model import load_trainable, trainables_in_fp32
 from nbfinetune.worker.steps import MicroBatches

@@ -20,7 +20,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _HIDDEN = tl.constexpr(-1e30)  # not infinity: a window can hide a whole tile, and inf - inf is NaN
 
 # For each kernel: the tokens of one turn of its loop, and the depth of its pipeline.
-TUNING = {"forward": (64, 2), "queries": (64, 2), "keys": (32, 3)}
+TUNING = {"forward": (32, 3), "queries": (32, 3), "keys": (32, 3)}
 
 
 @triton.jit

@@ -115,7 +115,7 @@ def _kept_bytes(model: FlatModel, tokens: int) -> list[int]:
         return by_autograd[-1]
 
     sizes = []
-    for layer in model.layers:
+    for layer in model.layers[:-1] or model.layers:  # the last keeps less, unless every token is trained
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             saved = layer.forward(stream, stream, at)[2]
         storages = {

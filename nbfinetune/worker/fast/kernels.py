@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nbfinetune.worker.fast.attention_kernels import attention, attention_backward
+from nbfinetune.worker.fast.swiglu_kernels import swiglu, swiglu_backward, swiglu_backward_with_adapters
 
-__all__ = ["attention", "attention_backward"]
+__all__ = ["attention", "attention_backward", "swiglu", "swiglu_backward", "swiglu_backward_with_adapters"]
 
 
 def _padded(size: int) -> int:
@@ -111,41 +112,6 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, head_dim: int, backward: boo
     count, half = heads.shape[1] // head_dim, cos.shape[1] // 2
     sizes = head_dim, count, half, _padded(count), _padded(half)
     _rotate[(heads.shape[0],)](heads, cos, sin, heads.stride(0), -1.0 if backward else 1.0, *sizes)
-
-
-_BLOCK = 1024
-
-
-@triton.jit
-def _swiglu(
-    gate_up, other, stride, other_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr
-):
-    blocks = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside, place = column < WIDTH, gate_up + token * stride + column
-    gate, up = tl.load(place, inside).to(tl.float32), tl.load(place + WIDTH, inside).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
-    if BACKWARD:
-        grad = tl.load(other + token * other_stride + column, inside) * sigmoid
-        tl.store(place, grad * up * (1 + gate * (1 - sigmoid)), inside)
-        tl.store(place + WIDTH, grad * gate, inside)
-    else:
-        tl.store(other + token * other_stride + column, gate * sigmoid * up, inside)
-
-
-def _run_swiglu(gate_up: Tensor, other: Tensor, backward: bool) -> None:
-    tokens, width = other.shape
-    grid = (tokens * -(-width // _BLOCK),)
-    _swiglu[grid](gate_up, other, gate_up.stride(0), other.stride(0), width, _BLOCK, backward)
-
-
-def swiglu(gate_up: Tensor, out: Tensor) -> None:
-    _run_swiglu(gate_up, out, backward=False)
-
-
-def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
-    _run_swiglu(gate_up, grad, backward=True)
 
 
 @triton.jit

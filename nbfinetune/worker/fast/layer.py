@@ -55,10 +55,13 @@ class Norm:
 
 
 class Layer:
-    def __init__(self, layer: Any, config: Any, shop: Workshop) -> None:
+    def __init__(self, layer: Any, config: Any, shop: Workshop, is_last: bool) -> None:
+        """After the last layer's attention only the tokens that predict something matter, and go on."""
+        self._is_last = is_last
         attention, self._shop, self.module = layer.self_attn, shop, layer
         self.projections = [projection(group, shop) for group in linear_groups(layer)]
         self._qkv, self._out, self._gate_up, self._down = self.projections
+        self._mlp_as_one = self._gate_up.has_adapter and self._down.has_adapter
         self._first_norm, self._second_norm = (
             Norm(layer.input_layernorm, shop),
             Norm(layer.post_attention_layernorm, shop),
@@ -92,14 +95,23 @@ class Layer:
         saved["attention"] = ops.attention(
             *self._q_and_k(qk), v, at.piece, self._head_dim, self._window, attended
         )
+        stream = saved["first_norm"][0]
+        if self._is_last:
+            stream, tokens = stream[at.piece.predicting], len(at.piece.predicting)
+            attended = new(tokens, self._q).copy_(attended[at.piece.predicting])
         delta, saved["out"] = self._out.forward(attended)
 
-        x, saved["second_norm"] = self._second_norm.forward(saved["first_norm"][0], delta)
+        x, saved["second_norm"] = self._second_norm.forward(stream, delta)
         saved["gated"], saved["gate_up"] = self._gate_up.forward(x)
         active = new(tokens, saved["gated"].shape[1] // 2)
         ops.swiglu(saved["gated"], active)
         delta, saved["down"] = self._down.forward(active, need_output)
+        if self._mlp_as_one:
+            saved["down"] = saved["down"][1].clone()  # the thin product alone, so that `active` is freed
         return saved["second_norm"][0], delta, saved
+
+    def _among_zeros(self, grad: Tensor, piece: Piece) -> Tensor:
+        return self._shop.new(len(piece.ids), grad.shape[1]).zero_().index_copy_(0, piece.predicting, grad)
 
     def _q_and_k(self, qk: Tensor) -> tuple[Tensor, ...]:
         return qk.split([self._q, self._k], dim=1)
@@ -107,15 +119,21 @@ class Layer:
     def backward(self, grad: Tensor, saved: dict[str, Any], at: Positions, need_input: bool = True) -> Any:
         """Empties `saved` as it goes, so that each activation is freed after its last use."""
         ops = self._shop.ops
-        ops.swiglu_backward(self._down.backward(grad, saved.pop("down")), saved["gated"])
-        x_grad = self._gate_up.backward(saved.pop("gated"), saved.pop("gate_up"))
+        if self._mlp_as_one:
+            x_grad = self._gate_up.mlp_backward(
+                self._down, grad, *map(saved.pop, ("gated", "gate_up", "down"))
+            )
+        else:
+            ops.swiglu_backward(self._down.backward(grad, saved.pop("down")), saved["gated"])
+            x_grad = self._gate_up.backward(saved.pop("gated"), saved.pop("gate_up"))
         grad = self._second_norm.backward(x_grad, saved.pop("second_norm"), grad)
 
+        attended_grad = self._out.backward(grad, saved.pop("out"))
+        if self._is_last:
+            grad, attended_grad = (self._among_zeros(part, at.piece) for part in (grad, attended_grad))
         qkv_grad = self._shop.new(grad.shape[0], self._q + 2 * self._k)
         parts = qkv_grad.split([self._q, self._k, self._k], dim=1)
-        ops.attention_backward(
-            self._out.backward(grad, saved.pop("out")), saved.pop("attention"), at.piece, parts
-        )
+        ops.attention_backward(attended_grad, saved.pop("attention"), at.piece, parts)
         ops.rotate(qkv_grad.narrow(1, 0, self._q + self._k), at.cos, at.sin, self._head_dim, True)
         for norm, part, kept in zip(self._head_norms, parts, saved.pop("head_norms", []), strict=False):
             norm.backward(part, kept, None, part)

@@ -51,7 +51,9 @@ class FlatModel(nn.Module):
         spare = max(joint_rank(group) for layer in body.layers for group in linear_groups(layer))
         self.shop = Workshop(ops, dtype, device, spare)
         with torch.no_grad():
-            self.layers = [Layer(layer, model.config, self.shop) for layer in body.layers]
+            self.layers = [
+                Layer(layer, model.config, self.shop, layer is body.layers[-1]) for layer in body.layers
+            ]
         self._norm = Norm(body.norm, self.shop)
         # In a tuple, or they would become parts of this module.
         self._stock = body.embed_tokens, body.rotary_emb, model.get_output_embeddings().weight
@@ -63,6 +65,10 @@ class FlatModel(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.gradients.zero_()
+
+    def gradient_norm(self) -> Tensor:
+        # Not norm(): on a CPU it adds millions of squares one by one, and loses digits.
+        return torch.stack([part.square().sum() for part in self.gradients.split(2**24)]).sum().sqrt()
 
     @torch.no_grad()
     def take_adapters(self) -> None:
@@ -103,15 +109,13 @@ class FlatModel(nn.Module):
                 tape.append({"input": saved["first_norm"][0], "dice": dice} if again else saved)
             del saved
         assert delta is not None
-        x, norm_saved = self._norm.forward(stream[piece.predicting], delta[piece.predicting])
-        tokens, width = stream.shape
+        x, norm_saved = self._norm.forward(stream, delta)
         del stream, delta
         loss = self._head_loss(x, piece.targets, head_chunk, weight)
         if weight is None:
             return loss
 
-        grad = self.shop.new(tokens, width).zero_()
-        grad.index_copy_(0, piece.predicting, self._norm.backward(x, norm_saved, None))
+        grad = self._norm.backward(x, norm_saved, None)
         del x, norm_saved
         for number, layer in reversed(list(enumerate(self.layers))):
             saved = tape.pop()

@@ -4,7 +4,7 @@ Tensors are (tokens, width), with any stride between tokens. Results go into `ou
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,6 +58,32 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
     gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
     torch.mul(functional.silu(gate), grad, out=up)
     gate.copy_(gate_grad)
+
+
+class MlpAdapters(NamedTuple):
+    """The adapters' products that read one of SwiGLU's tensors. projections.Folded explains the names."""
+
+    thin: Tensor
+    b: Tensor
+    down_thin_grad: Tensor
+    thin_grad: Tensor
+    """This one and the next two are results."""
+    b_grad: Tensor
+    down_a_grad: Tensor
+
+
+def swiglu_adapter_gradients(active: Tensor, gate_up_grad: Tensor, adapters: MlpAdapters) -> None:
+    torch.mm(gate_up_grad, adapters.b, out=adapters.thin_grad)
+    torch.mm(gate_up_grad.T, adapters.thin, out=adapters.b_grad)
+    torch.mm(adapters.down_thin_grad.T, active, out=adapters.down_a_grad)
+
+
+def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
+    """It makes SwiGLU's result again, which therefore need not be kept."""
+    active = grad.new_empty(grad.shape)
+    swiglu(gate_up, active)
+    swiglu_backward(grad, gate_up)
+    swiglu_adapter_gradients(active, gate_up, adapters)
 
 
 def attention(

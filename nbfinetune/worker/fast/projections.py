@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+
+from nbfinetune.worker.fast.plain import MlpAdapters
 
 Blocks = list[tuple[Tensor, Tensor, float]]
 
@@ -57,7 +59,7 @@ def _can_fold(module: nn.Module) -> bool:
     )
 
 
-def projection(modules: list[nn.Module], shop: Workshop) -> "Folded | Stock":
+def projection(modules: list[nn.Module], shop: Workshop) -> Any:
     foldable = (
         all(map(_can_fold, modules)) and len({(_is_4bit(m), _base(m).bias is None) for m in modules}) == 1
     )
@@ -150,17 +152,41 @@ class Folded:
             torch.addmm(self._bias, wide, weights.T, out=y)
         return y, (x, thin)
 
+    def _thin_part(self, grad: Tensor) -> Tensor:
+        return self._widened(grad).narrow(1, self._out, self._rank)
+
+    def _through_b(self, grad: Tensor, thin: Tensor) -> Tensor:
+        torch.mm(grad.T, thin, out=self._b_grad)
+        return torch.mm(grad, self._b, out=self._thin_part(grad))
+
+    def _input_gradient(self, grad: Tensor) -> Tensor:
+        return torch.mm(self._widened(grad), self._unpacked(False) if self._packed else self._tall)
+
     def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
-        (x, thin), wide = saved, self._widened(grad)
+        x, thin = saved
         if self._rank:
-            thin_grad = torch.mm(grad, self._b, out=wide.narrow(1, self._out, self._rank))
-            torch.mm(grad.T, thin, out=self._b_grad)
-            torch.mm(thin_grad.T, x, out=self._a_grad)
-        return torch.mm(wide, self._unpacked(False) if self._packed else self._tall) if need_input else None
+            torch.mm(self._through_b(grad, thin).T, x, out=self._a_grad)
+        return self._input_gradient(grad) if need_input else None
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._rank > 0
+
+    def mlp_backward(self, down: Self, grad: Tensor, gated: Tensor, saved: Any, down_thin: Tensor) -> Tensor:
+        """For gate and up: the backward passes of `down`, SwiGLU and these, with one pass over SwiGLU's tensors."""
+        (x, thin), thin_grad = saved, self._thin_part(gated)
+        adapters = MlpAdapters(
+            thin, self._b, down._through_b(grad, down_thin), thin_grad, self._b_grad, down._a_grad
+        )
+        self._shop.ops.swiglu_backward_with_adapters(down._input_gradient(grad), gated, adapters)
+        torch.mm(thin_grad.T, x, out=self._a_grad)
+        return self._input_gradient(gated)
 
 
 class Stock:
     """The modules' own forward, under autograd: for weights that are trained, DoRA, and LoRA dropout."""
+
+    has_adapter = False  # none that the step handles itself
 
     def __init__(self, modules: list[nn.Module], shop: Workshop) -> None:
         self._shop, self._modules = shop, modules

@@ -1,0 +1,113 @@
+"""SwiGLU in Triton. Its tensors are the widest in a layer, so its backward pass also serves the adapters."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nbfinetune.worker.fast.plain import MlpAdapters, swiglu_adapter_gradients
+
+_BLOCK = 1024
+# Of the kernel with adapters: tokens and columns in a tile, groups of tokens, warps, pipeline depth.
+TUNING = (64, 64, 4, 4, 3)
+_FUSED_RANKS = (16, 32)  # with more, the sums no longer fit in registers
+
+
+@triton.jit
+def _swiglu(
+    gate_up, other, stride, other_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr
+):
+    blocks = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside, place = column < WIDTH, gate_up + token * stride + column
+    gate, up = tl.load(place, inside).to(tl.float32), tl.load(place + WIDTH, inside).to(tl.float32)
+    if BACKWARD:
+        _, gate_grad, up_grad = _gradients(gate, up, tl.load(other + token * other_stride + column, inside))
+        tl.store(place, gate_grad, inside)
+        tl.store(place + WIDTH, up_grad, inside)
+    else:
+        tl.store(other + token * other_stride + column, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def _gradients(gate, up, grad):
+    """SwiGLU's result again, and the gradients of its inputs."""
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
+    return silu * up, grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu
+
+
+def _run(gate_up: Tensor, other: Tensor, backward: bool) -> None:
+    tokens, width = other.shape
+    _swiglu[(tokens * -(-width // _BLOCK),)](
+        gate_up, other, gate_up.stride(0), other.stride(0), width, _BLOCK, backward
+    )
+
+
+def swiglu(gate_up: Tensor, out: Tensor) -> None:
+    _run(gate_up, out, backward=False)
+
+
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
+    _run(gate_up, grad, backward=True)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _with_adapters(
+    grad, gate_up, thin, b, down_thin_grad, thin_grads, b_grads, a_grads, tokens,
+    grad_stride, stride, thin_stride, b_stride, down_stride,
+    WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """A program has some columns of some tokens, so it leaves parts of sums, which the caller adds up."""
+    block, group, groups = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    column = block * COLUMNS + tl.arange(0, COLUMNS)
+    rank, down_rank = tl.arange(0, RANK)[None, :], tl.arange(0, DOWN_RANK)[None, :]
+    gate_b = tl.load(b + column[:, None] * b_stride + rank)
+    up_b = tl.load(b + (WIDTH + column[:, None]) * b_stride + rank)
+    gate_b_grad, up_b_grad = tl.zeros([COLUMNS, RANK], tl.float32), tl.zeros([COLUMNS, RANK], tl.float32)
+    a_grad = tl.zeros([COLUMNS, DOWN_RANK], tl.float32)
+    for first in tl.range(group * TOKENS, tokens, groups * TOKENS, num_stages=STAGES):
+        token = (first + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
+        inside, place = token < tokens, gate_up + token * stride + column[None, :]
+        gate, up = (
+            tl.load(place, inside, 0.0).to(tl.float32),
+            tl.load(place + WIDTH, inside, 0.0).to(tl.float32),
+        )
+        incoming = tl.load(grad + token * grad_stride + column[None, :], inside, 0.0)
+        own_thin = tl.load(thin + token * thin_stride + rank, inside, 0.0)
+        down = tl.load(down_thin_grad + token * down_stride + down_rank, inside, 0.0)
+        active, gate_grad, up_grad = _gradients(gate, up, incoming)
+        gate_grad, up_grad = gate_grad.to(incoming.dtype), up_grad.to(incoming.dtype)
+        tl.store(place, gate_grad, inside)
+        tl.store(place + WIDTH, up_grad, inside)
+        gate_b_grad = tl.dot(tl.trans(gate_grad), own_thin, gate_b_grad)
+        up_b_grad = tl.dot(tl.trans(up_grad), own_thin, up_b_grad)
+        a_grad = tl.dot(tl.trans(active.to(incoming.dtype)), down, a_grad)
+        thin_grad = tl.dot(up_grad, up_b, tl.dot(gate_grad, gate_b))
+        tl.store(thin_grads + (block * tokens + token) * RANK + rank, thin_grad, inside)
+    b_place = b_grads + (group * 2 * WIDTH + column[:, None]) * RANK + rank
+    tl.store(b_place, gate_b_grad)
+    tl.store(b_place + WIDTH * RANK, up_b_grad)
+    tl.store(a_grads + (group * DOWN_RANK + down_rank) * WIDTH + column[:, None], a_grad)
+
+
+def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
+    (tokens, width), rank, down_rank = grad.shape, adapters.thin.shape[1], adapters.down_thin_grad.shape[1]
+    tile_tokens, columns, groups, warps, stages = TUNING
+    if width % columns or rank not in _FUSED_RANKS or down_rank not in _FUSED_RANKS:
+        active = grad.new_empty(grad.shape)
+        swiglu(gate_up, active)
+        swiglu_backward(grad, gate_up)
+        swiglu_adapter_gradients(active, gate_up, adapters)
+        return
+    shapes = (width // columns, tokens, rank), (groups, 2 * width, rank), (groups, down_rank, width)
+    parts = [grad.new_empty(shape) for shape in shapes]
+    inputs = grad, gate_up, adapters.thin, adapters.b, adapters.down_thin_grad
+    _with_adapters[(width // columns, groups)](
+        *inputs, *parts, tokens, *(tensor.stride(0) for tensor in inputs),
+        width, rank, down_rank, tile_tokens, columns, stages, num_warps=warps,
+    )  # fmt: skip
+    for part, out in zip(parts, (adapters.thin_grad, adapters.b_grad, adapters.down_a_grad), strict=True):
+        torch.sum(part, 0, out=out)
