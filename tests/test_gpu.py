@@ -1,0 +1,98 @@
+"""Whole runs on an NVIDIA GPU. The kernels' own tests, in fast/, use the GPU too where there is one."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from nbfinetune.plan.hardware import visible_gpus
+from tests import tiny
+from tests.training import curve, notes, start, wait_for_step, weights
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.slow,
+    pytest.mark.skipif(not visible_gpus(), reason="needs an NVIDIA GPU"),
+    pytest.mark.usefixtures("no_mlflow"),
+]
+# By id, so that runs share the GPU and need not wait for each other.
+ON_GPU = {"compute__gpus": [0], "data__eval": 5, "train__max_steps": 8, "train__learning_rate": 2e-3}
+
+
+@pytest.mark.parametrize(
+    ("engine", "settings"),
+    [
+        ("fast", {}),
+        ("fast", {"load_in_4bit": True, "train__optim": "adamw_8bit"}),
+        ("fast", {"lora": False, "train__learning_rate": 2e-4}),
+        ("fast", {"lora__use_dora": True}),
+        ("unsloth", {}),
+    ],
+    ids=str,
+)
+def test_an_engine_gives_the_losses_of_trl(tmp_path, chats, engine, settings):
+    if engine == "unsloth" and not importlib.util.find_spec("unsloth"):
+        pytest.skip("needs the unsloth extra")
+    model = tiny.save_model(
+        tmp_path / "model", hidden_size=128, intermediate_size=256, initializer_range=0.05
+    )
+    runs = [start(model, chats, engine=name, **ON_GPU | settings) for name in (engine, "trl")]
+    ours, reference = (run.wait() for run in runs)
+    assert f"Engine: {engine}" in notes(ours)
+    assert "without its GPU kernels" not in notes(ours)
+    for column in ("loss", "eval_loss"):
+        assert curve(ours, column) == pytest.approx(curve(reference, column), rel=0.01)
+    assert curve(ours, "eval_loss")[8] < curve(ours, "eval_loss")[0] - 0.1
+
+
+def test_a_run_that_is_stopped_and_resumed_ends_as_one_that_is_not(tiny_model, chats):
+    settings = ON_GPU | {"train__max_steps": 300, "lora__lora_dropout": 0.0}
+    whole, broken = (start(tiny_model, chats, **settings) for _ in range(2))
+    wait_for_step(broken, 3)
+    broken.stop()
+    assert broken.status == "stopped"
+    broken.resume().wait()
+    for column in ("loss", "eval_loss"):
+        assert curve(broken, column) == pytest.approx(curve(whole.wait(), column), rel=1e-3)
+    assert weights(broken.output).keys() == weights(whole.output).keys()
+
+
+def test_fp16_trains_under_trl_and_the_result_chats(tiny_model, chats):
+    run = start(tiny_model, chats, **ON_GPU, train__fp16=True).wait()
+    assert "Engine: fast" not in notes(run)
+    assert curve(run, "eval_loss")[8] < curve(run, "eval_loss")[0]
+    answer = run.chat("Count to 3, 1.", max_new_tokens=8)
+    assert answer.base != answer.tuned
+
+
+def test_too_little_memory_is_named_with_the_fix(tiny_model, chats):
+    run = start(tiny_model, chats, **ON_GPU, compute__max_memory="3MiB")
+    with pytest.raises(RuntimeError, match=r"out of GPU memory.*raise compute.max_memory"):
+        run.wait()
+
+
+def test_a_rank_joins_an_nccl_group_on_a_port_that_was_bound_for_it():
+    """One GPU takes one rank, so this is as much of NCCL as it can show."""
+    script = """
+import datetime, torch, torch.distributed as dist
+from nbfinetune.worker.group import Group
+group = Group.join("cuda", datetime.timedelta(seconds=60))
+ones = torch.ones(3, device=group.device)
+dist.all_reduce(ones)
+print(dist.get_backend(), ones.sum().item(), group.sum(2)[0])
+"""
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        env = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(store.getsockname()[1]),
+            "NBFINETUNE_STORE_FD": str(store.fileno()),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        output = subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | env, pass_fds=[store.fileno()], text=True
+        )
+    assert output.split()[-3:] == ["nccl", "3.0", "2.0"]

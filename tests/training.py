@@ -1,0 +1,61 @@
+"""Starting tiny runs, and reading what they left."""
+
+import subprocess
+import sys
+import time
+
+from safetensors.numpy import load_file
+
+import nbfinetune
+from nbfinetune.recipe.load import load_recipe
+
+
+def recipe(model, data, **overrides):
+    """`train__max_steps=3` sets train.max_steps."""
+    keys = {
+        "model": str(model),
+        "data": {"source": str(data)},
+        "train": {"max_steps": 6, "learning_rate": 1e-2, "per_device_train_batch_size": 2},
+        "compute": {"gpus": 0},
+    }
+    return load_recipe(keys, {key.replace("__", "."): value for key, value in overrides.items()})
+
+
+def start(model, data, name=None, **overrides):
+    return nbfinetune.finetune(recipe(model, data, **overrides), name)
+
+
+def curve(run, column="loss"):
+    """By step."""
+    return run.metrics.set_index("step")[column].dropna().to_dict()
+
+
+def weights(folder):
+    return {
+        name: array for path in folder.glob("*model.safetensors") for name, array in load_file(path).items()
+    }
+
+
+def notes(run):
+    from nbfinetune.runs.events import History
+    from nbfinetune.runs.folder import RunFolder
+
+    return "\n".join(note["text"] for note in History(RunFolder(run.folder)).notes)
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def wait_for_step(run, step):
+    wait_until(lambda: max(curve(run), default=0) >= step or run.status not in ("queued", "running"))
+    assert run.status == "running", run.error
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "nbfinetune", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
