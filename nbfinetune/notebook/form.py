@@ -90,7 +90,7 @@ class Form:
         self.gpus.observe(lambda change: self._set("compute.gpus", change.new), "value")
         for widget in (self.name, self.method):
             widget.observe(lambda _: self._changed(), "value")
-        self.look_for_data()
+        self.offer_data(data_files())
         self._changed()
 
     def _get(self, dotted: str) -> Any:
@@ -123,8 +123,8 @@ class Form:
         self.processes.disabled = self.gpus.value != 0
         self.on_change()
 
-    def look_for_data(self) -> None:
-        self.data.options = [*data_variables(self._namespace), *data_files()]
+    def offer_data(self, files: list[str]) -> None:
+        self.data.options = [*data_variables(self._namespace), *files]
 
     def keys(self) -> dict[str, Any]:
         """As a cell would have them, with `$name` for notebook values. A disabled field is left out."""

@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+import weakref
 from html import escape
 from typing import Any
 
@@ -16,11 +17,14 @@ from nbfinetune.api.preview import preview
 from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.notebook.assets import one_module, static_text
+from nbfinetune.notebook.choices import data_files
 from nbfinetune.notebook.form import Form
 from nbfinetune.notebook.still import placeholder_bundle
 from nbfinetune.notebook.view import LiveView, view_of
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
+
+_forms: weakref.WeakSet[Form] = weakref.WeakSet()
 
 
 class _Cell(anywidget.AnyWidget):
@@ -39,6 +43,12 @@ def _box(css_class: str, *children: widgets.Widget) -> widgets.Box:
 def _problem(error: Exception) -> str:
     text = str(error) if isinstance(error, NbfinetuneError) else f"{type(error).__name__}: {error}"
     return f'<pre class="nbf-error" role="alert">{escape(text)}</pre>'
+
+
+def _offer_new_data(result: Any) -> None:
+    files = data_files()
+    for form in list(_forms):
+        form.offer_data(files)
 
 
 class Panel(widgets.VBox):
@@ -72,7 +82,8 @@ class Panel(widgets.VBox):
         self._stop.on_click(self._on_stop)
         self._preview.on_click(self._on_preview)
         if shell:
-            shell.events.register("post_run_cell", lambda _: form.look_for_data())
+            _forms.add(form)
+            shell.events.register("post_run_cell", _offer_new_data)  # a second time changes nothing
 
     @property
     def recipe(self) -> Recipe:

@@ -4,6 +4,7 @@ They are two outputs. JupyterLab shows only the richest form of one output, whic
 in a reopened notebook, and it builds the widget anew whenever that output is updated.
 """
 
+import sys
 import threading
 import time
 import uuid
@@ -118,6 +119,8 @@ def _refresh_all(now: bool = False) -> None:
             pass
         except OSError:
             continue  # a network file system can fail for a moment
+        except Exception as error:  # one thread serves every view, so it must go on
+            print(f"nbfinetune: the view of {view._run.name} no longer updates: {error!r}", file=sys.stderr)
         _views.pop(identity, None)  # the widget was closed, or the run removed
 
 

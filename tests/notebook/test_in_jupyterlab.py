@@ -39,7 +39,7 @@ def test_the_panel_trains_on_two_ranks_and_the_registered_model_answers(lab, tin
     expect(lab.page.get_by_role("alert")).to_contain_text("Choose a dataset")
 
     typed = {"Base model": str(tiny_model), "Dataset": "chats.jsonl", "Run name": "picked"}
-    for label, text in {**typed, "LoRA rank": "4", "Steps": "150", "Eval data": "4"}.items():
+    for label, text in {**typed, "LoRA rank": "4", "Steps": "1000000", "Eval data": "4"}.items():
         lab.field(label).fill(text)
     lab.field("GPUs").select_option("0 (CPU)")
     lab.field("CPU ranks").fill("2")
@@ -53,22 +53,24 @@ def test_the_panel_trains_on_two_ranks_and_the_registered_model_answers(lab, tin
 
     lab.button("Start").click()
     seen = lab.wait_for_step(1)[-1]
-    assert Run("picked").status == "running" and seen < 150
     assert lab.wait_for_step(seen + 1)[-1] > seen
+    assert Run("picked").status == "running"  # it is endless, so that no machine is too quick for this
 
+    lab.button("Stop").click()
     lab.run(1)
     tracking_uri, merged, torch_in_kernel = lab.run(2).split()
     assert (merged, torch_in_kernel) == ("True", "False")
-    expect(state(lab)).to_have_text("finished")
+    expect(state(lab)).to_have_text("stopped")
     expect(lab.button("Start")).to_be_enabled()
     run = Run("picked")
-    assert lab.wait_for_step(150) == list(range(1, 151))
-    assert lab.line()["y"] == list(run.metrics.loss.dropna())
+    losses = run.metrics.set_index("step").loss
+    drawn = lab.wait_for_step(losses.index[-1])
+    assert drawn[0] == 1 and lab.line()["y"] == list(losses[drawn])
     assert lab.line(name="eval")["y"] == list(run.metrics.eval_loss.dropna())
     assert json.loads(RunFolder(run.folder).plan_file.read_text())["world_size"] == 2
     assert json.loads((run.output / "adapter_config.json").read_text())["r"] == 4
     still = lab.save()["cells"][0]["outputs"][-1]["data"]
-    assert "picked: finished" in "".join(still["text/plain"]) and "image/png" in still
+    assert "picked: stopped" in "".join(still["text/plain"]) and "image/png" in still
 
     command = [sys.executable, "-c", ASK_THE_REGISTERED_MODEL, tracking_uri]
     asked = subprocess.run(command, capture_output=True, text=True, cwd=lab.root)

@@ -116,3 +116,11 @@ def test_a_removed_run_does_not_stop_the_other_views(kernel):
     outputs = kernel.run("display(nbfinetune.Run('kept'))")
     assert "kept: finished" in outputs[-1]["data"]["text/plain"]
     assert not [output for output in outputs if "text" in output]
+
+
+def test_a_panel_offers_data_made_after_it_and_starts_a_cell_with_no_body(kernel, tiny_model):
+    kernel.printed(f"panel = nbfinetune.Panel({{'model': '{tiny_model}', 'data': 'later.jsonl'}})")
+    kernel.printed("""rows = [{"text": "Hello"}]\nopen("later.jsonl", "w").write('{"text": "Hello"}')""")
+    assert kernel.printed("print(*panel._form.data.options)") == "$rows later.jsonl"
+    kernel.printed("%%finetune --from panel --name bare")
+    assert Run("bare").recipe.data.source.endswith("later.jsonl")

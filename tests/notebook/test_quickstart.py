@@ -44,7 +44,7 @@ def test_an_answer_is_judged_by_its_rows_and_not_by_its_form(answer):
         COUNT.replace(">", ">="),
         COUNT.replace("staff", "employees"),
         "DROP TABLE staff",
-        "SELECT COUNT(*) FROM (WITH RECURSIVE n(i) AS (VALUES (1) UNION ALL SELECT i FROM n) SELECT i FROM n)",
+        "SELECT COUNT(*) FROM (WITH n(i) AS (VALUES (1) UNION ALL SELECT i FROM n) SELECT i FROM n)",
     ],
 )
 def test_a_wrong_broken_or_endless_query_is_wrong(answer):
@@ -67,9 +67,8 @@ def test_the_quickstart_raises_the_held_out_score_and_registers_the_model(tmp_pa
     print(f"base {base}, tuned {tuned}, {len(saved.encode()):,} bytes")
     assert tuned >= max(40, base + 25)
     assert "models:/sql-assistant/1" in saved
-    [still] = [
-        o.data for cell in notebook.cells for o in cell.get("outputs", []) if "image/png" in o.get("data", {})
-    ]
+    bundles = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    [still] = [bundle for bundle in bundles if "image/png" in bundle]
     assert "sql: finished" in still["text/plain"]
     assert notebook.metadata.widgets  # so the size includes the widgets' state
     assert len(saved.encode()) < 200_000

@@ -116,7 +116,7 @@ class Plot {
     const axis = { zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 4 };
     const last = this.#curves.step;
     const x = byTime
-      ? { ticksuffix: " min", hoverformat: ".1f" }
+      ? { ticksuffix: " min", showticksuffix: "last", hoverformat: ".1f" }
       : { tickformat: last < 10000 ? "d" : "~s", hoverformat: ",d", dtick: last < (wide ? 10 : 4) ? 1 : null };
     const y = wide ? { nticks: 7, rangemode: "nonnegative" } : { nticks: 4, rangemode: "tozero" };
     return {
