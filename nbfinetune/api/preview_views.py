@@ -103,7 +103,7 @@ def _histogram(facts: dict[str, Any]) -> str:
         )
     longest, limit = facts["histogram"]["edges"][-1], facts["max_length"]
     caption = f"Tokens in a row, from 1 to {longest:,}. " + (
-        f"Those right of the line are over max_length, {limit:,}."
+        f"Those right of the line are over max_length, {limit:,}; the last bar holds all the longest."
         if longest > limit
         else f"All fit max_length, {limit:,}."
     )

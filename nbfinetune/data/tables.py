@@ -25,13 +25,23 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _is_data(sample: list[Cells], index: int, usual: int) -> bool:
+    """A category called `text` also reads as a header. But it comes after a full row, and again."""
+    cells = sample[index][1]
+    others = [other for _, other in sample if other != cells]
+    again = any(a == b and a.strip() for other in others for a, b in zip(cells, other, strict=False))
+    return again and any(_filled(above) >= max(usual, 2) for _, above in sample[:index])
+
+
 def _find_header(sample: list[Cells], is_header: HeaderTest) -> tuple[tuple[bool, int], int]:
     """How convincing the header is, and its index. Titles and notes above it fill fewer cells."""
     if not sample:
         return (False, 0), 0
     widths = Counter(_filled(cells) for _, cells in sample)
     usual = max(widths, key=lambda width: (widths[width], width))
-    if known := [index for index, (_, cells) in enumerate(sample) if is_header(cells)]:
+    if known := [
+        n for n, (_, cells) in enumerate(sample) if is_header(cells) and not _is_data(sample, n, usual)
+    ]:
         # Of two that would do, the first as wide as the table: the other is a title or a row of data.
         index = next((i for i in known if _filled(sample[i][1]) >= usual), known[0])
         return (True, _filled(sample[index][1])), index

@@ -6,8 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
+from nbfinetune.recipe.messages import explain
 from nbfinetune.recipe.section import Count, Section
 
 ROLES = (
@@ -48,7 +49,12 @@ class Source(Section):
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         if isinstance(value, list | tuple) and value and _lists_sources(value):
-            parts = [Source.model_validate(item if is_section(item) else {"source": item}) for item in value]
+            try:
+                parts = [
+                    Source.model_validate(item if is_section(item) else {"source": item}) for item in value
+                ]
+            except ValidationError as error:
+                raise ValueError(f"in an item of the list, {explain(error, Source)}") from None
             if any(part.source is None or part.mixes for part in parts):
                 raise ValueError("each item of the list must name one source")
             return parts

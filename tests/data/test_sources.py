@@ -1,12 +1,15 @@
 import csv
 import gzip
+import importlib
 import io
 import json
+import sys
 
 import pandas as pd
 import pytest
 
-from nbfinetune.data.rows import MAX_ROW_CHARACTERS
+from nbfinetune.data.rows import MAX_ROW_CHARACTERS, Notes
+from nbfinetune.data.sources import Reader
 from nbfinetune.errors import InputError
 from tests.data.conftest import write_lines
 from tests.data.templates import BOS, EOS
@@ -111,6 +114,7 @@ def test_a_cell_keeps_what_was_typed(see, tmp_path, name, content, answer):
 
 BROKEN = {
     "extra.csv": (b"prompt,completion\na,b\nc,d,e\n", "line 3: it has 3 cells"),
+    "kinds.csv": (b"kind,body\ncode,a\ntext,b\ntext,c\n", r"its columns \(kind, body\)"),
     "open.csv": (b'prompt,completion\na,"b\nc,d\n', "line 2: a quoted cell does not end"),
     "twice.csv": (b"prompt,completion,prompt\na,b,c\n", "two columns are named 'prompt'"),
     "russian.csv": ("text\nЗдравствуйте\n".encode("cp1251"), "line 2: .*Save the file as UTF-8"),
@@ -204,3 +208,27 @@ def test_rows_with_a_source_column_are_still_rows(see):
 def test_a_missing_file_is_refused_at_launch(frozen, source):
     with pytest.raises(InputError, match="no file"):
         frozen(source)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"eval": 1.5}, "data.eval: must be a fraction"),
+        ({"eval": {"sorce": "a.csv"}}, "Did you mean source"),
+        ({"columns": {"promt": "a"}}, "Did you mean prompt"),
+        ({"formatting_func": "{a} {b}"}, "A format string goes under `columns`"),
+        ({"source": ["a.csv", {"source": "b.csv", "limit": 0}]}, "in an item of the list, limit: must be"),
+    ],
+)
+def test_a_wrong_key_of_the_data_section_is_named(frozen, keys, message):
+    with pytest.raises(InputError, match=message):
+        frozen(**{"source": ROWS} | keys)
+
+
+def test_a_function_from_a_module_beside_the_notebook_is_frozen_with_its_code(frozen, tmp_path, monkeypatch):
+    (tmp_path / "my_rows.py").write_text("def write(row):\n    return 'frozen'\n")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        recipe = frozen(ROWS, formatting_func=importlib.import_module("my_rows").write)
+    del sys.modules["my_rows"]
+    assert next(Reader(recipe.data, Notes()).rows()).value == {"text": "frozen"}
