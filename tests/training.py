@@ -57,5 +57,5 @@ def wait_for_step(run, step):
 
 
 def cli(*arguments, **options):
-    command = [sys.executable, "-m", "nbfinetune", *map(str, arguments)]
+    command = [sys.executable, "-P", "-m", "nbfinetune", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **options)

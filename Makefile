@@ -1,0 +1,47 @@
+# Each target does its own set-up, into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+# What CI tests. With an NVIDIA driver, pip takes the newest torch instead.
+TORCH_FOR_CPU := torch==2.13.0
+# The newest releases that Unsloth accepts.
+UNSLOTH_PINS := 'transformers==5.17.0' 'trl==1.15.0' 'datasets<5'
+
+.PHONY: install lab test quick lint smoke
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbfinetune needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet $(TORCH_FOR_CPU)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+lab: install
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) \
+		--LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: install
+	$(BIN)/ruff check .
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A second environment with the older libraries. It takes torch and all else from the first.
+.venv/pinned/installed: .venv/installed
+	$(BIN)/python -m venv --clear .venv/pinned
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv/pinned/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	.venv/pinned/bin/pip install --quiet $(UNSLOTH_PINS)
+	touch $@
+
+smoke: .venv/pinned/installed
+	.venv/pinned/bin/python -c 'import transformers, trl; print("transformers", transformers.__version__, "trl", trl.__version__)'
+	.venv/pinned/bin/python -m pytest --numprocesses 2 --dist worksteal -m smoke

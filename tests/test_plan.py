@@ -1,0 +1,130 @@
+import json
+
+import pytest
+
+from nbfinetune import InputError, Recipe
+from nbfinetune.plan.decide import decide
+from nbfinetune.plan.engine import choose_engine, choose_precision
+from nbfinetune.plan.hardware import Gpu, Placement, place
+from nbfinetune.plan.hub import fetch_model, fetch_weights
+from nbfinetune.recipe import Compute
+from nbfinetune.supervisor.devices import claim_gpus
+
+H100S = [
+    Gpu(index, f"GPU-{index}", "H100", 80 << 30, free << 30, (9, 0))
+    for index, free in enumerate((10, 79, 79))
+]
+T4 = Gpu(0, "GPU-t4", "Tesla T4", 15 << 30, 15 << 30, (7, 5))
+CPU, LLAMA = Placement(1, []), {"model_type": "llama"}
+
+
+def recipe(**keys):
+    return Recipe(model="org/model", data="chats.jsonl", **keys)
+
+
+@pytest.mark.parametrize(
+    ("compute", "gpus", "ranks", "candidates"),
+    [
+        ({}, [], 1, []),
+        ({}, H100S, 1, [0, 1, 2]),
+        ({"gpus": 2}, H100S, 2, [0, 1, 2]),
+        ({"gpus": [2, 0]}, H100S, 2, [2, 0]),
+        ({"gpus": 0, "processes": 2}, H100S, 2, []),
+        ({"processes": 2}, H100S, 2, []),
+    ],
+)
+def test_ranks_are_placed(compute, gpus, ranks, candidates):
+    placement = place(Compute(**compute), gpus)
+    assert (placement.ranks, [gpu.index for gpu in placement.candidates]) == (ranks, candidates)
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus", "message"),
+    [
+        (4, H100S, "asked for 4, but this machine has 3"),
+        ([3], H100S, "there is no GPU 3"),
+        (1, [], "`gpus: 0`"),
+    ],
+)
+def test_asking_for_gpus_that_are_not_there_says_what_is(asked, gpus, message):
+    with pytest.raises(InputError, match=message):
+        place(Compute(gpus=asked), gpus)
+
+
+def test_two_runs_never_claim_one_gpu_and_the_emptiest_go_first(home):
+    home.mkdir()
+    assert claim_gpus(Placement(2, H100S)) == H100S[1:]
+    assert claim_gpus(Placement(2, H100S)) is None
+    assert claim_gpus(Placement(1, H100S)) == H100S[:1]
+
+
+@pytest.mark.parametrize(
+    ("train", "gpus", "precision"),
+    [({}, [], "fp32"), ({}, H100S, "bf16"), ({}, [T4], "fp16"), ({"bf16": False}, H100S, "fp32")],
+)
+def test_precision_follows_the_hardware(train, gpus, precision):
+    assert choose_precision(recipe(train=train), Placement(1, gpus))[0] == precision
+
+
+def test_a_precision_that_the_hardware_lacks_is_refused():
+    with pytest.raises(InputError, match="Tesla T4 has no bf16"):
+        choose_precision(recipe(train={"bf16": True}), Placement(1, [T4]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "placement", "config", "reason"),
+    [
+        ({}, CPU, {"model_type": "gpt2"}, "not gpt2"),
+        ({"engine": "fast"}, Placement(1, [T4]), LLAMA, "newer GPU than the Tesla T4"),
+        ({"train": {"label_smoothing_factor": 0.1}}, CPU, LLAMA, "train.label_smoothing_factor"),
+        ({"train": {"loss_type": "dft"}}, CPU, LLAMA, "train.loss_type"),
+        ({}, CPU, LLAMA | {"attention_dropout": 0.1}, "dropout"),
+    ],
+)
+def test_what_fast_cannot_do_falls_back_with_the_reason(keys, placement, config, reason):
+    engine, why = choose_engine(recipe(**keys), placement, config, "chat")
+    assert engine != "fast"
+    assert reason in why
+
+
+def test_auto_is_fast_where_fast_can_run():
+    assert choose_engine(recipe(train={"adam_beta2": 0.9}), CPU, LLAMA, "chat")[0] == "fast"
+
+
+def test_unsloth_on_a_cpu_is_refused():
+    with pytest.raises(InputError, match="needs a GPU"):
+        choose_engine(recipe(engine="unsloth"), CPU, LLAMA, "chat")
+
+
+def plan_for(model, eval_rows=10, **train):
+    data = {"task": "chat", "eval_rows": eval_rows, "longest": 100}
+    config = json.loads((model / "config.json").read_text())
+    return decide(recipe(train=train), Placement(2, []), fetch_model(str(model)), config, data, units=100)
+
+
+def test_epochs_and_ratios_become_steps(tiny_model):
+    plan = plan_for(
+        tiny_model,
+        num_train_epochs=1.1,
+        per_device_train_batch_size=5,
+        warmup_ratio=0.2,
+        eval_strategy="epoch",
+    )
+    assert (plan.global_batch, plan.max_steps, plan.warmup_steps, plan.eval_steps) == (10, 11, 3, 10)
+    assert plan.max_length == 1024  # the model's limit
+
+
+def test_early_stopping_without_eval_data_is_refused(tiny_model):
+    with pytest.raises(InputError, match="needs eval data"):
+        plan_for(tiny_model, eval_rows=0, early_stopping_patience=1)
+
+
+def test_a_model_that_is_not_whole_says_what_is_missing(tmp_path):
+    with pytest.raises(InputError, match="not a folder, a run or a hub id"):
+        fetch_model(str(tmp_path / "missing"))
+    with pytest.raises(InputError, match=r"no config\.json"):
+        fetch_model(str(tmp_path))
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "one", "b": "two"}}')
+    (tmp_path / "one").touch()
+    with pytest.raises(InputError, match=r"weights .* are missing"):
+        fetch_weights("model", None, tmp_path)
