@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -26,6 +27,18 @@ def own_jupyter_folders(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None
     """So that neither the developer's settings nor their kernels take part."""
     for name in ("IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
+
+
+def _end(server: subprocess.Popen[bytes]) -> None:
+    # Killed if need be: told to stop while a kernel is starting, JupyterLab can hang for ever.
+    if server.poll() is None:
+        process = psutil.Process(server.pid)
+        family = [process, *process.children()]
+        server.terminate()
+        for left in psutil.wait_procs(family, timeout=10)[1]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                left.kill()
+    server.wait()
 
 
 @contextlib.contextmanager
@@ -53,8 +66,7 @@ def jupyter_lab(root: Path, token: str) -> Iterator[str]:
             time.sleep(0.1)
         yield json.loads(info.read_text())["url"]
     finally:
-        server.terminate()
-        server.wait()
+        _end(server)
 
 
 @pytest.fixture
