@@ -203,7 +203,7 @@ def main() -> None:
             shape, arms = CASES[case]
             model, data = inputs_for(shape, options.data and options.data.absolute(), work)
             for arm in (arm for arm in arms if arm.tool.startswith(options.only)):
-                caches = work / f"kernels-{arm.tool.replace(':', '-')}"
+                caches = work / f"kernels-{arm.tool.rpartition(':')[2]}"
                 if case == "cold":
                     shutil.rmtree(caches, ignore_errors=True)
                 try:

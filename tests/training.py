@@ -13,7 +13,7 @@ from nbfinetune.recipe.load import load_recipe
 def recipe(model, data, **overrides):
     """`train__max_steps=3` sets train.max_steps."""
     keys = {
-        "model": str(model),
+        "model": model,
         "data": {"source": str(data)},
         "train": {"max_steps": 6, "learning_rate": 1e-2, "per_device_train_batch_size": 2},
         "compute": {"gpus": 0},

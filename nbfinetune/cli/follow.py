@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from nbfinetune.api.run import Run
-from nbfinetune.runs.events import Event, History, read_events
+from nbfinetune.runs.events import Event, History
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 
@@ -46,9 +46,7 @@ def follow(run: Run) -> None:
     folder = RunFolder(run.folder)
     print(f"Run {run.name}, in {run.folder}", flush=True)
     history, attempt = History(folder), len(folder.attempts())
-    events = [event for event in read_events(folder, {})[0] if event["attempt"] == attempt]
-    shown = max((event["time"] for event in events), default=0)
-    events = [event for event in events if event["kind"] != "hardware"][-30:]
+    events = [e for e in history.first_events if e["attempt"] == attempt and e["kind"] != "hardware"][-30:]
     try:
         ended = False
         while True:
@@ -58,7 +56,7 @@ def follow(run: Run) -> None:
                 break
             time.sleep(0.1)
             ended = status_of(folder).ended  # before the events, so that the last ones are not missed
-            events = [event for event in history.update() if event["time"] > shown]
+            events = history.update()
         run.wait()
     except KeyboardInterrupt:
         name = shlex.quote(run.name)

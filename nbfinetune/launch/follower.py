@@ -27,7 +27,7 @@ def catch_up(folder: RunFolder) -> str | None:
         state = read_json(folder.tracking) or {}
         if state.get("attempts_logged") == len(folder.attempts()):
             break
-        if state.get("error") and (state["error_time"] > began or is_locked(folder.tracking_lock)):
+        if state.get("error") and state["error_time"] > began:
             return state["error"]
         if time.time() > began + _PATIENCE_SECONDS:
             return "it is slow to answer"

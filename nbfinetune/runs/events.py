@@ -78,7 +78,8 @@ class History:
         self.step = 0
         self.max_steps: int | None = None
         self._cursor: Cursor = {}
-        self.update()
+        self.first_events = self.update()[-200:]
+        """The latest of the events that were there when this was made."""
 
     def update(self) -> list[Event]:
         """Takes in the new events, and returns them."""

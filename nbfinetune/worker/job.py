@@ -1,6 +1,6 @@
 """Everything that a rank knows about its run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from nbfinetune.plan.plan import Plan
@@ -18,6 +18,12 @@ class _Silent(EventLog):
         pass
 
 
+@dataclass
+class StepClock:
+    behind: float = 0.0
+    """Seconds since the step that is being logged ended. Only an engine that logs late sets it."""
+
+
 @dataclass(frozen=True)
 class Job:
     folder: RunFolder
@@ -29,6 +35,7 @@ class Job:
     train_rows: Rows
     eval_rows: Rows | None
     schedule: Schedule
+    clock: StepClock = field(default_factory=StepClock)
 
     @classmethod
     def open(cls, folder: RunFolder, attempt: Attempt, group: Group) -> Self:

@@ -28,7 +28,7 @@ class Report(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "loss" not in logs:
             return
-        seconds = time.perf_counter() - self._since
+        seconds = max(time.perf_counter() - self._job.clock.behind - self._since, 1e-6)
         self._since += seconds
         steps, self._logged_step = range(self._logged_step, state.global_step), state.global_step
         tokens = sum(int(self._job.train_rows.lengths[self._job.schedule.rows(step)].sum()) for step in steps)
@@ -40,7 +40,9 @@ class Report(TrainerCallback):
         }
         if self._job.plan.device == "cuda":
             metrics["peak_memory_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 3)
-        self._job.log.write("metrics", step=state.global_step, **metrics)
+        self._job.log.write(
+            "metrics", step=state.global_step, time=time.time() - self._job.clock.behind, **metrics
+        )
         # In fp16 a gradient overflows now and then by design, and that step is skipped.
         for key in ("loss",) if self._job.plan.precision == "fp16" else ("loss", "grad_norm"):
             if not math.isfinite(metrics.get(key, 0)):

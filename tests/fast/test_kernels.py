@@ -98,7 +98,7 @@ def test_attention(heads, kv_heads, head_dim, window):
 
 @pytest.mark.parametrize(("width", "rank"), [(256, 32), (256, 48), (96, 16)])
 def test_swiglu_backward_with_adapters(width, rank):
-    tokens = 300
+    tokens = 300  # more than one tile for some groups of tokens
     inputs = [
         random(*shape)
         for shape in ((tokens, width), (tokens, 2 * width), (tokens, rank), (2 * width, rank), (tokens, 16))

@@ -19,7 +19,7 @@ from nbfinetune.worker.model import DTYPES, load_trainable
 from nbfinetune.worker.schedule import Rows, balance, loss_terms
 from nbfinetune.worker.steps import WholeSteps
 
-_RETRIES = 4
+_RETRIES = 8
 _EVAL_ROWS_AT_ONCE = 256
 
 
@@ -97,7 +97,7 @@ class FastTrainer(WholeSteps, Trainer):
         if first:
             # Measuring runs dropout, which must not shift what a resumed run draws.
             with torch.random.fork_rng([flat.shop.device] if self.job.plan.device == "cuda" else []):
-                self._set_budget(Budget.measure(flat, self._free_memory()))
+                self._set_budget(Budget.measure(flat, self._free_memory))
         assert self._budget
         loss = torch.zeros((), device=flat.shop.device)
         for chosen in cut([useful_length(row) for row in rows], self._piece_tokens):
@@ -116,8 +116,8 @@ class FastTrainer(WholeSteps, Trainer):
         cap = job.recipe.compute.max_memory or 2**62
         if job.plan.device == "cuda":
             torch.cuda.empty_cache()
-            room = min(torch.cuda.mem_get_info()[0] - 2**29, cap - torch.cuda.memory_reserved())
-            room = int(room * 0.92) - 2**26  # for gaps between allocations, and cuBLAS's workspace
+            room = min(torch.cuda.mem_get_info()[0] - 2**29, cap - torch.cuda.memory_allocated())
+            room = int(room * 0.97) - 2**25  # for gaps between allocations
         else:
             room = int(
                 min(free_host_memory() // job.group.size, cap - psutil.Process().memory_info().rss) * 0.6

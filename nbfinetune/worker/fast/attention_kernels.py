@@ -19,8 +19,8 @@ LARGEST_HEAD = 128
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _HIDDEN = tl.constexpr(-1e30)  # not infinity: a window can hide a whole tile, and inf - inf is NaN
 
-# For each kernel: the tokens of one turn of its loop, and the depth of its pipeline.
-TUNING = {"forward": (32, 3), "queries": (32, 3), "keys": (32, 3)}
+# The tokens of one turn of a kernel's loop, and its pipeline's depth: the quickest on an H100.
+_TURN, _STAGES = 32, 3
 
 
 @triton.jit
@@ -167,9 +167,8 @@ def _key_gradients(
     _store(dv + start * d_stride + own * DIM, d_stride, keys, length, value_result, DIM, DIM_2)
 
 
-def _launch(kernel: Any, name: str, heads: int, tiles: Tensor, *arguments: Any) -> None:
-    turn, stages = TUNING[name]
-    kernel[(heads, tiles.shape[0] // 3)](*arguments, TILE, turn, num_warps=TILE // 16, num_stages=stages)
+def _launch(kernel: Any, heads: int, tiles: Tensor, *arguments: Any) -> None:
+    kernel[(heads, tiles.shape[0] // 3)](*arguments, TILE, _TURN, num_stages=_STAGES)
 
 
 def attention(
@@ -181,7 +180,7 @@ def attention(
     settings = head_dim**-0.5, heads, q.shape[1] // k.shape[1], head_dim, padded_dim, window or 0
     log_sums = q.new_empty(q.shape[0] * heads, dtype=torch.float32)
     strides = q.stride(0), v.stride(0), out.stride(0)
-    _launch(_forward, "forward", heads, tiles, q, k, v, out, log_sums, tiles, *strides, *settings)
+    _launch(_forward, heads, tiles, q, k, v, out, log_sums, tiles, *strides, *settings)
     return q, k, v, out, log_sums, settings
 
 
@@ -189,40 +188,9 @@ def attention_backward(grad: Tensor, saved: Any, piece: Piece, outs: tuple[Tenso
     """`outs`, for the gradients of Q, K and V, share a stride."""
     (q, k, v, out, log_sums, settings), (dq, dk, dv) = saved, outs
     heads, group = settings[1:3]
-    means, tiles = torch.empty_like(log_sums), piece.query_tiles
+    means, inputs = torch.empty_like(log_sums), (q, k, v)
     strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
-    _launch(
-        _query_gradients,
-        "queries",
-        heads,
-        tiles,
-        q,
-        k,
-        v,
-        out,
-        grad,
-        log_sums,
-        means,
-        dq,
-        tiles,
-        *strides,
-        *settings,
-    )
-    tiles, strides = piece.key_tiles, (*strides[:2], *strides[3:])
-    _launch(
-        _key_gradients,
-        "keys",
-        heads // group,
-        tiles,
-        q,
-        k,
-        v,
-        grad,
-        log_sums,
-        means,
-        dk,
-        dv,
-        tiles,
-        *strides,
-        *settings,
-    )
+    tiles, rest = piece.query_tiles, (*strides, *settings)
+    _launch(_query_gradients, heads, tiles, *inputs, out, grad, log_sums, means, dq, tiles, *rest)
+    tiles, rest = piece.key_tiles, (*strides[:2], *strides[3:], *settings)
+    _launch(_key_gradients, heads // group, tiles, *inputs, grad, log_sums, means, dk, dv, tiles, *rest)

@@ -1,6 +1,6 @@
 """Cuts a step into pieces that fit the memory, and says how many layers each must recompute."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from nbfinetune.worker.schedule import balance
 # Tokens in a piece. A CPU is at full speed on few. A GPU gains nothing past the most, and with under
 # the fewest it waits for the host and the weights, which costs more than recomputing does.
 _CPU_TOKENS = 512
-_FEWEST_GPU_TOKENS, _MOST_GPU_TOKENS = 1536, 16384
+_FEWEST_GPU_TOKENS, _MOST_GPU_TOKENS = 2048, 16384
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Budget:
     logits: int
     """A token's logits."""
     scratch: int
-    """Weights that are unpacked or cast for a moment, and their gradients."""
+    """Weights that are cast for a moment, and their gradients."""
 
     @classmethod
-    def measure(cls, model: FlatModel, free: int) -> Self:
+    def measure(cls, model: FlatModel, free: Callable[[], int]) -> Self:
         """Runs the layers on two short rows, and weighs what they keep."""
         small, large = _kept_bytes(model, 16), _kept_bytes(model, 48)
         kept = max((more - less) // 32 for less, more in zip(small, large, strict=True))
@@ -45,7 +45,7 @@ class Budget:
         exact_copy = 4 if model.shop.ops is plain and size < 4 else 0
         largest = max(projection.scratch_bytes for layer in model.layers for projection in layer.projections)
         return cls(
-            free=free,
+            free=free(),  # only now has cuBLAS taken its workspace
             on_gpu=model.shop.device.type == "cuda",
             layers=len(model.layers),
             kept=kept,
@@ -58,17 +58,16 @@ class Budget:
     @property
     def head_chunk(self) -> int:
         """Tokens whose logits exist at once. Fixed on a CPU, so that its bits never depend on free memory."""
-        return min(max(self.free // 6 // self.logits, 128), 8192) if self.on_gpu else 256
+        return min(max(self.free // 10 // self.logits, 128), 8192) if self.on_gpu else 256
 
     def need(self, tokens: int, recomputed: int) -> int:
         layer = tokens * self.kept + self.kept_fixed
-        held = (self.layers - recomputed) * layer + (recomputed + 4) * tokens * self.stream
-        # The head and a layer's backward pass never run at the same time.
-        backward = layer // 2 + (layer if recomputed == self.layers else 0)
-        return held + max(backward, min(self.head_chunk, tokens) * self.logits) + self.scratch
+        held = (self.layers - recomputed) * layer + (recomputed + 1) * tokens * self.stream
+        # The head and a layer's backward pass, which needs two fifths more, never run at the same time.
+        return held + max(layer * 2 // 5, min(self.head_chunk, tokens) * self.logits) + self.scratch
 
     def _most_tokens(self, recomputed: int) -> int:
-        fitting = (n for n in range(_MOST_GPU_TOKENS, 0, -128) if self.need(n, recomputed) <= self.free)
+        fitting = (n for n in range(_MOST_GPU_TOKENS, 0, -32) if self.need(n, recomputed) <= self.free)
         return next(fitting, 0)
 
     def piece_tokens(self) -> int:
@@ -76,13 +75,14 @@ class Budget:
             return _CPU_TOKENS
         if (tokens := self._most_tokens(recomputed=0)) >= _FEWEST_GPU_TOKENS:
             return tokens
-        return min(self._most_tokens(self.layers), 2 * _FEWEST_GPU_TOKENS)
+        return self._most_tokens(recomputed=self.layers - 1)
 
     def recomputed(self, tokens: int) -> int:
-        return next((n for n in range(self.layers) if self.need(tokens, n) <= self.free), self.layers)
+        """Never the last layer: its backward pass comes straight after its forward pass."""
+        return next((n for n in range(self.layers) if self.need(tokens, n) <= self.free), self.layers - 1)
 
     def smaller(self) -> Self:
-        return replace(self, free=int(self.free * 0.7))
+        return replace(self, free=int(self.free * 0.8))
 
 
 def cut(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:

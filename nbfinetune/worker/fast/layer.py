@@ -85,7 +85,7 @@ class Layer:
         ops, new, tokens, saved = self._shop.ops, self._shop.new, stream.shape[0], {}
         x, saved["first_norm"] = self._first_norm.forward(stream, delta)
         qkv, saved["qkv"] = self._qkv.forward(x)
-        qk, v = qkv.split([self._q + self._k, self._k], dim=1)
+        qk, v = qkv.split_with_sizes([self._q + self._k, self._k], 1)
         if self._head_norms:
             raw, qk = self._q_and_k(qk), new(tokens, self._q + self._k)
             parts = zip(self._head_norms, raw, self._q_and_k(qk), strict=True)
@@ -114,7 +114,7 @@ class Layer:
         return self._shop.new(len(piece.ids), grad.shape[1]).zero_().index_copy_(0, piece.predicting, grad)
 
     def _q_and_k(self, qk: Tensor) -> tuple[Tensor, ...]:
-        return qk.split([self._q, self._k], dim=1)
+        return qk.split_with_sizes([self._q, self._k], 1)
 
     def backward(self, grad: Tensor, saved: dict[str, Any], at: Positions, need_input: bool = True) -> Any:
         """Empties `saved` as it goes, so that each activation is freed after its last use."""
@@ -132,7 +132,7 @@ class Layer:
         if self._is_last:
             grad, attended_grad = (self._among_zeros(part, at.piece) for part in (grad, attended_grad))
         qkv_grad = self._shop.new(grad.shape[0], self._q + 2 * self._k)
-        parts = qkv_grad.split([self._q, self._k, self._k], dim=1)
+        parts = qkv_grad.split_with_sizes([self._q, self._k, self._k], 1)
         ops.attention_backward(attended_grad, saved.pop("attention"), at.piece, parts)
         ops.rotate(qkv_grad.narrow(1, 0, self._q + self._k), at.cos, at.sin, self._head_dim, True)
         for norm, part, kept in zip(self._head_norms, parts, saved.pop("head_norms", []), strict=False):

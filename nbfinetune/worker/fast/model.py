@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from nbfinetune.worker.fast import plain
 from nbfinetune.worker.fast.layer import Layer, Norm, Positions, linear_groups
 from nbfinetune.worker.fast.piece import Piece
-from nbfinetune.worker.fast.projections import Workshop, joint_rank
+from nbfinetune.worker.fast.projections import Workshop
 
 
 def choose_ops(model: Any, dtype: torch.dtype, device: torch.device) -> tuple[ModuleType, str | None]:
@@ -48,8 +48,8 @@ class FlatModel(nn.Module):
         for parameter, room in zip(self.trained, self.gradients.split(sizes), strict=True):
             parameter.grad = room[: parameter.numel()].view_as(parameter)
 
-        spare = max(joint_rank(group) for layer in body.layers for group in linear_groups(layer))
-        self.shop = Workshop(ops, dtype, device, spare)
+        groups = [group for layer in body.layers for group in linear_groups(layer)]
+        self.shop = Workshop.for_groups(groups, ops, dtype, device)
         with torch.no_grad():
             self.layers = [
                 Layer(layer, model.config, self.shop, layer is body.layers[-1]) for layer in body.layers

@@ -17,6 +17,11 @@ def _round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
+def _stride(width: int) -> int:
+    """Rows start on whole cache lines, which the GPU's matrix units need for their full speed."""
+    return _round_up(width, 64)
+
+
 @dataclass(frozen=True)
 class Workshop:
     """What every part of the step works with."""
@@ -27,11 +32,22 @@ class Workshop:
     device: torch.device
     spare: int
     """Columns left free after each activation, for the adapters' own."""
+    unpacked: Tensor
+    """Room for the largest matrix of 4-bit weights. Each is unpacked there for each product."""
+
+    @classmethod
+    def for_groups(
+        cls, groups: list[list[nn.Module]], ops: ModuleType, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        spare, room = max(map(_joint_rank, groups)), 0
+        for group in groups:
+            if _is_4bit(group[0]):
+                rows = sum(_base(module).out_features for module in group) + spare
+                room = max(room, rows * _stride(_base(group[0]).in_features + spare))
+        return cls(ops, dtype, device, spare, torch.empty(room, dtype=dtype, device=device))
 
     def new(self, tokens: int, width: int) -> Tensor:
-        # Rows start on whole cache lines, which the GPU's matrix units need for their full speed.
-        stride = _round_up(width + self.spare, 64)
-        return torch.empty((tokens, stride), dtype=self.dtype, device=self.device).narrow(1, 0, width)
+        return self.unpacked.new_empty((tokens, _stride(width + self.spare))).narrow(1, 0, width)
 
 
 def _base(module: nn.Module) -> Any:
@@ -42,7 +58,7 @@ def _is_4bit(module: nn.Module) -> bool:
     return getattr(_base(module).weight, "quant_state", None) is not None
 
 
-def joint_rank(modules: list[nn.Module]) -> int:
+def _joint_rank(modules: list[nn.Module]) -> int:
     return _round_up(sum(module.r["default"] for module in modules if isinstance(module, LoraLayer)), 16)
 
 
@@ -77,11 +93,13 @@ class Folded:
     W, this loses nothing to rounding.
     """
 
+    scratch_bytes = 0
+
     def __init__(self, modules: list[nn.Module], shop: Workshop) -> None:
         self._shop, self._modules = shop, modules
         bases = [_base(module) for module in modules]
         self._widths = [base.out_features for base in bases]
-        self._in, self._out, self._rank = bases[0].in_features, sum(self._widths), joint_rank(modules)
+        self._in, self._out, self._rank = bases[0].in_features, sum(self._widths), _joint_rank(modules)
         self._bias = (
             None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(shop.dtype)
         )
@@ -89,16 +107,27 @@ class Folded:
         self._a_grad, self._b_grad = (
             torch.empty(shape, **like) for shape in ((self._rank, self._in), (self._out, self._rank))
         )
-        self._packed = [base.weight for base in bases] if _is_4bit(modules[0]) else []
-        self.scratch_bytes = self._out * self._in * shop.dtype.itemsize if self._packed else 0
-        if self._packed:
+        shape = self._out + self._rank, self._in
+        packed = _is_4bit(modules[0])
+        self._tall = (
+            shop.unpacked.as_strided(shape, (_stride(self._in + shop.spare), 1))
+            if packed
+            else shop.new(*shape)
+        )
+        wide = self._widened(self._tall[: self._out])
+        self._a_place, self._b_place = self._tall[self._out :], wide[:, self._in :]
+        weights = list(
+            zip((base.weight for base in bases), self._tall[: self._out].split(self._widths), strict=True)
+        )
+        if packed:
+            self._packed = weights
             self._a, self._b = torch.zeros_like(self._a_grad), torch.zeros_like(self._b_grad)
-            return
-        matrix = shop.new(self._out + self._rank, self._in)
-        self._wide, self._tall = self._widened(matrix[: self._out]), matrix
-        self._a, self._b = matrix[self._out :].zero_(), self._wide[:, self._in :].zero_()
-        for base, rows in zip(bases, matrix[: self._out].split(self._widths), strict=True):
-            base.weight.data = rows.copy_(base.weight)  # the model's own weights now live here
+        else:
+            self._packed = []
+            self._a, self._b = self._a_place.zero_(), self._b_place.zero_()
+            for weight, rows in weights:
+                weight.data = rows.copy_(weight)  # the model's own weights now live here
+        self._wide_t, self._a_t = wide.T, self._a.T
 
     def _widened(self, x: Tensor) -> Tensor:
         return x.as_strided((x.shape[0], x.shape[1] + self._rank), x.stride())
@@ -122,45 +151,38 @@ class Folded:
             row += width
         return inward, outward
 
-    def _unpacked(self, forward: bool) -> Tensor:
-        """4-bit weights are unpacked for each product, and dropped after it."""
-        matrix = self._shop.new(self._out + self._rank, self._in)
-        for weight, rows in zip(self._packed, matrix[: self._out].split(self._widths), strict=True):
-            self._shop.ops.dequantize(weight, rows)
-        if forward:
-            matrix = self._widened(matrix[: self._out])
-            matrix[:, self._in :] = self._b
-        else:
-            matrix[self._out :] = self._a
-        return matrix
+    def _unpack(self, adapter: Tensor, place: Tensor) -> None:
+        if self._packed:
+            for weight, rows in self._packed:
+                self._shop.ops.dequantize(weight, rows)
+            place.copy_(adapter)
 
     def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Any]:
         """Returns y, and what `backward` needs."""
         wide = self._widened(x)
         thin = wide.narrow(1, self._in, self._rank)
         if self._rank:
-            torch.mm(x, self._a.T, out=thin)
+            torch.mm(x, self._a_t, out=thin)
         if not need_output:
             return None, (x, thin)
-        y, weights = (
-            self._shop.new(x.shape[0], self._out),
-            self._unpacked(True) if self._packed else self._wide,
-        )
+        self._unpack(self._b, self._b_place)
+        y = self._shop.new(x.shape[0], self._out)
         if self._bias is None:
-            torch.mm(wide, weights.T, out=y)
+            torch.mm(wide, self._wide_t, out=y)
         else:
-            torch.addmm(self._bias, wide, weights.T, out=y)
+            torch.addmm(self._bias, wide, self._wide_t, out=y)
         return y, (x, thin)
 
     def _thin_part(self, grad: Tensor) -> Tensor:
-        return self._widened(grad).narrow(1, self._out, self._rank)
+        return grad.as_strided((grad.shape[0], self._rank), grad.stride(), self._out)
 
     def _through_b(self, grad: Tensor, thin: Tensor) -> Tensor:
         torch.mm(grad.T, thin, out=self._b_grad)
         return torch.mm(grad, self._b, out=self._thin_part(grad))
 
     def _input_gradient(self, grad: Tensor) -> Tensor:
-        return torch.mm(self._widened(grad), self._unpacked(False) if self._packed else self._tall)
+        self._unpack(self._a, self._a_place)
+        return torch.mm(self._widened(grad), self._tall)
 
     def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
         x, thin = saved

@@ -8,8 +8,8 @@ from torch import Tensor
 from nbfinetune.worker.fast.plain import MlpAdapters, swiglu_adapter_gradients
 
 _BLOCK = 1024
-# Of the kernel with adapters: tokens and columns in a tile, groups of tokens, warps, pipeline depth.
-TUNING = (64, 64, 4, 4, 3)
+_TOKENS, _COLUMNS = 16, 128  # a tile of the kernel with adapters; the quickest on an H200
+_PROGRAMS = 264  # two on each multiprocessor of a large GPU
 _FUSED_RANKS = (16, 32)  # with more, the sums no longer fit in registers
 
 
@@ -53,12 +53,19 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
     _run(gate_up, grad, backward=True)
 
 
+@triton.jit
+def _load_tile(grad, gate_up, grad_stride, stride, token, tokens, column, WIDTH: tl.constexpr):
+    inside, place = token < tokens, gate_up + token * stride + column[None, :]
+    incoming = tl.load(grad + token * grad_stride + column[None, :], inside, 0.0)
+    return tl.load(place, inside, 0.0), tl.load(place + WIDTH, inside, 0.0), incoming
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _with_adapters(
     grad, gate_up, thin, b, down_thin_grad, thin_grads, b_grads, a_grads, tokens,
     grad_stride, stride, thin_stride, b_stride, down_stride,
     WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A program has some columns of some tokens, so it leaves parts of sums, which the caller adds up."""
     block, group, groups = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -68,17 +75,18 @@ def _with_adapters(
     up_b = tl.load(b + (WIDTH + column[:, None]) * b_stride + rank)
     gate_b_grad, up_b_grad = tl.zeros([COLUMNS, RANK], tl.float32), tl.zeros([COLUMNS, RANK], tl.float32)
     a_grad = tl.zeros([COLUMNS, DOWN_RANK], tl.float32)
-    for first in tl.range(group * TOKENS, tokens, groups * TOKENS, num_stages=STAGES):
+    step = groups * TOKENS
+    token = (group * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
+    ahead = _load_tile(grad, gate_up, grad_stride, stride, token, tokens, column, WIDTH)
+    for first in tl.range(group * TOKENS, tokens, step, num_stages=4):
         token = (first + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
         inside, place = token < tokens, gate_up + token * stride + column[None, :]
-        gate, up = (
-            tl.load(place, inside, 0.0).to(tl.float32),
-            tl.load(place + WIDTH, inside, 0.0).to(tl.float32),
-        )
-        incoming = tl.load(grad + token * grad_stride + column[None, :], inside, 0.0)
+        # Triton does not load ahead what goes into products in two layouts, so we do.
+        gate, up, incoming = ahead
+        ahead = _load_tile(grad, gate_up, grad_stride, stride, token + step, tokens, column, WIDTH)
         own_thin = tl.load(thin + token * thin_stride + rank, inside, 0.0)
         down = tl.load(down_thin_grad + token * down_stride + down_rank, inside, 0.0)
-        active, gate_grad, up_grad = _gradients(gate, up, incoming)
+        active, gate_grad, up_grad = _gradients(gate.to(tl.float32), up.to(tl.float32), incoming)
         gate_grad, up_grad = gate_grad.to(incoming.dtype), up_grad.to(incoming.dtype)
         tl.store(place, gate_grad, inside)
         tl.store(place + WIDTH, up_grad, inside)
@@ -95,19 +103,20 @@ def _with_adapters(
 
 def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
     (tokens, width), rank, down_rank = grad.shape, adapters.thin.shape[1], adapters.down_thin_grad.shape[1]
-    tile_tokens, columns, groups, warps, stages = TUNING
-    if width % columns or rank not in _FUSED_RANKS or down_rank not in _FUSED_RANKS:
+    if width % _COLUMNS or rank not in _FUSED_RANKS or down_rank not in _FUSED_RANKS:
         active = grad.new_empty(grad.shape)
         swiglu(gate_up, active)
         swiglu_backward(grad, gate_up)
         swiglu_adapter_gradients(active, gate_up, adapters)
         return
-    shapes = (width // columns, tokens, rank), (groups, 2 * width, rank), (groups, down_rank, width)
+    blocks = width // _COLUMNS
+    groups = max(min(_PROGRAMS // blocks, 16), 1)
+    shapes = (blocks, tokens, rank), (groups, 2 * width, rank), (groups, down_rank, width)
     parts = [grad.new_empty(shape) for shape in shapes]
     inputs = grad, gate_up, adapters.thin, adapters.b, adapters.down_thin_grad
-    _with_adapters[(width // columns, groups)](
+    _with_adapters[(blocks, groups)](
         *inputs, *parts, tokens, *(tensor.stride(0) for tensor in inputs),
-        width, rank, down_rank, tile_tokens, columns, stages, num_warps=warps,
+        width, rank, down_rank, _TOKENS, _COLUMNS,
     )  # fmt: skip
     for part, out in zip(parts, (adapters.thin_grad, adapters.b_grad, adapters.down_a_grad), strict=True):
         torch.sum(part, 0, out=out)
