@@ -51,7 +51,8 @@ def test_a_dry_run_prints_a_whole_recipe_and_starts_nothing(recipe, home):
 ANSWER_IN_A_NEW_PROCESS = """
 import json, mlflow
 model = mlflow.pyfunc.load_model("models:/counter/1")
-reply = model.predict({"messages": [{"role": "user", "content": "Count to 3, 5."}], "max_tokens": 30})
+messages = [{"role": "user", "content": "Count to 3, 5."}]
+reply = model.predict({"messages": messages, "max_tokens": 30, "temperature": 1e-5})
 run = mlflow.get_run(mlflow.MlflowClient().get_model_version("counter", 1).run_id)
 losses = [[m.step, m.value] for m in mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")]
 print(json.dumps([reply[0]["choices"][0]["message"], run.info.run_id, run.info.status, run.data.params, losses]))

@@ -41,11 +41,13 @@ def register_model(folder: RunFolder, name: str, task: str, merged: Callable[[],
         path = merged()
         mlflow.set_tracking_uri(tracking.uri)
         mlflow.set_registry_uri(os.environ.get("MLFLOW_REGISTRY_URI") or tracking.uri)
+        # MLflow renders the chat template to text, which the pipeline would give a second BOS.
+        config = {"add_special_tokens": False} if task == "llm/v1/chat" else None
         before = client.get_run(run_id).info
         mlflow.start_run(run_id, before.experiment_id)
         try:
             logged = mlflow.transformers.log_model(
-                str(path), name="model", task=task, pip_requirements=_requirements()
+                str(path), name="model", task=task, pip_requirements=_requirements(), model_config=config
             )
         finally:
             mlflow.end_run()

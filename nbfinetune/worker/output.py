@@ -1,5 +1,6 @@
 """Makes a run's output, a folder that PEFT or Transformers loads, from one of its checkpoints."""
 
+import shutil
 from pathlib import Path
 
 from nbfinetune.plan.plan import Plan
@@ -11,11 +12,9 @@ _MODEL_FILES = ("adapter_*", "model*.safetensors*", "config.json", "*.py")
 
 def write_output(folder: RunFolder, plan: Plan, checkpoint: Path) -> None:
     with whole_folder(folder.output) as draft:
+        shutil.copytree(folder.tokenizer, draft, dirs_exist_ok=True)
         for path in {path for pattern in _MODEL_FILES for path in checkpoint.glob(pattern)}:
             link_or_copy(path, draft / path.name)
-        for path in filter(Path.is_file, folder.tokenizer.iterdir()):
-            if path.name != "config.json" and not (draft / path.name).exists():
-                link_or_copy(path, draft / path.name)
         if adapter := read_json(draft / "adapter_config.json"):
             # By its hub id where it has one, so that the folder works on another machine.
             name, commit = (

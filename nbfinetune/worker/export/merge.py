@@ -55,6 +55,6 @@ def _write_merged(folder: RunFolder, target: Path) -> None:
         model = load_base(folder.output, recipe, plan, dtype=dtype)
     with whole_folder(target) as draft:
         model.save_pretrained(draft)
-        for path in [*folder.tokenizer.iterdir(), folder.output / "generation_config.json"]:
-            if path.is_file() and path.name != "config.json":
-                shutil.copyfile(path, draft / path.name)
+        shutil.copytree(folder.tokenizer, draft, dirs_exist_ok=True)
+        if (stops := folder.output / "generation_config.json").is_file():
+            shutil.copyfile(stops, draft / stops.name)
