@@ -52,9 +52,8 @@ def profile(model: FlatModel, steps: list[list[dict]]) -> None:
     events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
     print(f"GPU: {sum(event.device_time_total for event in events) / len(steps) / 1000:.1f} ms a step")
     for event in events[:45]:
-        print(
-            f"{event.device_time_total / len(steps) / 1000:7.2f} ms {event.count / len(steps):6.1f} calls  {event.key[:70]}"
-        )
+        milliseconds = event.device_time_total / len(steps) / 1000
+        print(f"{milliseconds:7.2f} ms {event.count / len(steps):6.1f} calls  {event.key[:70]}")
 
 
 if __name__ == "__main__":

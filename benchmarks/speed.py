@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py                       every GPU case
     python benchmarks/speed.py 3b 3b-8gib            some cases
-    python benchmarks/speed.py cpu --data FILE       SmolLM2-135M on the CPU, on any file that nbfinetune reads
+    python benchmarks/speed.py cpu --data FILE       SmolLM2-135M on the CPU, on a file of your own
 
 Each arm is a process of its own, on the same rows in the same order. Arms run one after another, and
 share each tool's compiled kernels, but for those of the `cold` case, which start with none.
@@ -173,7 +173,8 @@ def inputs_for(shape: str | None, source: Path | None, work: Path) -> tuple[str,
 
 def print_table(results: list[dict[str, Any]]) -> None:
     print(
-        "| case | arm | tokens/s | ratio | mean tokens/s | peak GiB | first step, s | total, s | first loss | last loss |"
+        "| case | arm | tokens/s | ratio | mean tokens/s | peak GiB "
+        "| first step, s | total, s | first loss | last loss |"
     )
     print("|---" * 10 + "|")
     for result in results:

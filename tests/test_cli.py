@@ -55,7 +55,8 @@ messages = [{"role": "user", "content": "Count to 3, 5."}]
 reply = model.predict({"messages": messages, "max_tokens": 30, "temperature": 1e-5})
 run = mlflow.get_run(mlflow.MlflowClient().get_model_version("counter", 1).run_id)
 losses = [[m.step, m.value] for m in mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")]
-print(json.dumps([reply[0]["choices"][0]["message"], run.info.run_id, run.info.status, run.data.params, losses]))
+message = reply[0]["choices"][0]["message"]
+print(json.dumps([message, run.info.run_id, run.info.status, run.data.params, losses]))
 """
 
 

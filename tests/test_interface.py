@@ -39,8 +39,10 @@ FLAGS = {
     "chat": "--system --max-new-tokens",
 }
 KEYS = {
-    "": "model revision trust_remote_code load_in_4bit data task chat_template chat_template_kwargs lora engine",
-    "data.": "source split config revision columns formatting_func sample_by limit eval on_bad_rows split_turns",
+    "": """model revision trust_remote_code load_in_4bit data task chat_template chat_template_kwargs
+        lora engine""",
+    "data.": """source split config revision columns formatting_func sample_by limit eval on_bad_rows
+        split_turns""",
     "lora.": """r lora_alpha lora_dropout target_modules modules_to_save use_rslora use_dora init_lora_weights
         loftq_config.loftq_bits loftq_config.loftq_iter""",
     "train.": """max_steps num_train_epochs per_device_train_batch_size gradient_accumulation_steps max_length

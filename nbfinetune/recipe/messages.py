@@ -59,7 +59,8 @@ _HABITS = {
 
 def explain(error: ValidationError, root: type[BaseModel]) -> str:
     known = [key for key, _ in all_keys(root)]
-    unknown, wrong = [], {}
+    unknown: list[str] = []
+    wrong: dict[str, list[Any]] = {}
     for problem in error.errors():
         # A location also holds list indices and the names of a union's members.
         key = ""

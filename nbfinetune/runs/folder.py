@@ -116,7 +116,7 @@ class RunFolder:
                     continue
         except OSError as error:
             raise InputError(
-                f"Cannot make a run in {runs}: {error.strerror}. Set NBFINETUNE_HOME to a folder you can write."
+                f"Cannot make a run in {runs}: {error.strerror}. Set NBFINETUNE_HOME to a writable folder."
             ) from None
         return folder
 

@@ -113,6 +113,6 @@ def start_ranks(folder: RunFolder, attempt: Attempt, gpus: list[Gpu], count: int
         for rank in range(count):
             own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             keep = [store.fileno()] if rank == 0 else []
-            own |= {"NBFINETUNE_STORE_FD": str(fd) for fd in keep}
+            own |= {"NBFINETUNE_STORE_FD": str(keep[0])} if keep else {}
             ranks.append(Worker(f"rank-{rank}", attempt, command, env | own, keep))
     return ranks

@@ -28,7 +28,7 @@ class Tracking:
         self.uri = self._uri()
 
     def _uri(self) -> str:
-        """The store that the run began with. Its password is never stored, so it must come from the environment."""
+        """The store that the run began with. Its password is never stored: the environment gives it."""
         given = os.environ.get("MLFLOW_TRACKING_URI") or _embedded_uri()
         if "run_id" not in self.state or redact(given) == self.state["tracking_uri"]:
             return given

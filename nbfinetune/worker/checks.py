@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import json
+from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hub import ModelFiles, earlier_run
@@ -26,7 +27,7 @@ def check_trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> Non
 
     from nbfinetune.worker.arguments import trainer_settings
 
-    types = {field.name: field.type for field in dataclasses.fields(SFTConfig)}
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(SFTConfig)}
     for key, value in given.items():
         if key not in types:
             raise InputError(f"train.{key}: unknown key, to us and to TRL's SFTConfig. Remove it.")

@@ -70,7 +70,7 @@ def lora_settings(lora: Lora) -> dict[str, Any]:
 
 
 def load_trainable(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.device) -> Any:
-    """The model as training starts with it. What is trained is fp32; what is frozen has the plan's precision."""
+    """The model as training starts: what is trained in fp32, what is frozen in the plan's precision."""
     from transformers import BitsAndBytesConfig, set_seed
 
     options: dict[str, Any] = {"dtype": DTYPES[plan.precision] if recipe.lora else torch.float32}

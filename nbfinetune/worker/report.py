@@ -10,6 +10,8 @@ from transformers import TrainerCallback
 from nbfinetune.errors import RunError
 from nbfinetune.worker.job import Job
 
+_FROM_TRAINER: tuple[str, ...] = ("loss", "learning_rate", "grad_norm", "epoch")
+
 
 class Report(TrainerCallback):
     def __init__(self, job: Job) -> None:
@@ -32,7 +34,7 @@ class Report(TrainerCallback):
         self._since += seconds
         steps, self._logged_step = range(self._logged_step, state.global_step), state.global_step
         tokens = sum(int(self._job.train_rows.lengths[self._job.schedule.rows(step)].sum()) for step in steps)
-        metrics = {key: logs[key] for key in ("loss", "learning_rate", "grad_norm", "epoch") if key in logs}
+        metrics = {key: logs[key] for key in _FROM_TRAINER if key in logs}
         metrics |= {
             "tokens": tokens,
             "tokens_per_second": round(tokens / seconds, 1),

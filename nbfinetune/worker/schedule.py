@@ -56,8 +56,8 @@ def epoch_units(lengths: np.ndarray, packing: bool, max_length: int) -> Sequence
         length = int(lengths[index])
         place = bisect.bisect_left(rooms, length)
         if place == len(rooms):
-            room, pack = max_length, []
-            packs.append(pack)
+            packs.append([])
+            room, pack = max_length, packs[-1]
         else:
             room = rooms[place]
             pack = by_room[room].pop()

@@ -34,7 +34,7 @@ class WholeSteps(_Base):
         return self.accumulate(model, self.job.schedule.rows(inputs["step"]))
 
     def accumulate(self, model: Any, rows: list[int]) -> torch.Tensor:
-        """Leaves on every rank the gradient of these rows' mean loss. The ranks' results average to that loss."""
+        """Leaves on every rank the gradient of these rows' mean loss, to which the results average."""
         raise NotImplementedError
 
     def eval_metrics(self, rows: Rows) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class MicroBatches(WholeSteps):
         """
         group, plan = self.job.group, self.job.plan
         if self.job.recipe.train.packing:
-            # Rows stay apart, so that no model can let one attend to another. Sorted, they need little padding.
+            # Rows stay apart, so that none can attend to another. Sorted, they need little padding.
             batches: list[list[int]] = []
             for index in sorted(indices, key=lambda index: -rows.lengths[index]):
                 if (
@@ -114,7 +114,7 @@ class MicroBatches(WholeSteps):
         return loss
 
     def mean_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
-        """Of one batch alone. Trainers and models disagree on how to count a step's tokens, so we weigh it."""
+        """Of one batch alone. Trainers and models count a step's tokens differently, so we weigh it."""
         return super().compute_loss(model, inputs, return_outputs=return_outputs)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:

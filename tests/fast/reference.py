@@ -36,7 +36,7 @@ FAMILIES = {
 
 
 def adapted(model, lora):
-    """With random adapters, norms and biases: at their first values many gradients are zero, or hide a fault."""
+    """With random adapters, norms and biases: their first values would hide faults."""
     torch.manual_seed(1)
     if lora is not None:
         model = get_peft_model(

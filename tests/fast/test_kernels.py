@@ -1,4 +1,4 @@
-"""Each Triton kernel against the plain operation: in bf16 on a GPU, else in fp32 under Triton's interpreter."""
+"""Each Triton kernel against the plain operation: in bf16 on a GPU, else in fp32, interpreted."""
 
 import copy
 

@@ -101,7 +101,8 @@ def _forward(
 
 @triton.jit
 def _query_gradients(
-    q, k, v, out, grad, log_sums, means, dq, tiles, q_stride, v_stride, out_stride, grad_stride, d_stride, scale,
+    q, k, v, out, grad, log_sums, means, dq, tiles,
+    q_stride, v_stride, out_stride, grad_stride, d_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip

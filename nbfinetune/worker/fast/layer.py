@@ -36,7 +36,7 @@ class Norm:
     def forward(
         self, x: Tensor, delta: Tensor | None, out: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """The norm of `x + delta`; and for `backward` that sum, which is the residual stream, and its scale."""
+        """The norm of `x + delta`; and for `backward` that sum (the residual stream) and its scale."""
         out = self._shop.new(*x.shape) if out is None else out
         return out, self._shop.ops.norm(x, delta, self._weight, self._eps, out)
 
@@ -82,7 +82,8 @@ class Layer:
         self, stream: Tensor, delta: Tensor | None, at: Positions, need_output: bool = True
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The input is `stream + delta`, and so is the output: the next norm adds them in its own pass."""
-        ops, new, tokens, saved = self._shop.ops, self._shop.new, stream.shape[0], {}
+        ops, new, tokens = self._shop.ops, self._shop.new, stream.shape[0]
+        saved: dict[str, Any] = {}
         x, saved["first_norm"] = self._first_norm.forward(stream, delta)
         qkv, saved["qkv"] = self._qkv.forward(x)
         qk, v = qkv.split_with_sizes([self._q + self._k, self._k], 1)

@@ -130,7 +130,7 @@ class FlatModel(nn.Module):
         return loss
 
     def _head_loss(self, x: Tensor, targets: Tensor, chunk: int, weight: float | None) -> Tensor:
-        """A chunk's logits become their own gradient at once, so only one chunk ever exists. `x` becomes its."""
+        """Replaces `x` with its gradient. The logits of only one chunk ever exist."""
         head, losses = self.head.to(self.shop.dtype), []
         size = -(-len(targets) // -(-len(targets) // chunk) // 2) * 2  # even, to keep targets on 16 bytes
         for rows, row_targets in zip(x.split(size), targets.split(size), strict=True):

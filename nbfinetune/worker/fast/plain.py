@@ -98,7 +98,7 @@ def attention(
             mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
         with torch.enable_grad():
             result = functional.scaled_dot_product_attention(
-                *inputs, mask, is_causal=mask is None, enable_gqa=True
+                inputs[0], inputs[1], inputs[2], mask, is_causal=mask is None, enable_gqa=True
             )
         _split(row_out, head_dim).copy_(result.detach()[0].transpose(0, 1))
         graphs.append((result, inputs))

@@ -103,10 +103,8 @@ class Folded:
         self._bias = (
             None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(shop.dtype)
         )
-        like = {"dtype": shop.dtype, "device": shop.device}
-        self._a_grad, self._b_grad = (
-            torch.empty(shape, **like) for shape in ((self._rank, self._in), (self._out, self._rank))
-        )
+        self._a_grad = shop.unpacked.new_empty((self._rank, self._in))
+        self._b_grad = shop.unpacked.new_empty((self._out, self._rank))
         shape = self._out + self._rank, self._in
         packed = _is_4bit(modules[0])
         self._tall = (
@@ -195,7 +193,7 @@ class Folded:
         return self._rank > 0
 
     def mlp_backward(self, down: Self, grad: Tensor, gated: Tensor, saved: Any, down_thin: Tensor) -> Tensor:
-        """For gate and up: the backward passes of `down`, SwiGLU and these, with one pass over SwiGLU's tensors."""
+        """For gate and up: the whole MLP's backward pass, which reads SwiGLU's tensors once."""
         (x, thin), thin_grad = saved, self._thin_part(gated)
         adapters = MlpAdapters(
             thin, self._b, down._through_b(grad, down_thin), thin_grad, self._b_grad, down._a_grad
