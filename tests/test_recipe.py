@@ -53,6 +53,8 @@ def test_lora_is_on_all_linear_layers_unless_it_is_false():
         ("lora: false\nload_in_4bit: true", "4-bit weights cannot be trained"),
         ("model: again", "line 3: not valid YAML: found duplicate key"),
         ("train:\n\tseed: 1", "Indent with spaces"),
+        ("engine:\xa0fast\nlora: false", "no-break spaces"),
+        ("```", "Remove the lines with ```"),
         ("lora: !!python/object/apply:os.getcwd []", "not valid YAML"),
     ],
 )

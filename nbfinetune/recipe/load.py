@@ -16,6 +16,12 @@ from nbfinetune.recipe.schema import Recipe
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000  # counted with aliases expanded, which is how a small file becomes a huge one
 
+_USUAL_CAUSES = {
+    "\n\t": "Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}": "It has no-break spaces, as text copied from a web page can: retype them.",
+    "```": "Remove the lines with ```.",
+}
+
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -30,7 +36,7 @@ def parse_yaml(text: str, where: str = "the recipe") -> Any:
         line = f", line {mark.line + 1}" if mark else ""
         # Only the first words: the rest can quote values from the file.
         problem = str(getattr(error, "problem", None) or error).split(" with value")[0].splitlines()[0]
-        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        hint = "".join(f" {hint}" for sign, hint in _USUAL_CAUSES.items() if sign in text)
         raise InputError(f"{where}{line}: not valid YAML: {problem}.{hint}") from None
     except (RecursionError, ValueError, TypeError) as error:
         raise InputError(f"{where}: not valid YAML: {error}.") from None
