@@ -42,6 +42,8 @@ lint: install
 	.venv/pinned/bin/pip install --quiet $(UNSLOTH_PINS)
 	touch $@
 
+# Plugins are named, or pytest would load those of the first environment's newer libraries.
 smoke: .venv/pinned/installed
 	.venv/pinned/bin/python -c 'import transformers, trl; print("transformers", transformers.__version__, "trl", trl.__version__)'
-	.venv/pinned/bin/python -m pytest --numprocesses 2 --dist worksteal -m smoke
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/pinned/bin/python -m pytest -p xdist.plugin -p pytest_timeout \
+		--numprocesses 2 --dist worksteal -m smoke
