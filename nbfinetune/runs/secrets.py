@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+from typing import Any, TextIO
 
 _SECRET_NAME = re.compile(r"(TOKEN|PASSWORD|PASSWD|SECRET|API_KEY|ACCESS_KEY)$")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]*@")
@@ -14,3 +16,20 @@ def redact(text: str) -> str:
         if len(value) >= _SHORTEST and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
     return _HUB_TOKEN.sub("***", _URL_PASSWORD.sub(r"\1:***@", text))
+
+
+class _Redacting:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(redact(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def redact_output() -> None:
+    """For a process whose output is a log. Libraries print secrets: MLflow, a server's whole address."""
+    sys.stdout, sys.stderr = _Redacting(sys.stdout), _Redacting(sys.stderr)

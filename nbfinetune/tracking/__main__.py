@@ -6,8 +6,10 @@ from pathlib import Path
 
 from nbfinetune.runs.files import hold_lock, read_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.secrets import redact_output
 
 if __name__ == "__main__":
+    redact_output()
     folder = RunFolder(Path(sys.argv[1]))
     hold_lock(folder.tracking_lock)
     if (read_json(folder.tracking) or {}).get("attempts_logged") != len(folder.attempts()):

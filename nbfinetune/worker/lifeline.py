@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbfinetune.runs.failure import Failure
-from nbfinetune.runs.secrets import redact
+from nbfinetune.runs.secrets import redact_output
 from nbfinetune.system import die_with_parent
 
 
@@ -34,13 +34,14 @@ def hold_on_to_parent() -> threading.Event:
 def run_worker(work: Callable[[threading.Event], None], error_file: Path) -> NoReturn:
     """For the supervisor's children. `work` gets the event that the supervisor sets to let it go on."""
     die_with_parent()
+    redact_output()
     status = 0
     try:
         work(hold_on_to_parent())
     except BaseException as error:
         status = 1
         Failure.of(error).write(error_file)
-        print(redact(traceback.format_exc()), file=sys.stderr)
+        print(traceback.format_exc(), file=sys.stderr)
     finally:
         sys.stdout.flush()
         sys.stderr.flush()
