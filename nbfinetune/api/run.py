@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from nbfinetune.api.results import Answer, ModelVersion
 from nbfinetune.errors import InputError
+from nbfinetune.launch.attempt import resume_attempt, stop_attempt
 from nbfinetune.launch.child import call
 from nbfinetune.launch.follower import catch_up, start_follower
-from nbfinetune.launch.local import start_attempt
-from nbfinetune.plan.hardware import Placement, place, visible_gpus
-from nbfinetune.plan.plan import Plan
+from nbfinetune.launch.slurm import wait_until_gone
+from nbfinetune.launch.ssh.client import revive_mirror, start_on_host
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import History
 from nbfinetune.runs.failure import Failure
+from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.status import State, Status, request_stop, status_of
+from nbfinetune.runs.status import State, Status, status_of
 
 if TYPE_CHECKING:
     import pandas
@@ -38,6 +39,7 @@ class Run:
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._folder = RunFolder.open(name)
         self._history: History | None = None
+        revive_mirror(self._folder)
 
     @property
     def name(self) -> str:
@@ -94,10 +96,17 @@ class Run:
 
     def stop(self, wait: bool = True, force: bool = False) -> None:
         """Ends the run with a checkpoint at the step reached. `force` ends it at once, with none."""
-        if not status_of(self._folder).ended:
-            request_stop(self._folder.attempts()[-1], force)
-            if wait:
-                self._until_ended()
+        asked = None
+        while not (status := status_of(self._folder)).ended:
+            # Again at each change: Slurm may requeue the job just as the request arrives.
+            if asked != (asked := (status.state, len(self._folder.attempts()))):
+                stop_attempt(self._folder, force)
+            revive_mirror(self._folder)
+            if not wait:
+                return
+            time.sleep(_POLL_SECONDS)
+        if asked:
+            wait_until_gone(self._folder.attempts()[-1])
 
     def resume(self) -> Self:
         """Goes on, in the background, from the last whole checkpoint, on the data that the run began with."""
@@ -105,14 +114,10 @@ class Run:
         if (state := self.status) not in ("failed", "stopped"):
             more = f" To train on from its result, start a run with `model: {self.name}`."
             raise InputError(f"The run {self.name} is {state}.{more if state == 'finished' else ''}")
-        plan = Plan.read(self._folder)
-        if plan and plan.device == "cpu":
-            placement = Placement(plan.world_size, [])
+        if self._folder.remote.exists():
+            start_on_host(self._folder, number, read_json(self._folder.attempt(1).start))
         else:
-            placement = place(self.recipe.compute, visible_gpus())
-            if plan and not placement.on_gpu:
-                raise InputError(f"The run {self.name} began on a GPU. Resume it on a machine that has one.")
-        start_attempt(self._folder, number, placement)
+            resume_attempt(self._folder, number)
         start_follower(self._folder)
         return self
 
@@ -162,6 +167,7 @@ class Run:
             while not (status := status_of(self._folder)).ended:
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"The run {self.name} is still {status.state} after {timeout} s.")
+                revive_mirror(self._folder)
                 time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(f"The run goes on. To stop it: nbfinetune.Run({self.name!r}).stop()")
@@ -172,7 +178,8 @@ class Run:
         return str(self.folder)
 
     def __repr__(self) -> str:
-        return f"<Run {self.name}: {self.status}>"
+        status = status_of(self._folder)
+        return f"<Run {self.name}: {status.state}{f'. {status.detail}' if status.detail else ''}>"
 
     def _ipython_display_(self) -> None:
         import_module("nbfinetune.notebook.view").show(self)

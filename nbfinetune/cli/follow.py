@@ -48,14 +48,17 @@ def follow(run: Run) -> None:
     history, attempt = History(folder), len(folder.attempts())
     events = [e for e in history.first_events if e["attempt"] == attempt and e["kind"] != "hardware"][-30:]
     try:
-        ended = False
+        ended, detail = False, None
         while True:
             for line in filter(None, (_line(event, history) for event in events)):
                 print(line, flush=True)
             if ended:
                 break
             time.sleep(0.1)
-            ended = status_of(folder).ended  # before the events, so that the last ones are not missed
+            status = status_of(folder)  # before the events, so that the last ones are not missed
+            if status.detail not in (None, detail):
+                print(detail := status.detail, flush=True)
+            ended = status.ended
             events = history.update()
         run.wait()
     except KeyboardInterrupt:

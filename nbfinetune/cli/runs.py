@@ -23,6 +23,7 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     return {
         "name": folder.name,
         "status": status.state,
+        "detail": status.detail,
         "error": status.error,
         "created": read_json(folder.info)["created"],
         "model": plan.model_name if plan else None,
@@ -47,7 +48,18 @@ def show(name: RunName, as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps(facts))
         return
-    for key in ("name", "status", "phase", "error", "model", "engine", "world_size", "folder", "output"):
+    for key in (
+        "name",
+        "status",
+        "detail",
+        "phase",
+        "error",
+        "model",
+        "engine",
+        "world_size",
+        "folder",
+        "output",
+    ):
         if facts[key] is not None:
             print(f"{key:<11}{facts[key]}")
     for note in facts["notes"]:
@@ -75,8 +87,12 @@ def ls(as_json: AsJson = False) -> None:
 
 def logs(name: RunName, rank: Annotated[int | None, typer.Option(help="Only this rank's.")] = None) -> None:
     """Print the logs of a run's latest attempt."""
-    attempt = RunFolder.open(name).attempts()[-1]
-    paths = sorted(attempt.path.glob("*.log")) if rank is None else [attempt.log(f"rank-{rank}")]
+    folder = RunFolder.open(name)
+    attempt = folder.attempts()[-1]
+    jobs = sorted(folder.path.glob("slurm-*.log"), key=lambda path: path.stat().st_mtime)
+    paths = (
+        [*jobs[-1:], *sorted(attempt.path.glob("*.log"))] if rank is None else [attempt.log(f"rank-{rank}")]
+    )
     for path in paths:
         if not path.is_file():
             raise InputError(f"The run {name} has no log of rank {rank}. Leave out --rank to see all.")

@@ -1,6 +1,5 @@
 """Commands that start, follow and stop a run."""
 
-import shlex
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +10,10 @@ from nbfinetune.api.finetune import default_name, finetune
 from nbfinetune.api.run import Run
 from nbfinetune.cli.arguments import Detach, Overrides, RunName
 from nbfinetune.cli.follow import follow
-from nbfinetune.launch.local import supervisor_command
+from nbfinetune.launch.checks import check_no_secrets, describe_launch
+from nbfinetune.launch.ssh.client import check_on_host
 from nbfinetune.plan.decide import check_before_launch
-from nbfinetune.plan.engine import choose_precision
+from nbfinetune.plan.profiles import with_profile
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import dump_yaml, load_recipe, parse_overrides
@@ -41,17 +41,17 @@ def run(
 
 def _dry_run(recipe: Recipe, name: str) -> str:
     check_name(name)
-    placement = check_before_launch(recipe)
+    recipe = with_profile(recipe)
+    check_no_secrets(recipe.compute)
+    if recipe.compute.host:
+        launch = f"On {recipe.compute.host}. {check_on_host(recipe, name, dry_run=True)['launch']}"
+    else:
+        launch = describe_launch(recipe, RunFolder(home() / "runs" / name), check_before_launch(recipe))
     with tempfile.TemporaryDirectory() as inputs:
         recipe = freeze(recipe, Path(inputs))
-    where = f"{placement.ranks} rank(s) on the {'GPU' if placement.on_gpu else 'CPU'}"
-    command = shlex.join(supervisor_command(RunFolder(home() / "runs" / name), 1))
-    return (
-        f"{dump_yaml(recipe.model_dump(mode='json'))}\n"
-        f"# Launch script. The supervisor prepares the data, then starts {where}, "
-        f"in {choose_precision(recipe, placement)[0]}.\n"
-        + "".join(f"# {line}\n" for line in command.splitlines())
-    )
+    # As comments, so that the whole of it is a recipe.
+    comments = "".join(f"# {line}".rstrip() + "\n" for line in launch.splitlines())
+    return f"{dump_yaml(recipe.model_dump(mode='json'))}\n{comments}"
 
 
 def wait(name: RunName) -> None:

@@ -41,29 +41,36 @@ def smoothed(loss: Line, max_steps: int | None) -> Line:
     return line
 
 
-def _hardware(samples: Sequence[Event]) -> list[Chart]:
-    memory: dict[str, Line] = {}
-    load: dict[str, Line] = {}
+_OF_A_GPU = {"GPU memory (GiB)": "memory_gib", "GPU utilisation (%)": "utilization"}
+_OF_A_NODE = {
+    "RAM (GiB)": "memory_gib",
+    "CPU (%)": "cpu_percent",
+    "Disk (MiB/s)": "disk_mib_per_second",
+    "Network (MiB/s)": "network_mib_per_second",
+}
 
-    def add(lines: dict[str, Line], name: str, colour: str, sample: Event, value: float | None) -> None:
+
+def _hardware(samples: Sequence[Event]) -> list[Chart]:
+    charts: dict[str, dict[str, Line]] = {title: {} for title in _OF_A_GPU | _OF_A_NODE}
+
+    def add(title: str, name: str, colour: str, sample: Event, value: float | None) -> None:
         if value is not None:  # a MIG slice, for one, reports no utilisation
-            line = lines.setdefault(name, Line(name, colour))
+            line = charts[title].setdefault(name, Line(name, colour))
             line.x.append((sample["time"] - samples[0]["time"]) / 60)
             line.y.append(value)
 
     on_gpu = any(sample.get("gpus") for sample in samples)
     for sample in samples:
-        for gpu in sample.get("gpus") or []:
-            name, colour = f"GPU {gpu['index']}", COLOURS[gpu["index"] % len(COLOURS)]
-            add(memory, name, colour, sample, gpu.get("memory_gib"))
-            add(load, name, colour, sample, gpu.get("utilization"))
-        if not on_gpu:
-            add(memory, "RAM", GREEN, sample, sample.get("memory_gib"))
-            add(load, "CPU", GREEN, sample, sample.get("cpu_percent"))
-    return [
-        Chart("GPU memory (GiB)" if on_gpu else "RAM (GiB)", list(memory.values()), "minutes"),
-        Chart("GPU utilisation (%)" if on_gpu else "CPU (%)", list(load.values()), "minutes"),
-    ]
+        host, node, gpus = sample.get("host", ""), sample.get("node", 0), sample.get("gpus") or []
+        for gpu in gpus:
+            colour = COLOURS[(node * len(gpus) + gpu["index"]) % len(COLOURS)]
+            for title, key in _OF_A_GPU.items():
+                add(title, f"{host} GPU {gpu['index']}".strip(), colour, sample, gpu.get(key))
+        if host or not on_gpu:
+            colour = COLOURS[node % len(COLOURS)] if host else GREEN
+            for title, key in _OF_A_NODE.items():
+                add(title, host or title.split()[0], colour, sample, sample.get(key))
+    return [Chart(title, list(lines.values()), "minutes") for title, lines in charts.items()]
 
 
 def charts_of(

@@ -40,7 +40,8 @@ class Feed:
         self.folder = folder
         self.status = status_of(folder)
         self.history = History(folder)
-        self._hardware = Sample(1000)
+        # By node, or thinning samples that come in turns would lose a node altogether.
+        self._hardware: dict[int, Sample] = {}
         self._sample_hardware()
         self._sample_rows()
 
@@ -71,7 +72,7 @@ class Feed:
                 for _, row in sorted(history.rows.items())
             ),
             {"kind": "start", "step": history.step, "max_steps": history.max_steps},
-            *self._hardware.items(),
+            *self._hardware_samples(),
             *history.notes,
             {"kind": "phase", "phase": history.phase},
         ]
@@ -81,7 +82,7 @@ class Feed:
         """With a bounded number of points."""
         rows = [*self._training.items(), *self._evaluation.items()]
         rows.sort(key=lambda row: row["step"])
-        return charts_of(rows, self._hardware.items(), self.history.max_steps)
+        return charts_of(rows, self._hardware_samples(), self.history.max_steps)
 
     def latest_losses(self) -> dict[str, float | None]:
         last = [*self._training.items()[-1:], *self._evaluation.items()[-1:]]
@@ -90,8 +91,11 @@ class Feed:
     def _sample_hardware(self) -> None:
         # A sample a second adds up over days, so the kernel does not keep them all.
         for event in self.history.hardware:
-            self._hardware.add(event)
+            self._hardware.setdefault(event.get("node", 0), Sample(1000)).add(event)
         self.history.hardware.clear()
+
+    def _hardware_samples(self) -> list[Event]:
+        return [event for sample in self._hardware.values() for event in sample.items()]
 
     def _sample_rows(self) -> None:
         self._training, self._evaluation = Sample(1000), Sample(200)

@@ -13,6 +13,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.notebook.choices import MODELS, data_files, data_variables, default_model
 from nbfinetune.notebook.values import with_names, with_values
 from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.profiles import profiles, read_profile
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, dump_yaml, given_keys, parse_yaml, read_keys, with_key
 from nbfinetune.recipe.messages import all_keys
@@ -65,7 +66,6 @@ class Form:
         self._namespace = namespace
         self._unnamed: dict[str, Any] = {}
         self._help = dict(all_keys(Recipe))
-        gpus = visible_gpus()
         self._keys: dict[str, Any] = with_names(_starting_keys(recipe), namespace, self._unnamed)
 
         # The default is a placeholder, as browsers offer only the options that contain the field's text.
@@ -77,20 +77,55 @@ class Form:
         self.processes = self._field("compute.processes", "CPU ranks")
         self.training = [self._field(key, label) for key, label in _TRAINING.items()]
 
-        counts: dict[str, Any] = {"0 (CPU)": 0}
-        counts |= {f"{n} × {gpu.name.removeprefix('NVIDIA ')}": n for n, gpu in enumerate(gpus, 1)}
-        asked = self._get("compute.gpus")
-        if asked is None:
-            asked = 1 if gpus and self._get("compute.processes") is None else 0
-        if asked not in counts.values():
-            counts[str(asked)] = asked
-        self.gpus = widgets.Dropdown(description="GPUs", options=counts, value=asked)
-        self._keys = with_key(self._keys, "compute.gpus", asked)
+        self.nodes = self._field("compute.nodes", "Nodes")
+        chosen = self._get("compute.profile")
+        places = {"This machine": None} | {name: name for name in [*profiles(), chosen] if name}
+        self.profile = widgets.Dropdown(description="Run on", options=places, value=chosen)
+        self.gpus = widgets.Dropdown(description="GPUs")
+        self._offer_gpus(self._get("compute.gpus"))
+        # With no profile to choose from, a laptop's user is spared the fields of a cluster.
+        cluster = [self.profile, self.nodes] if len(places) > 1 else []
+        self.where = [*cluster, self.gpus, self.processes]
 
+        self.profile.observe(lambda change: self._choose_profile(change.new), "value")
         self.gpus.observe(lambda change: self._set("compute.gpus", change.new), "value")
         for widget in (self.name, self.method):
             widget.observe(lambda _: self._changed(), "value")
         self.offer_data(data_files())
+        self._changed()
+
+    def _compute(self, key: str) -> Any:
+        """The form's value of a `compute` key, or else the profile's."""
+        if (own := self._get(f"compute.{key}")) is not None or not self.profile.value:
+            return own
+        try:
+            return getattr(read_profile(self.profile.value), key)
+        except InputError:
+            return None  # Start says what is wrong with it
+
+    def _offer_gpus(self, asked: Any) -> None:
+        counts: dict[str, Any] = {"0 (CPU)": 0}
+        if self._compute("slurm") is not None or self._compute("host"):
+            counts |= {f"{n} per node": n for n in range(1, 9)}
+        else:
+            counts |= {
+                f"{n} × {gpu.name.removeprefix('NVIDIA ')}": n for n, gpu in enumerate(visible_gpus(), 1)
+            }
+        asked = self._compute("gpus") if asked is None else asked
+        if asked is None:
+            asked = 1 if len(counts) > 1 and self._compute("processes") is None else 0
+        if asked not in counts.values():
+            counts[str(asked)] = asked
+        self.gpus.options = counts
+        self.gpus.value = asked
+        self.nodes.placeholder = str(self._compute("nodes") or 1)
+        self._keys = with_key(self._keys, "compute.gpus", asked)
+
+    def _choose_profile(self, name: str | None) -> None:
+        self._keys = _without(self._keys, "compute.gpus")
+        self.nodes.value = ""
+        self._set("compute.profile", name)
+        self._offer_gpus(None)
         self._changed()
 
     def _get(self, dotted: str) -> Any:

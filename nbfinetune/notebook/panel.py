@@ -71,7 +71,7 @@ class Panel(widgets.VBox):
         settings = _box(
             "nbf nbf-panel",
             _box("nbf-fields nbf-long", form.model, form.data, form.name),
-            _box("nbf-fields", form.method, form.rank, form.gpus, form.processes, *form.training),
+            _box("nbf-fields", form.method, form.rank, *form.where, *form.training),
             _box("nbf-buttons", self._start, self._stop, self._preview),
             self._message,
             self._cell,

@@ -19,6 +19,8 @@ def progress_line(feed: Feed) -> str:
     history, state = feed.history, feed.status.state
     running = state == "running"
     parts = [f"{feed.folder.name}: {history.phase or 'starting' if running else state}"]
+    if feed.status.detail:
+        parts.append(feed.status.detail)
     if history.max_steps:
         bar = "#" * (_BAR * history.step // history.max_steps)
         parts.append(f"[{bar:.<{_BAR}}] step {history.step:,} of {history.max_steps:,}")

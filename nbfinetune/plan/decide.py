@@ -5,7 +5,7 @@ from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precision
-from nbfinetune.plan.hardware import Placement, place, visible_gpus
+from nbfinetune.plan.hardware import Placement, expected_placement
 from nbfinetune.plan.hub import ModelFiles, check_model_name
 from nbfinetune.plan.plan import Plan, Precision
 from nbfinetune.plan.trainer_keys import check_trainer_keys
@@ -19,7 +19,7 @@ def check_before_launch(recipe: Recipe) -> Placement:
     """Every check that needs neither the network, the data nor torch."""
     check_trainer_keys(recipe)
     check_model_name(recipe.model)
-    placement = place(recipe.compute, visible_gpus())
+    placement = expected_placement(recipe.compute)
     choose_precision(recipe, placement)
     check_unsloth(recipe, placement)
     return placement

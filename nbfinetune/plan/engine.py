@@ -78,6 +78,8 @@ def _against_fast(recipe: Recipe, placement: Placement, config: dict[str, Any], 
         return "the model's files are already quantised"
     if config.get("hidden_act", "silu") != "silu" or any(config.get(key) for key in _DROPOUTS):
         return "the model has dropout, or an activation other than SiLU"
+    if any(gpu.amd_card for gpu in placement.candidates):
+        return "its kernels are written for NVIDIA GPUs"
     if old := next((gpu for gpu in placement.candidates if gpu.capability < _AMPERE), None):
         return f"its kernels need a newer GPU than the {old.name}"
     if recipe.train.fp16:

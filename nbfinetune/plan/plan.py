@@ -1,5 +1,6 @@
 """The Plan: what was decided for a run. It is made once, and every attempt follows it."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,6 +11,7 @@ from nbfinetune.runs.files import read_json, write_text
 from nbfinetune.runs.folder import RunFolder
 
 Precision = Literal["bf16", "fp16", "fp32"]
+STAGED_MODEL = "NBFINETUNE_STAGED_MODEL"  # set for ranks whose node has its own copy of the weights
 
 
 class Plan(BaseModel):
@@ -46,6 +48,8 @@ class Plan(BaseModel):
 
     def base_dir(self, folder: RunFolder) -> Path:
         """The weights that the run's adapter belongs to, or that its full fine-tune starts from."""
+        if staged := os.environ.get(STAGED_MODEL):
+            return Path(staged)
         return folder.base if folder.base.is_dir() else Path(self.model_dir)
 
     def write(self, folder: RunFolder) -> None:

@@ -3,17 +3,17 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, JsonValue, ValidationError, field_validator, model_validator
+from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.compute import Compute
 from nbfinetune.recipe.data import Data, is_section
 from nbfinetune.recipe.messages import explain
-from nbfinetune.recipe.section import Count, Integer, Names, Number, Section
+from nbfinetune.recipe.section import Count, Names, Number, Section
 from nbfinetune.recipe.train import Train
 
 Engine = Literal["fast", "unsloth", "trl"]
 Task = Literal["chat", "text", "classify", "prefer"]
-_Index = Annotated[Integer, Field(ge=0)]
 
 
 class LoftQ(Section):
@@ -55,34 +55,6 @@ class Lora(Section):
         if "all-linear" in self.target_modules and len(self.target_modules) > 1:
             raise ValueError("target_modules is `all-linear` or a list of names, not both")
         return self
-
-
-class Compute(Section):
-    gpus: _Index | list[_Index] | None = None
-    """How many GPUs, or a list of their ids; 0 trains on the CPU. Left out: one if there is one."""
-    processes: Count | None = None
-    """How many ranks to run on the CPU, with `gpus: 0`."""
-    nodes: Literal[1] = 1
-    """How many machines."""
-    strategy: Literal["auto", "ddp"] = "auto"
-    """How the ranks share the work."""
-    max_memory: ByteSize | None = None
-    """The most memory that a rank may take, such as `8GiB`. A bare number is GiB."""
-
-    @field_validator("max_memory", mode="before")
-    @classmethod
-    def _bare_number_is_gib(cls, value: Any) -> Any:
-        if isinstance(value, bool) or value == 0:
-            raise ValueError("must be a size, such as 8GiB")
-        # Nobody means a limit of under a mebibyte, and larger numbers are bytes as we store them.
-        return int(value * 2**30) if isinstance(value, int | float) and value < 2**20 else value
-
-    @field_validator("gpus")
-    @classmethod
-    def _each_gpu_once(cls, value: Any) -> Any:
-        if isinstance(value, list) and len(set(value)) < len(value):
-            raise ValueError("lists a GPU twice")
-        return value
 
 
 class Recipe(Section):

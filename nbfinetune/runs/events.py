@@ -8,7 +8,8 @@ Each has `kind` and `time`. The kinds:
     metrics     step, and loss, learning_rate, tokens_per_second, ... or eval_loss, ...
     checkpoint  step
     end         state: finished or stopped
-    hardware    cpu_percent, memory_gib, gpus: [{index, utilization, memory_gib, total_gib}]
+    hardware    cpu_percent, memory_gib, gpus: [{index, utilization, memory_gib, total_gib}];
+                under Slurm also node (its number), host, disk_mib_per_second, network_mib_per_second
 """
 
 import json

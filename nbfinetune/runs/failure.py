@@ -11,6 +11,17 @@ from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.secrets import redact
 
 
+def log_tail(path: Path, lines: int | None = None) -> str:
+    """The end of a log, with no secrets; empty if there is no log."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - 3000, 0))
+            text = redact(file.read().decode(errors="replace"))
+    except FileNotFoundError:
+        return ""
+    return "\n".join(text.strip().splitlines()[-(lines or 0) :])
+
+
 @dataclass(frozen=True)
 class Failure:
     error: str

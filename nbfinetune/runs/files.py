@@ -62,14 +62,18 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         shutil.copyfile(source, target)
 
 
-def hold_lock(path: Path) -> int:
+def hold_lock(path: Path, wait: bool = True) -> int:
     """Waits for the lock and returns its descriptor, which a child process can be given.
 
     The system frees the lock when its last holder ends, however that happens. So a held lock proves
-    that a process is alive, which a process id cannot.
+    that a process is alive, which a process id cannot. Without `wait`, a held lock is a BlockingIOError.
     """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor
 
 

@@ -36,7 +36,7 @@ class _File:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One start of a run: the first, or a resume."""
+    """One start of a run: the first, a resume, or a job that Slurm has requeued."""
 
     path: Path
 
@@ -46,6 +46,11 @@ class Attempt:
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
     exit = _File("exit.json")  # written by the supervisor
+    script = _File("launch.sh")
+    job = _File("job.json")  # which Slurm job this is
+    queue = _File("queue.json")  # Slurm's latest answer: a cache, which any reader may replace
+    rendezvous = _File("rendezvous.json")  # written by the first node once the run is prepared
+    interruption = _File("interrupted")  # made by the first node: the ranks checkpoint and end
 
     @property
     def number(self) -> int:
@@ -59,7 +64,7 @@ class Attempt:
         return self.path / f"node-{node}.jsonl"
 
     def log(self, process: str) -> Path:
-        """The output of `supervisor`, `prepare` or `rank-R`."""
+        """The output of `supervisor`, `fetch`, `prepare` or `rank-R`."""
         return self.path / f"{process}.log"
 
     def error(self, process: str) -> Path:
@@ -75,6 +80,7 @@ class RunFolder:
     plan_file = _File("plan.json")
     inputs = _File("inputs")  # notebook values, frozen at launch
     data = _File("data")  # the tokens that the run trains on
+    fetched = _File("fetched.json")  # the model and data, as found before a job was submitted
     tokenizer = _File("data/tokenizer")  # with the chat template as trained
     base = _File("base")  # base weights that exist nowhere else: LoftQ's, or an earlier full fine-tune's
     first_adapter = _File("first-adapter")  # where the adapter starts, if not from nothing
@@ -85,6 +91,10 @@ class RunFolder:
     tracking = _File("mlflow.json")
     tracking_lock = _File("mlflow.lock")
     tracking_log = _File("mlflow.log")
+    requeue_request = _File("requests/requeue")  # from the first node to the job's script
+    remote = _File("remote.json")  # only in the mirror of a run on another host: how that run stands
+    mirror_lock = _File("mirror.lock")
+    mirror_log = _File("mirror.log")
 
     @property
     def name(self) -> str:
@@ -92,6 +102,9 @@ class RunFolder:
 
     def recipe(self) -> Recipe:
         return load_recipe(self.recipe_file)
+
+    def slurm_log(self, job: str) -> Path:
+        return self.path / f"slurm-{job}.log"
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.path / "attempts" / str(number))

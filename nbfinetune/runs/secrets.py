@@ -11,9 +11,13 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SHORTEST = 6  # anything shorter would match ordinary words
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
 def redact(text: str) -> str:
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST and _SECRET_NAME.search(name):
+        if len(value) >= _SHORTEST and is_secret_name(name):
             text = text.replace(value, "***")
     return _HUB_TOKEN.sub("***", _URL_PASSWORD.sub(r"\1:***@", text))
 

@@ -1,12 +1,16 @@
 """The one function that says how a run stands, and the request that stops it."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from nbfinetune.runs.failure import Failure, log_tail
 from nbfinetune.runs.files import is_locked, read_json, write_json
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.queue import ENDINGS, SlurmJob
 
 State = Literal["queued", "running", "finished", "failed", "stopped"]
+_SHARED_DISK_LAG = 60  # seconds for which NFS may hide a file that another host has made
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,8 @@ class Status:
     traceback: str | None = None
     bad_input: bool = False
     """Whether the cause lies in the recipe or the data."""
+    detail: str | None = None
+    """For a run that has not ended: its state and reason in Slurm's queue, or a lost connection."""
 
     @property
     def ended(self) -> bool:
@@ -24,20 +30,80 @@ class Status:
 
 
 def status_of(folder: RunFolder) -> Status:
+    if folder.remote.exists():
+        watched, status = is_locked(folder.mirror_lock), Status(**read_json(folder.remote)["status"])
+        stale = f"As last seen on its host. `nbfinetune wait {folder.name}` connects again."
+        return status if watched or status.ended else replace(status, detail=stale)
     attempts = folder.attempts()
     if not attempts:
         return Status("failed", "The run was never started. Resume it.")
     last = attempts[-1]
-    # In this order: the supervisor writes exit.json before it lets go of the lock.
+    # In this order: exit.json and job.json are written before the lock is let go.
     alive = is_locked(last.alive)
-    if end := read_json(last.exit):
-        return Status(end["state"], end["error"], end["traceback"], end["bad_input"])
+    if end := _recorded_end(last):
+        return end
+    if job := SlurmJob.of(last):
+        return _status_in_slurm(folder, last, job)
     if alive:
         return Status("running" if last.claim.exists() else "queued")
+    if not last.claim.exists() and (said := log_tail(last.log("supervisor"), lines=8)):
+        return Status("failed", f"The run could not start:\n{said}")
     return Status(
         "failed",
         "The run's processes ended without a word: they were killed, or the machine went down. "
-        f"`nbfinetune resume {folder.name}` goes on from the last checkpoint.",
+        + _go_on(folder),
+    )
+
+
+def _go_on(folder: RunFolder) -> str:
+    return f"`nbfinetune resume {folder.name}` goes on from the last checkpoint."
+
+
+def _recorded_end(attempt: Attempt) -> Status | None:
+    end = read_json(attempt.exit)
+    return Status(end["state"], end["error"], end["traceback"], end["bad_input"]) if end else None
+
+
+def _status_in_slurm(folder: RunFolder, attempt: Attempt, job: SlurmJob) -> Status:
+    """No lock reaches across hosts, and only Slurm knows whether an interrupted job will come back."""
+    answer = job.state(attempt)
+    reason = f" ({answer.reason})" if answer.reason else ""
+    if not answer.ended:
+        detail = f"Slurm job {job.id}: {answer.state.lower().replace('_', ' ')}{reason}"
+        if answer.trouble:
+            detail += f", when last known. Slurm does not answer: {answer.trouble}"
+        began = answer.state in ("RUNNING", "COMPLETING") or answer.trouble
+        return Status("running" if began and attempt.claim.exists() else "queued", detail=detail)
+    list(attempt.path.iterdir())  # makes NFS look again
+    if end := _recorded_end(attempt):
+        return end
+    if (
+        answer.state == "COMPLETED"
+        and attempt.claim.exists()
+        and time.time() < answer.since + _SHARED_DISK_LAG
+    ):
+        return Status("running")
+    if attempt.stop_request.exists():
+        return Status("stopped")
+    said = log_tail(folder.slurm_log(job.id), lines=8)
+    error = f"Slurm job {job.id} {ENDINGS[answer.state]}{reason}. {_go_on(folder)}"
+    if said:
+        error += f" Its log ends:\n{said}"
+    elif answer.state == "FAILED" and not folder.slurm_log(job.id).exists():
+        error += f" It left no log: check that the nodes can write to {folder.path}."
+    return Status("failed", error)
+
+
+def record_end(attempt: Attempt, state: State, failure: Failure | None = None) -> None:
+    write_json(
+        attempt.exit,
+        {
+            "state": state,
+            "time": time.time(),
+            "error": failure and failure.error,
+            "traceback": failure and failure.traceback,
+            "bad_input": bool(failure and failure.bad_input),
+        },
     )
 
 

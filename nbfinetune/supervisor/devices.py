@@ -2,16 +2,19 @@
 
 import os
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
 import psutil
 import pynvml
 
+from nbfinetune.plan.amd import AmdCard
 from nbfinetune.plan.hardware import Gpu, Placement
 from nbfinetune.runs.files import hold_lock, is_locked
 from nbfinetune.runs.folder import home
-from nbfinetune.system import usable_cores
+from nbfinetune.supervisor.nodes import Node
+from nbfinetune.system import loopback_interface, usable_cores
 
 _GIB = 2**30
 
@@ -34,9 +37,23 @@ def claim_gpus(placement: Placement) -> list[Gpu] | None:
         os.close(turn)
 
 
+def _traffic() -> tuple[float, int, int]:
+    """The time, and the bytes that the whole node has moved on its disks and on its network."""
+    disk = network = 0
+    with suppress(OSError, NotImplementedError):  # a sandbox may have no counters
+        links = psutil.net_io_counters(pernic=True)
+        links.pop(loopback_interface(), None)
+        network = sum(link.bytes_sent + link.bytes_recv for link in links.values())
+        disks = psutil.disk_io_counters()
+        disk = disks.read_bytes + disks.write_bytes if disks else 0
+    return time.monotonic(), disk, network
+
+
 class Sampler:
-    def __init__(self, gpus: list[Gpu]) -> None:
-        self._gpus = [(gpu.index, pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)) for gpu in gpus]
+    def __init__(self, gpus: list[Gpu], node: Node) -> None:
+        self._gpus = [(gpu.index, gpu.amd_card or pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)) for gpu in gpus]
+        self._node = node
+        self._traffic = _traffic() if node.name else None
         self._known: dict[int, psutil.Process] = {}  # CPU use is measured since the object's last call
         self._cores = usable_cores()
 
@@ -52,11 +69,24 @@ class Sampler:
             "cpu_percent": round(min(cpu / self._cores, 100), 1),
             "memory_gib": round(memory / _GIB, 3),
             "gpus": [self._sample_gpu(index, handle) for index, handle in self._gpus],
+            **self._sample_node(),
         }
+
+    def _sample_node(self) -> dict[str, Any]:
+        if self._traffic is None:
+            return {}
+        before, self._traffic = self._traffic, _traffic()
+        seconds, *moved = (now - then for now, then in zip(self._traffic, before, strict=True))
+        disk, network = (round(max(amount, 0) / 2**20 / max(seconds, 0.1), 2) for amount in moved)
+        rates = {"disk_mib_per_second": disk, "network_mib_per_second": network}
+        return {"node": self._node.index, "host": self._node.name, **rates}
 
     @staticmethod
     def _sample_gpu(index: int, handle: object) -> dict[str, Any]:
         sample: dict[str, Any] = {"index": index, "utilization": None, "memory_gib": None, "total_gib": None}
+        if isinstance(handle, AmdCard):
+            used, total = (round(amount / _GIB, 2) for amount in handle.memory())
+            return sample | {"utilization": handle.utilization(), "memory_gib": used, "total_gib": total}
         with suppress(pynvml.NVMLError):  # a MIG slice, for one, reports no utilisation
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
             sample |= {"memory_gib": round(memory.used / _GIB, 2), "total_gib": round(memory.total / _GIB, 2)}

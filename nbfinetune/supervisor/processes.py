@@ -10,6 +10,7 @@ from pathlib import Path
 
 import nbfinetune
 
+LIFELINE = "NBFINETUNE_LIFELINE"  # tells a supervisor in a container to end when its input does
 # Set for the kernel, or by a launcher that started the kernel; wrong for our processes.
 _NOT_INHERITED = (
     "MPLBACKEND",

@@ -1,7 +1,7 @@
 """The processes of one attempt: the one that prepares, and the ranks.
 
 The ranks are our own children, not torchrun's. That spares a process that holds torch, and lets us bind
-the rendezvous port ourselves, on loopback, with no moment in which another run could take it.
+the rendezvous port ourselves, on one address, with no moment in which another run could take it.
 """
 
 import contextlib
@@ -9,15 +9,16 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nbfinetune.plan.hardware import Gpu
-from nbfinetune.runs.failure import Failure
+from nbfinetune.plan.hardware import Gpu, showing_only
+from nbfinetune.runs.failure import Failure, log_tail
 from nbfinetune.runs.folder import Attempt, RunFolder
-from nbfinetune.runs.secrets import redact
+from nbfinetune.supervisor.nodes import Node, interface_towards
 from nbfinetune.supervisor.processes import child_environment, kill_group, module_command
 from nbfinetune.system import loopback_interface, usable_cores
 
@@ -54,13 +55,13 @@ class Worker:
 
     def failure(self) -> Failure | None:
         """What the worker said of its failure, or else what its exit status says."""
-        who = self.name.replace("-", " ").capitalize() if self.name != "prepare" else "Preparing"
+        who = self.name.replace("-", " ").capitalize() if self.name.startswith("rank") else "Preparing"
         if said := Failure.read(self._attempt.error(self.name)):
             return replace(said, error=f"{who} failed: {said.error}") if said.traceback else said
         code = self.process.poll()
         if not code:
             return None
-        tail = redact(self._attempt.log(self.name).read_bytes()[-3000:].decode(errors="replace"))
+        tail = log_tail(self._attempt.log(self.name))
         if code == -signal.SIGKILL:
             cause = (
                 "was killed (SIGKILL). Unless somebody killed it, the machine ran out of memory: lower "
@@ -81,38 +82,60 @@ def first_failure(workers: list[Worker]) -> Failure | None:
 
 
 def _environment(gpus: list[Gpu]) -> dict[str, str]:
-    return child_environment() | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
+    return showing_only(gpus, child_environment())
 
 
-def start_preparation(folder: RunFolder, attempt: Attempt, gpus: list[Gpu]) -> Worker:
+def _shielded(command: list[str], node: Node) -> list[str]:
+    """Slurm signals every process of a job. Ours must live to save a checkpoint, so only we listen."""
+    return ["/bin/sh", "-c", 'trap "" TERM USR1; exec "$@"', "sh", *command] if node.name else command
+
+
+def start_preparation(folder: RunFolder, attempt: Attempt, node: Node, gpus: list[Gpu]) -> Worker:
     command = module_command("nbfinetune.worker.prepare", folder.path, attempt.number)
-    return Worker("prepare", attempt, command, _environment(gpus))
+    offline = {"HF_HUB_OFFLINE": "1"} if folder.fetched.exists() else {}
+    return Worker("prepare", attempt, _shielded(command, node), _environment(gpus) | offline)
 
 
-def start_ranks(folder: RunFolder, attempt: Attempt, gpus: list[Gpu], count: int) -> list[Worker]:
-    # On this node's own disk: nodes that compile into one cache on NFS crash.
-    kernels = Path(tempfile.gettempdir()) / f"nbfinetune-{os.getuid()}"
-    kernels.mkdir(mode=0o700, exist_ok=True)
-    defaults = {
-        "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
-        "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
-        "GLOO_SOCKET_IFNAME": loopback_interface(),
-        "NCCL_SOCKET_IFNAME": loopback_interface(),
-        "WANDB_DIR": str(folder.path),
-    }
-    if kernels.lstat().st_uid == os.getuid():  # never load kernels from a folder that another user made
-        defaults["TRITON_CACHE_DIR"] = str(kernels / "triton")
-    env = defaults | _environment(gpus) | {"HF_HUB_OFFLINE": "1"}
-    command = module_command("nbfinetune.worker.rank", folder.path, attempt.number)
-    if count == 1:
-        return [Worker("rank-0", attempt, command, env)]
-    with socket.create_server(("127.0.0.1", 0), backlog=count) as store:
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.getsockname()[1])}
-        env |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+class Ranks:
+    """How one node starts its ranks. Staging changes `python` and `env`."""
+
+    def __init__(self, folder: RunFolder, attempt: Attempt, node: Node, gpus: list[Gpu], count: int) -> None:
+        self._folder, self._attempt, self._node, self._count = folder, attempt, node, count
+        self.python = Path(sys.executable)
+        self.env = _environment(gpus) | {"HF_HUB_OFFLINE": "1"}
+
+    def _defaults(self, address: str) -> dict[str, str]:
+        # On this node's own disk: nodes that compile into one cache on NFS crash.
+        kernels = Path(tempfile.gettempdir()) / f"nbfinetune-{os.getuid()}"
+        kernels.mkdir(mode=0o700, exist_ok=True)
+        defaults = {
+            "OMP_NUM_THREADS": str(max(usable_cores() // self._count, 1)),
+            "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+            "WANDB_DIR": str(self._folder.path),
+        }
+        if self._node.count == 1:
+            defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
+        elif interface := interface_towards(address):
+            defaults["GLOO_SOCKET_IFNAME"] = interface
+        if kernels.lstat().st_uid == os.getuid():  # never load kernels from a folder that another user made
+            defaults["TRITON_CACHE_DIR"] = str(kernels / "triton")
+        return defaults
+
+    def start(self, store: socket.socket | None, address: str, port: int) -> list[Worker]:
+        """`store` is the rendezvous socket, which only the first node has."""
+        attempt, node, count = self._attempt, self._node, self._count
+        env = self._defaults(address) | self.env
+        _, *arguments = module_command("nbfinetune.worker.rank", self._folder.path, attempt.number)
+        command = _shielded([str(self.python), *arguments], node)
+        if count * node.count == 1:
+            return [Worker("rank-0", attempt, command, env)]
+        env |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
+        env |= {"WORLD_SIZE": str(count * node.count), "LOCAL_WORLD_SIZE": str(count)}
         ranks = []
-        for rank in range(count):
-            own = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            keep = [store.fileno()] if rank == 0 else []
+        for local in range(count):
+            rank = node.index * count + local
+            own = {"RANK": str(rank), "LOCAL_RANK": str(local)}
+            keep = [store.fileno()] if store and rank == 0 else []
             own |= {"NBFINETUNE_STORE_FD": str(keep[0])} if keep else {}
             ranks.append(Worker(f"rank-{rank}", attempt, command, env | own, keep))
-    return ranks
+        return ranks

@@ -30,14 +30,14 @@ class Flow(TrainerCallback):
         self._job = job
         self._saved_at = time.monotonic()
         self.stopped = False
-        """Whether training ended at the user's request."""
+        """Whether training ended at the user's request, or at Slurm's."""
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         job, step = self._job, state.global_step
         plan, last = job.plan, step >= job.plan.max_steps
         # Files and clocks differ between ranks, so the ranks act on what any of them sees.
         stop, overdue = job.group.sum(
-            job.group.rank == 0 and job.attempt.stop_request.exists(),
+            job.group.rank == 0 and (job.attempt.stop_request.exists() or job.attempt.interruption.exists()),
             job.recipe.train.save_strategy != "no" and time.monotonic() - self._saved_at > SAVE_AFTER_SECONDS,
         )
         if stop and not last:

@@ -6,14 +6,15 @@ import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from nbfinetune.plan.decide import decide, longest_row_allowed
-from nbfinetune.plan.hardware import place, visible_gpus
+from nbfinetune.plan.hardware import Placement, place, visible_gpus
 from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
-from nbfinetune.runs.files import link_or_copy, whole_folder
+from nbfinetune.runs.files import link_or_copy, read_json, whole_folder
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.worker.lifeline import run_worker
@@ -28,14 +29,14 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         return
 
     recipe = folder.recipe()
-    if (earlier := earlier_run(recipe.model)) and not status_of(earlier).ended:
-        log.phase(f"waiting for {earlier.name}")
-        while not status_of(earlier).ended:
-            time.sleep(0.5)
-    log.phase("downloading")
-    model = fetch_model(recipe.model, recipe.revision)
-    log.phase("tokenising")
-    plan = _tokenise_and_plan(folder, recipe, model)
+    model, data = model_and_data(folder, recipe, log)
+    # The supervisor has left us just the run's GPUs, numbered from 0.
+    gpus = visible_gpus()
+    placement = place(recipe.compute.model_copy(update={"gpus": len(gpus)}), gpus)
+    plan = plan_for(folder, recipe, model, data, placement)
+    from nbfinetune.worker.checks import check_trainer_settings
+
+    check_trainer_settings(folder, recipe, plan)
     _announce(log, recipe, plan)
 
     if model.base == model.pretrained:
@@ -50,24 +51,42 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
     plan.write(folder)
 
 
-def _tokenise_and_plan(folder: RunFolder, recipe: Recipe, model: ModelFiles) -> Plan:
+def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[ModelFiles, dict[str, Any]]:
+    """The model's small files, and what tokenising found. For a Slurm job both were got before it began."""
+    if fetched := read_json(folder.fetched):
+        files = fetched["model"]
+        paths = {key: files[key] and Path(files[key]) for key in files.keys() - {"name", "commit"}}
+        return ModelFiles(**files | paths), fetched["data"]
+    if (earlier := earlier_run(recipe.model)) and not status_of(earlier).ended:
+        log.phase(f"waiting for {earlier.name}")
+        while not status_of(earlier).ended:
+            time.sleep(0.5)
+    log.phase("downloading")
+    model = fetch_model(recipe.model, recipe.revision)
+    log.phase("tokenising")
     from nbfinetune.data.prepare import prepare
-    from nbfinetune.worker.checks import check_adapter, check_trainer_settings
+
+    with whole_folder(folder.data) as draft:
+        prepared = prepare(recipe, model.tokenizer, draft, longest_row_allowed(recipe, _config(model)))
+    return model, asdict(prepared)
+
+
+def _config(model: ModelFiles) -> dict[str, Any]:
+    config = json.loads((model.base / "config.json").read_bytes())
+    return config.get("text_config") or config if "hidden_size" not in config else config
+
+
+def plan_for(
+    folder: RunFolder, recipe: Recipe, model: ModelFiles, data: dict[str, Any], placement: Placement
+) -> Plan:
+    from nbfinetune.worker.checks import check_adapter
     from nbfinetune.worker.schedule import Rows, epoch_units
 
-    config = json.loads((model.base / "config.json").read_bytes())
-    config = config.get("text_config") or config if "hidden_size" not in config else config
+    config = _config(model)
     max_length = longest_row_allowed(recipe, config)
-    with whole_folder(folder.data) as draft:
-        prepared = prepare(recipe, model.tokenizer, draft, max_length)
     units = len(epoch_units(Rows(folder.data / "train.arrow").lengths, recipe.train.packing, max_length))
-
-    # The supervisor has left us just the run's GPUs, numbered from 0.
-    gpus = visible_gpus()
-    placement = place(recipe.compute.model_copy(update={"gpus": len(gpus)}), gpus)
-    plan = decide(recipe, placement, model, config, asdict(prepared), units)
+    plan = decide(recipe, placement, model, config, data, units)
     check_adapter(recipe, model, plan)
-    check_trainer_settings(folder, recipe, plan)
     return plan
 
 

@@ -3,7 +3,7 @@
 //   const curves = new Curves();
 //   const chart = new RunChart(parent, Plotly, { onStop });
 //   curves.take(eventsAfterTheCursor);
-//   chart.show(curves, { name, state, error, traceback });
+//   chart.show(curves, { name, state, error, traceback, detail });
 //   chart.dispose();
 
 import { element, setText } from "./dom.js";
@@ -78,12 +78,12 @@ export class RunChart {
   }
 
   /** `notice` is the host's own warning, such as a lost connection. */
-  show(curves, { name, state, error, traceback }, notice = "") {
+  show(curves, { name, state, error, traceback, detail }, notice = "") {
     const running = state === "running";
     this.node.dataset.state = state;
     setText(this.#name, name);
     setText(this.#state, running ? (curves.phase ?? "starting") : state);
-    setText(this.#progress, progressText(curves, running));
+    setText(this.#progress, [progressText(curves, running), detail].filter(Boolean).join(" · "));
     setText(this.#notice, notice);
     setText(this.#error, error ?? "");
     setText(this.#traceback, traceback ?? "");

@@ -121,11 +121,20 @@ export class Curves {
     this.#began ??= event.time;
     // A MIG slice, for one, reports no utilisation.
     const add = (name, value) => value != null && this.#add(name, (event.time - this.#began) / 60, value);
+    // A key is the quantity, and for one line of several its colour's number and its name.
     for (const gpu of event.gpus ?? []) {
-      add(`gpu_memory/${gpu.index}`, gpu.memory_gib);
-      add(`gpu_utilization/${gpu.index}`, gpu.utilization);
+      const number = (event.node ?? 0) * event.gpus.length + gpu.index;
+      const line = `${number}/${event.host ? `${event.host} ` : ""}GPU ${gpu.index}`;
+      add(`gpu_memory/${line}`, gpu.memory_gib);
+      add(`gpu_utilization/${line}`, gpu.utilization);
     }
-    if (!event.gpus?.length) {
+    if (event.host) {
+      const line = `${event.node}/${event.host}`;
+      add(`memory/${line}`, event.memory_gib);
+      add(`cpu/${line}`, event.cpu_percent);
+      add(`disk/${line}`, event.disk_mib_per_second);
+      add(`network/${line}`, event.network_mib_per_second);
+    } else if (!event.gpus?.length) {
       add("memory", event.memory_gib);
       add("cpu", event.cpu_percent);
     }

@@ -7,8 +7,9 @@ const [BLUE, ORANGE, GREEN] = COLOURS;
 const digits = (n) => (value) => value.toLocaleString("en-US", { maximumSignificantDigits: n });
 const percent = (value) => `${Math.round(value)}%`;
 const gib = (value) => `${value.toFixed(1)} GiB`;
+const rate = (value) => `${value.toFixed(1)} MiB/s`;
 
-// Keyed by series. `gpu_memory` stands for `gpu_memory/0`, `gpu_memory/1` and so on.
+// Keyed by series. `gpu_memory` stands for `gpu_memory/0/GPU 0`, `gpu_memory/1/GPU 1` and so on.
 const PLOTS = [
   {
     title: "Loss",
@@ -34,8 +35,10 @@ const PLOTS = [
   { title: "Tokens/s", lines: { tokens_per_second: {} }, format: digits(3), ticks: "~s" },
   { title: "GPU memory", lines: { gpu_memory: {} }, format: gib, byTime: true, worst: Math.max },
   { title: "GPU utilisation", lines: { gpu_utilization: {} }, format: percent, byTime: true, worst: Math.min },
-  { title: "RAM", lines: { memory: { colour: GREEN } }, format: gib, byTime: true },
-  { title: "CPU", lines: { cpu: { colour: GREEN } }, format: percent, byTime: true },
+  { title: "RAM", lines: { memory: { colour: GREEN } }, format: gib, byTime: true, worst: Math.max },
+  { title: "CPU", lines: { cpu: { colour: GREEN } }, format: percent, byTime: true, worst: Math.max },
+  { title: "Disk", lines: { disk: {} }, format: rate, byTime: true, worst: Math.max },
+  { title: "Network", lines: { network: {} }, format: rate, byTime: true, worst: Math.max },
 ];
 const CONFIG = { displayModeBar: false, doubleClick: "autosize", showTips: false };
 
@@ -58,8 +61,8 @@ class Plot {
   #lines(curves) {
     return Object.entries(this.#spec.lines).flatMap(([wanted, style]) =>
       [...curves.series].flatMap(([key, series]) => {
-        const [name, gpu] = key.split("/");
-        const own = gpu ? { name: `GPU ${gpu}`, colour: COLOURS[gpu % COLOURS.length] } : style;
+        const [name, number, label] = key.split("/");
+        const own = label ? { name: label, colour: COLOURS[number % COLOURS.length] } : style;
         return name === wanted ? [{ name: "", colour: BLUE, width: 1.5, ...own, series }] : [];
       }),
     );

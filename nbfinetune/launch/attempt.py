@@ -1,0 +1,61 @@
+"""Starts and stops an attempt from this machine: here, in a container, or as a Slurm job."""
+
+import os
+import shutil
+import time
+import uuid
+
+from nbfinetune.errors import InputError
+from nbfinetune.launch import slurm
+from nbfinetune.launch.script import launch_script, supervisor_command
+from nbfinetune.plan.hardware import Placement, expected_placement
+from nbfinetune.plan.plan import Plan
+from nbfinetune.runs.files import hold_lock, write_json, write_text
+from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.status import request_stop
+from nbfinetune.supervisor.processes import module_command, start_detached
+
+
+def start_attempt(folder: RunFolder, number: int, placement: Placement) -> None:
+    """The attempt's folder appears with its lock already held, so it never looks dead while it starts."""
+    attempt, recipe = folder.attempt(number), folder.recipe()
+    draft = Attempt(attempt.path.with_name(f".{uuid.uuid4().hex}"))
+    draft.path.mkdir(parents=True)
+    lock = hold_lock(draft.alive)
+    try:
+        device = "cuda" if placement.on_gpu else "cpu"
+        write_json(draft.start, {"time": time.time(), "device": device, "world_size": placement.ranks})
+        if recipe.compute.slurm is not None or recipe.compute.container:
+            command = module_command("nbfinetune.launch.submit", folder.path, number)
+        elif recipe.compute.setup or recipe.compute.env:
+            write_text(draft.script, launch_script(recipe, folder, number))
+            command = ["bash", str(attempt.script)]
+        else:
+            command = supervisor_command(folder, number)
+        try:
+            draft.path.rename(attempt.path)
+        except OSError:
+            shutil.rmtree(draft.path)
+            raise InputError(f"The run {folder.name} has just been resumed from elsewhere.") from None
+        start_detached(command, attempt.log("supervisor"), keep=[lock])
+    finally:
+        os.close(lock)
+
+
+def resume_attempt(folder: RunFolder, number: int) -> None:
+    plan, compute = Plan.read(folder), folder.recipe().compute
+    if plan and plan.device == "cpu":
+        placement = Placement(plan.world_size, [])
+    else:
+        placement = expected_placement(compute)
+        if plan and not placement.on_gpu:
+            raise InputError(f"The run {folder.name} began on a GPU. Resume it on a machine that has one.")
+    if compute.slurm is not None:
+        slurm.check_accepted(compute, folder)
+    start_attempt(folder, number, placement)
+
+
+def stop_attempt(folder: RunFolder, force: bool) -> None:
+    attempt = folder.attempts()[-1]
+    request_stop(attempt, force)
+    slurm.cancel_unless_training(attempt, force)

@@ -1,0 +1,65 @@
+"""Checks a recipe on its host, and keeps the run's mirror going."""
+
+import os
+import time
+import uuid
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.errors import InputError
+from nbfinetune.launch.ssh.connection import ask_once
+from nbfinetune.launch.ssh.uploads import keys_for_host
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.files import hold_lock, read_json, write_json
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.status import Status, status_of
+from nbfinetune.supervisor.processes import module_command, start_detached
+
+
+def check_on_host(recipe: Recipe, name: str, dry_run: bool = False) -> dict[str, Any]:
+    """`device` and `world_size`; in a dry run, `launch`."""
+    # The data is not there yet, and may be a notebook's value. Nor is a model that will be sent.
+    keys = keys_for_host(recipe.model_copy(update={"data": Recipe(model="any", data="any").data}))
+    if Path(recipe.model).expanduser().is_dir():
+        keys["model"] = "any"
+    return ask_once(recipe.compute, do="check", name=name, recipe=keys, dry_run=dry_run)
+
+
+def start_on_host(folder: RunFolder, number: int, start: dict[str, Any]) -> None:
+    """Leaves word of the attempt that is wanted. The mirror sees to it, whenever it has a connection."""
+    # A name that is this run's alone lets the mirror ask twice and get one run.
+    first = {"name": f"{folder.name[:70]}-{uuid.uuid4().hex[:8]}", "folder": None}
+    state = read_json(folder.remote) or first
+    if state["folder"]:
+        try:
+            folder.attempt(number).path.mkdir()
+        except FileExistsError:
+            raise InputError(f"The run {folder.name} has just been resumed from elsewhere.") from None
+    else:  # the host has not had a first attempt
+        number = 1
+        folder.attempt(1).path.mkdir(parents=True, exist_ok=True)
+        folder.attempt(1).stop_request.unlink(missing_ok=True)
+    lock = hold_lock(folder.mirror_lock)  # the last attempt's mirror is just ending
+    write_json(folder.attempt(number).start, start | {"time": time.time()})
+    write_json(
+        folder.remote, state | {"attempt": number, "started": False, "status": asdict(Status("queued"))}
+    )
+    _start_mirror(folder, lock)
+
+
+def revive_mirror(folder: RunFolder) -> None:
+    """The mirror ends with this machine, and the run does not."""
+    if folder.remote.exists() and not status_of(folder).ended:
+        try:
+            lock = hold_lock(folder.mirror_lock, wait=False)
+        except (BlockingIOError, PermissionError):
+            return
+        _start_mirror(folder, lock)
+
+
+def _start_mirror(folder: RunFolder, lock: int) -> None:
+    try:
+        start_detached(module_command("nbfinetune.launch.ssh.mirror", folder.path), folder.mirror_log, [lock])
+    finally:
+        os.close(lock)

@@ -1,0 +1,115 @@
+"""python -m nbfinetune.launch.ssh.serve: the host's end. Any request may be repeated after a cut."""
+
+import os
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from nbfinetune import __version__
+from nbfinetune.launch import slurm
+from nbfinetune.launch.attempt import resume_attempt, start_attempt, stop_attempt
+from nbfinetune.launch.checks import check_machine, describe_launch
+from nbfinetune.launch.ssh.wire import GREETING, UPLOADS, Wire, grows, stamp
+from nbfinetune.plan.decide import check_before_launch
+from nbfinetune.recipe.load import dump_yaml, load_recipe
+from nbfinetune.runs.failure import Failure
+from nbfinetune.runs.files import hold_lock, write_text
+from nbfinetune.runs.folder import RunFolder, check_name, home
+from nbfinetune.runs.status import Status, status_of
+
+_WHILE_RUNNING = (
+    "plan.json",
+    "slurm-*.log",
+    "attempts/[0-9]*/start.json",
+    "attempts/[0-9]*/*.jsonl",
+    "attempts/[0-9]*/*.log",
+)
+_AT_THE_END = ("output/*", "base/*", "data/tokenizer/*")
+
+
+def _check(folder: RunFolder, keys: dict[str, Any], dry_run: bool) -> dict[str, Any]:
+    recipe = load_recipe(keys)
+    placement = check_before_launch(recipe)
+    if dry_run:
+        return {"launch": describe_launch(recipe, folder, placement)}
+    check_machine(recipe, folder)
+    return {"device": "cuda" if placement.on_gpu else "cpu", "world_size": placement.ranks}
+
+
+def _open(folder: RunFolder) -> dict[str, Any]:
+    uploads = folder.path / UPLOADS
+    have = {
+        str(path.relative_to(uploads)): path.stat().st_size for path in uploads.rglob("*") if path.is_file()
+    }
+    return {"folder": str(folder.path), "attempts": len(folder.attempts()), "have": have}
+
+
+def _start(folder: RunFolder, keys: dict[str, Any] | None, number: int) -> dict[str, Any]:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    turn = hold_lock(folder.mirror_lock)  # the server of a connection that was cut may still be at work
+    try:
+        if not folder.attempts():
+            recipe = load_recipe(keys or {})
+            placement = check_before_launch(recipe)
+            write_text(folder.recipe_file, dump_yaml(keys or {}))
+            start_attempt(folder, 1, placement)
+        elif len(folder.attempts()) < number and status_of(folder).state in ("failed", "stopped"):
+            resume_attempt(folder, len(folder.attempts()) + 1)
+        if not folder.info.exists():
+            folder.publish()
+    finally:
+        os.close(turn)
+    return {}
+
+
+def _sync(wire: Wire, folder: RunFolder, have: dict[str, list[int]], stop: dict | None) -> dict[str, Any]:
+    if not folder.info.exists():
+        return {"status": asdict(Status("failed", f"The run has been removed from {folder.path}."))}
+    status = status_of(folder)  # before the files, so that the last events are not missed
+    if stop and stop["new"] and not status.ended:
+        stop_attempt(folder, stop["force"])
+    elif stop and status.ended:
+        slurm.wait_until_gone(folder.attempts()[-1])
+    for pattern in _WHILE_RUNNING + _AT_THE_END * status.ended:
+        for path in sorted(folder.path.glob(pattern)):
+            name = str(path.relative_to(folder.path))
+            theirs, stat = have.get(name, [0, 0]), path.stat()
+            if path.is_file() and (stat.st_size > theirs[0] if grows(name) else stamp(stat) != theirs):
+                wire.send_file(path, name, theirs[0] if grows(name) else 0)
+    return {"status": asdict(status)}
+
+
+def serve(wire: Wire) -> None:
+    folder = None
+    while True:
+        request = wire.receive()
+        if "file" in request and folder:
+            wire.receive_file(request, folder.path / UPLOADS)
+            continue
+        check_name(request["name"])
+        folder = RunFolder(home() / "runs" / request["name"])
+        match request["do"]:
+            case "check":
+                wire.send(**_check(folder, request["recipe"], request["dry_run"]))
+            case "open":
+                wire.send(**_open(folder))
+            case "start":
+                wire.send(**_start(folder, request["recipe"], request["attempt"]))
+            case "sync":
+                wire.send(**_sync(wire, folder, request["have"], request["stop"]))
+
+
+if __name__ == "__main__":
+    with os.fdopen(os.dup(1), "wb") as outgoing:
+        os.dup2(2, 1)  # what libraries print must not mix with our replies
+        outgoing.write(GREETING + f"{__version__}\n".encode())
+        outgoing.flush()
+        link = Wire(sys.stdin.buffer, outgoing)
+        try:
+            serve(link)
+        except ConnectionError:
+            os._exit(0)
+        except Exception as error:
+            link.send(failure=asdict(Failure.of(error)))
+            while sys.stdin.buffer.read(1 << 20):  # an upload must end before its sender looks for this
+                pass

@@ -1,0 +1,65 @@
+"""Which of this machine's files a recipe needs on the host, and the recipe that names them there."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.errors import InputError
+from nbfinetune.plan.hub import earlier_run
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.files import read_json
+
+_PATH_KEYS = ("source", "eval", "formatting_func", "chat_template", "data")
+
+
+def model_for_host(recipe: Recipe) -> str:
+    """An earlier run is named by its folder on the host. Any other model keeps its name."""
+    if not (run := earlier_run(recipe.model)):
+        return recipe.model
+    mirrored = read_json(run.remote)
+    if not (mirrored and mirrored["folder"] and run.recipe().compute.host == recipe.compute.host):
+        raise InputError(
+            f"model: the run {run.name} is not on {recipe.compute.host}. Merge it, and give that folder."
+        )
+    return mirrored["folder"]
+
+
+def keys_for_host(recipe: Recipe) -> dict[str, Any]:
+    keys = recipe.model_dump(mode="json", exclude_unset=True)
+    del keys["compute"]["host"]
+    return keys | {"model": model_for_host(recipe)}
+
+
+def _files_at(text: str) -> list[Path]:
+    matches = [text] if Path(text).exists() else glob.glob(text, recursive=True)  # noqa: PTH207
+    files = [Path(match) for match in matches if Path(match).is_file()]
+    for match in matches:
+        for parent, folders, names in os.walk(match):
+            folders[:] = [name for name in folders if name[0] != "."]  # such as .git
+            files += [Path(parent, name) for name in names if name[0] != "."]
+    return files
+
+
+def with_uploads(recipe: Recipe, uploads: str) -> tuple[dict[str, Any], list[Path]]:
+    """For a frozen recipe, whose paths are absolute. A file goes under `uploads`, by its whole path."""
+    files: list[Path] = []
+
+    def moved(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: moved(item, name) if name in _PATH_KEYS else item for name, item in value.items()}
+        if isinstance(value, list):
+            return [moved(item, key) for item in value]
+        if not (isinstance(value, str) and value.startswith("/")):
+            return value
+        value = os.path.normpath(value)
+        files.extend(_files_at(value))
+        return (uploads if Path(value).exists() else glob.escape(uploads)) + value
+
+    keys = moved(keys_for_host(recipe), "")
+    if not earlier_run(recipe.model) and Path(recipe.model).is_dir():
+        model = Path(os.path.normpath(recipe.model))
+        inside = [*model.iterdir(), *model.glob("additional_chat_templates/*")]
+        files += [path for path in inside if path.is_file() and path.name[0] != "."]
+        keys["model"] = uploads + str(model)
+    return keys, list(dict.fromkeys(files))

@@ -1,0 +1,52 @@
+"""Named profiles: files of `compute:` keys that a site or a user writes once."""
+
+import os
+from pathlib import Path
+
+from nbfinetune.errors import InputError
+from nbfinetune.recipe import Compute, Recipe
+from nbfinetune.recipe.load import given_keys, read_keys
+from nbfinetune.runs.folder import home
+
+_MERGED_BY_KEY = ("slurm", "env", "container")
+
+
+def _folders() -> list[Path]:
+    """The site's, then the user's, which wins."""
+    return [Path(os.environ.get("NBFINETUNE_PROFILES") or "/etc/nbfinetune/profiles"), home() / "profiles"]
+
+
+def profiles() -> dict[str, Path]:
+    return dict(sorted({path.stem: path for folder in _folders() for path in folder.glob("*.yaml")}.items()))
+
+
+def read_profile(name: str) -> Compute:
+    known = profiles()
+    if name not in known:
+        site, own = _folders()
+        hint = f"Choose one of {', '.join(known)}, or write" if known else "Write"
+        raise InputError(f"compute.profile: there is no {name!r} in {own} or {site}. {hint} {name}.yaml.")
+    keys = read_keys(known[name])
+    try:
+        compute = Recipe(model="any", data="any", compute=keys).compute
+    except InputError as error:
+        raise InputError(f"In the profile {known[name]}: {error}") from None
+    if compute.profile:
+        raise InputError(f"The profile {known[name]} names another profile. Copy that one's keys into it.")
+    return compute
+
+
+def with_profile(recipe: Recipe) -> Recipe:
+    """The recipe with its profile's keys written out, so that a later edit of the file changes no run."""
+    if recipe.compute.profile is None:
+        return recipe
+    site, own = given_keys(read_profile(recipe.compute.profile)), given_keys(recipe.compute)
+    del own["profile"]
+    if own.get("processes"):
+        site.pop("gpus", None)
+    if own.get("gpus"):
+        site.pop("processes", None)
+    for key in _MERGED_BY_KEY:
+        if site.get(key) and own.get(key) is not None:
+            own[key] = site[key] | own[key]
+    return recipe.model_copy(update={"compute": Compute(**site | own)})
