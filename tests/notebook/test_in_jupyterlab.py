@@ -3,12 +3,15 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from nbfinetune import Run
 from nbfinetune.notebook.feed import Feed
+from nbfinetune.runs.events import EventLog
+from nbfinetune.runs.files import write_json
 from nbfinetune.runs.folder import RunFolder
 from tests.notebook.written_run import WrittenRun
 
@@ -183,3 +186,30 @@ def test_a_long_run_draws_few_points_keeps_its_spike_and_fits_a_narrow_dark_pane
     expect(loss.locator(".ytick text").first).to_have_css("fill", re.compile("srgb 1 1 1"))
     overflow = lab.page.locator(".nbf").evaluate_all("(all) => all.map((e) => e.scrollWidth - e.clientWidth)")
     assert overflow == [0, 0]
+
+
+def test_a_run_on_a_cluster_shows_its_place_in_the_queue_and_every_node(lab):
+    run = WrittenRun("nodes")
+    run.train(3)
+    run.attempt.node_events(0).unlink()
+    gpus = [{"index": 0, "utilization": 90, "memory_gib": 20, "total_gib": 80}]
+    for node in (0, 1):
+        use = {"cpu_percent": 5, "memory_gib": 2, "disk_mib_per_second": 1, "network_mib_per_second": node}
+        EventLog(run.attempt.node_events(node)).write(
+            "hardware", node=node, host=f"n{node}", gpus=gpus, **use
+        )
+    write_json(run.attempt.job, {"id": "7", "name": "nodes"})
+    write_json(
+        run.attempt.queue, {"state": "PENDING", "reason": "Priority", "since": 0, "asked": time.time()}
+    )
+    lab.open(f"{LOAD}\nos.environ['PATH'] = ''  # no squeue: the last answer stands\nnbfinetune.Run('nodes')")
+    lab.run(0)
+    expect(lab.page.locator(".nbf-run")).to_contain_text("Slurm job 7: pending (Priority)")
+    for title, lines in {
+        "Network": "n0 0.0 MiB/s\nn1 1.0 MiB/s",
+        "GPU utilisation": "n0 GPU 0 90%\nn1 GPU 0 90%",
+    }.items():
+        expect(lab.page.locator(f'.nbf-plot[aria-label="{title}"] .nbf-values')).to_have_attribute(
+            "title", lines
+        )
+    run.end()

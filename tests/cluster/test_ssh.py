@@ -1,0 +1,120 @@
+"""Runs sent over a real ssh connection to the test cluster."""
+
+import json
+import shutil
+
+import pytest
+
+import nbfinetune
+from nbfinetune import InputError
+from nbfinetune.launch.ssh.uploads import with_uploads
+from nbfinetune.recipe.freeze import freeze
+from nbfinetune.recipe.load import dump_yaml
+from nbfinetune.runs.files import is_locked
+from tests.cluster.slurm import AWKWARD, TWO_NODES, held, job_of, jobs, output_of, processes_of
+from tests.training import cli, curve, notes, recipe, start, wait_for_step, wait_until, weights
+
+pytestmark = pytest.mark.usefixtures("no_mlflow")
+
+
+def steps_on_host(folder, attempt):
+    events = folder / f"attempts/{attempt}/events.jsonl"
+    return events.read_text().count('"loss"') if events.exists() else 0
+
+
+@pytest.mark.slow
+def test_a_run_over_ssh_survives_a_cut_a_requeue_and_a_stop_with_the_local_losses(
+    tmp_path, monkeypatch, login, tiny_model, chats, local_result
+):
+    monkeypatch.chdir(tmp_path)
+    data = shutil.copy(chats, tmp_path / f'{AWKWARD}\n"chats".jsonl')
+    run = start(tiny_model, data, **TWO_NODES | login.settings)
+    there = wait_until(lambda: next(login.home.glob("runs/*/run.json"), None) or run.error).parent
+    data.unlink()
+
+    wait_until(lambda: steps_on_host(there, 1) >= 3 or run.error)
+    with held(there):
+        wait_for_step(run, 3)
+        login.cut()
+        wait_until(lambda: "No connection to login" in repr(run), 60)
+        seen = len(curve(run))
+        output_of("scontrol", "requeue", job := job_of(there))
+        wait_until((there / "attempts/1/interrupted").exists, 60)
+    wait_until(lambda: output_of("squeue", "-h", "-j", job, "-o", "%T").strip() == "PENDING")
+    output_of("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_until(lambda: steps_on_host(there, 2) > 5)
+
+    with held(there):
+        assert (run.status, len(curve(run))) == ("running", seen)
+        for mirror in processes_of(run.folder, "nbfinetune.launch.ssh.mirror"):
+            mirror.kill()  # the laptop has been off
+        wait_until(lambda: not is_locked(run.folder / "mirror.lock"))
+        assert "As last seen" in repr(run)
+        login.start()
+        run = nbfinetune.Run(run.name)
+        wait_for_step(run, seen + 5)
+        run.stop(wait=False)
+        wait_until((there / "requests/stop-2").exists, 60)
+    run.stop()
+    assert (run.status, jobs(), processes_of(there)) == ("stopped", [], [])
+    assert weights(run.output)
+
+    run.resume().wait()
+    assert notes(run).count("Resumed from") == 2
+    assert curve(run) == pytest.approx(local_result[0], abs=1e-4)
+    assert (run.output / "adapter_model.safetensors").read_bytes() == (
+        there / "output/adapter_model.safetensors"
+    ).read_bytes()
+    assert len(list(login.home.glob("runs/*"))) == 1
+    assert not list(tmp_path.rglob("pwned"))
+    shutil.rmtree(login.home)
+    assert json.loads((run.output / "adapter_config.json").read_text())["base_model_name_or_path"] == str(
+        tiny_model
+    )
+    assert weights(run.merge())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"compute__host": "stranger"}, "Host key verification failed"),
+        ({"compute__setup": "no-such-module load python"}, "no-such-module: command not found"),
+        ({"compute__slurm": {"partition": "nowhere"}}, "Slurm refuses the job: invalid partition"),
+    ],
+)
+def test_what_the_host_refuses_is_bad_input_and_leaves_no_run(
+    home, login, tiny_model, chats, settings, reason
+):
+    with pytest.raises(InputError, match=reason):
+        start(tiny_model, chats, **login.settings | settings)
+    assert not (home.exists() or login.home.exists())
+
+
+@pytest.mark.slow
+def test_a_dry_run_shows_the_hosts_own_script(tmp_path, login, tiny_model, chats):
+    keys = recipe(tiny_model, chats, **TWO_NODES | login.settings).model_dump(mode="json", exclude_unset=True)
+    (tmp_path / "recipe.yaml").write_text(dump_yaml(keys))
+    printed = cli("run", tmp_path / "recipe.yaml", "--dry-run").stdout
+    assert "#SBATCH --nodes=2" in printed and f"{login.home.parent}/home a b" in printed
+    assert not login.home.exists()
+
+
+def test_every_file_that_a_recipe_names_is_sent_and_hub_ids_are_not(tmp_path):
+    for name in ("a.jsonl", "b.jsonl", "eval/c.jsonl", "eval/.git/config", "t.jinja", "other.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).touch()
+    data = {"source": [f"{tmp_path}/*.jsonl", "org/data"], "eval": f"{tmp_path}/eval", "formatting_func": str}
+    asked = nbfinetune.Recipe(
+        model="org/model", data=data, chat_template=tmp_path / "t.jinja", compute={"host": "h"}
+    )
+    keys, files = with_uploads(freeze(asked, tmp_path / "inputs"), "/up[1]")
+    assert {path.name for path in files} == {
+        "a.jsonl",
+        "b.jsonl",
+        "c.jsonl",
+        "t.jinja",
+        "notebook-value-1.pkl",
+    }
+    assert keys["data"]["source"] == [{"source": f"/up[[]1]{tmp_path}/*.jsonl"}, {"source": "org/data"}]
+    assert (keys["model"], keys["chat_template"]) == ("org/model", f"/up[1]{tmp_path}/t.jinja")
