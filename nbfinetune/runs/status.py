@@ -86,7 +86,10 @@ def _status_in_slurm(folder: RunFolder, attempt: Attempt, job: SlurmJob) -> Stat
     if attempt.stop_request.exists():
         return Status("stopped")
     said = log_tail(folder.slurm_log(job.id), lines=8)
-    error = f"Slurm job {job.id} {ENDINGS[answer.state]}{reason}. {_go_on(folder)}"
+    ending = f"{ENDINGS[answer.state]}{reason}"
+    if answer.state == "FAILED" and attempt.interruption.exists():
+        ending = "was interrupted, and could not be requeued"
+    error = f"Slurm job {job.id} {ending}. {_go_on(folder)}"
     if said:
         error += f" Its log ends:\n{said}"
     elif answer.state == "FAILED" and not folder.slurm_log(job.id).exists():

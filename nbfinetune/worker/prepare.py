@@ -40,7 +40,7 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
     _announce(log, recipe, plan)
 
     if model.base == model.pretrained:
-        if model.commit:
+        if model.commit and not folder.fetched.exists():
             log.phase("downloading")
         fetch_weights(model.name, model.commit, model.pretrained)
     _take_starting_weights(folder, recipe, plan, model, log)
