@@ -7,9 +7,11 @@ import pytest
 
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
+from nbfinetune.worker.compat import hide_deepspeed
 from tests import tiny
 
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as in our workers: tests share the CPU
+hide_deepspeed()
 
 
 @pytest.fixture(autouse=True)

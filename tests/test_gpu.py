@@ -10,7 +10,7 @@ import pytest
 
 from nbfinetune.plan.hardware import visible_gpus
 from tests import tiny
-from tests.training import curve, notes, start, wait_for_step, weights
+from tests.training import HAS_DEEPSPEED, curve, notes, start, wait_for_step, weights
 
 pytestmark = [
     pytest.mark.gpu,
@@ -46,6 +46,33 @@ def test_an_engine_gives_the_losses_of_trl(tmp_path, chats, engine, settings):
     for column in ("loss", "eval_loss"):
         assert curve(ours, column) == pytest.approx(curve(reference, column), rel=0.01)
     assert curve(ours, "eval_loss")[8] < curve(ours, "eval_loss")[0] - 0.1
+
+
+@pytest.mark.parametrize(
+    ("strategy", "family", "settings"),
+    [
+        ("fsdp", "mixtral", {}),
+        ("fsdp", "llama", {"lora": False, "train__learning_rate": 2e-4}),
+        ("fsdp", "llama", {"train__fp16": True}),
+        ("zero2", "llama", {"lora": False, "train__learning_rate": 2e-4}),
+        ("zero3", "llama", {}),
+    ],
+    ids=str,
+)
+def test_a_sharded_strategy_gives_the_losses_of_ddp(tmp_path, chats, strategy, family, settings):
+    """One rank has nothing to share, but it wraps, steps, saves, restores and gathers over NCCL."""
+    if strategy != "fsdp" and not HAS_DEEPSPEED:
+        pytest.skip("needs the deepspeed extra")
+    model = tiny.save_model(tmp_path / "model", family, initializer_range=0.05)
+    computes = ({"compute__strategy": strategy, "compute__offload": strategy == "zero3"}, {})
+    runs = [start(model, chats, engine="trl", **ON_GPU | settings | compute) for compute in computes]
+    sharded, reference = (run.wait() for run in runs)
+    assert f"With one rank, {strategy} has nobody to share" in notes(sharded)
+    assert any(sharded.folder.glob("checkpoints/checkpoint-8/shards/*"))
+    for column in ("loss", "eval_loss"):
+        assert curve(sharded, column) == pytest.approx(curve(reference, column), rel=0.01)
+    assert curve(sharded, "eval_loss")[8] < curve(sharded, "eval_loss")[0] - 0.1
+    assert (sharded.merge() / "model.safetensors").is_file()
 
 
 def test_a_run_that_is_stopped_and_resumed_ends_as_one_that_is_not(tiny_model, chats):

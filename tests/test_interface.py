@@ -50,7 +50,7 @@ KEYS = {
         bf16 fp16 gradient_checkpointing seed data_seed train_sampling_strategy logging_steps eval_strategy
         eval_steps eval_on_start per_device_eval_batch_size save_strategy save_steps save_total_limit
         load_best_model_at_end early_stopping_patience report_to""",
-    "compute.": "gpus processes nodes strategy max_memory",
+    "compute.": "gpus processes nodes strategy offload deepspeed max_memory",
 }
 
 

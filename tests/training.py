@@ -3,11 +3,15 @@
 import subprocess
 import sys
 import time
+from importlib.machinery import PathFinder
 
 from safetensors.numpy import load_file
 
 import nbfinetune
 from nbfinetune.recipe.load import load_recipe
+
+# Not importlib.util.find_spec: conftest.py hides DeepSpeed from the tests' own process.
+HAS_DEEPSPEED = PathFinder.find_spec("deepspeed") is not None
 
 
 def recipe(model, data, **overrides):

@@ -8,6 +8,7 @@ from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precisio
 from nbfinetune.plan.hardware import Placement, place, visible_gpus
 from nbfinetune.plan.hub import ModelFiles, check_model_name
 from nbfinetune.plan.plan import Plan, Precision
+from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.plan.trainer_keys import check_trainer_keys
 from nbfinetune.recipe import Recipe
 from nbfinetune.system import free_host_memory
@@ -20,7 +21,7 @@ def check_before_launch(recipe: Recipe) -> Placement:
     check_trainer_keys(recipe)
     check_model_name(recipe.model)
     placement = place(recipe.compute, visible_gpus())
-    choose_precision(recipe, placement)
+    check_strategy(recipe, placement, choose_precision(recipe, placement)[0])
     check_unsloth(recipe, placement)
     return placement
 
@@ -47,7 +48,8 @@ def decide(
             if getattr(train, key):
                 raise InputError(f"train.{key} needs eval data. Add `eval: 0.1` under `data:`.")
     precision, why_precision = choose_precision(recipe, placement)
-    engine, why_engine = choose_engine(recipe, placement, config, data["task"])
+    strategy, why_strategy = choose_strategy(recipe, placement, config, data["task"], precision)
+    engine, why_engine = choose_engine(recipe, placement, config, data["task"], strategy)
     global_batch = train.per_device_train_batch_size * train.gradient_accumulation_steps * placement.ranks
     steps_per_epoch = math.ceil(units / global_batch)
     max_steps = train.max_steps or math.ceil(round(train.num_train_epochs * steps_per_epoch, 9))
@@ -61,9 +63,9 @@ def decide(
         engine=engine,
         device="cuda" if placement.on_gpu else "cpu",
         precision=precision,
-        strategy="ddp",
+        strategy=strategy,
         world_size=placement.ranks,
-        reasons={"engine": why_engine, "precision": why_precision},
+        reasons={"engine": why_engine, "precision": why_precision, "strategy": why_strategy},
         model_name=model.name,
         model_commit=model.commit,
         model_dir=str(model.pretrained),

@@ -40,9 +40,11 @@ def check_unsloth(recipe: Recipe, placement: Placement) -> None:
 
 
 def choose_engine(
-    recipe: Recipe, placement: Placement, config: dict[str, Any], task: str
+    recipe: Recipe, placement: Placement, config: dict[str, Any], task: str, strategy: str = "ddp"
 ) -> tuple[Engine, str]:
     """`config` is the model's config.json."""
+    if strategy != "ddp":
+        return "trl", f"the others keep the whole model on each rank, and the strategy is {strategy}"
     not_unsloth = _against_unsloth(recipe, placement, task)
     if recipe.engine == "unsloth" and not_unsloth:
         raise InputError(f"engine: unsloth cannot be used: {not_unsloth}. Use `engine: auto`.")

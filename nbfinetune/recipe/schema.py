@@ -7,6 +7,7 @@ from pydantic import ByteSize, Field, JsonValue, ValidationError, field_validato
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.data import Data, is_section
+from nbfinetune.recipe.deepspeed import DeepSpeedJson
 from nbfinetune.recipe.messages import explain
 from nbfinetune.recipe.section import Count, Integer, Names, Number, Section
 from nbfinetune.recipe.train import Train
@@ -64,8 +65,12 @@ class Compute(Section):
     """How many ranks to run on the CPU, with `gpus: 0`."""
     nodes: Literal[1] = 1
     """How many machines."""
-    strategy: Literal["auto", "ddp"] = "auto"
-    """How the ranks share the work."""
+    strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = "auto"
+    """How the ranks share the model. `auto` is ddp if all of it fits each GPU, and else fsdp."""
+    offload: bool = False
+    """Keep the optimizer in host memory, and with zero3 the weights too. Alone, it means zero3."""
+    deepspeed: DeepSpeedJson = None
+    """Your own DeepSpeed settings, for ZeRO stage 2 or 3: a JSON file, or its keys."""
     max_memory: ByteSize | None = None
     """The most memory that a rank may take, such as `8GiB`. A bare number is GiB."""
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from nbfinetune.runs.failure import Failure
+from nbfinetune.worker.compat import hide_deepspeed
 from nbfinetune.worker.lifeline import hold_on_to_parent
 
 _REPLY_FD = "NBFINETUNE_REPLY_FD"
@@ -29,6 +30,7 @@ def main() -> None:
     os.environ[_REPLY_FD] = str(os.dup(1))
     os.dup2(2, 1)  # what libraries print must not mix with our replies
     hold_on_to_parent()
+    hide_deepspeed()
     try:
         module, _, name = request["function"].partition(":")
         _send(result=getattr(import_module(module), name)(**request["arguments"]))

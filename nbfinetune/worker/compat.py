@@ -1,5 +1,6 @@
 """Differences between the library versions that we support, each with the version that ends it."""
 
+import sys
 from importlib.metadata import version
 from typing import Any
 
@@ -19,6 +20,22 @@ def expose_head_bias(model: Any) -> None:
     head = model.get_output_embeddings()
     if hasattr(head, "token_adapter") and not hasattr(head, "bias"):
         vars(head)["bias"] = head.original_module.bias
+
+
+def hide_deepspeed() -> None:
+    """Accelerate imports DeepSpeed wherever it is installed, just to test a model's class.
+
+    That takes seconds, and can fail on a GPU machine with no CUDA toolkit. Ends when Accelerate stops.
+    """
+    sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
+
+
+def skip_deepspeed_cpu_build(deepspeed: Any) -> None:
+    """On a CPU, DeepSpeed 0.20 compiles an operator that only inference uses. Ends when it has a switch.
+
+    That needs a compiler and a minute or two, and if stopped leaves a lock on which later runs hang.
+    """
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
 def trl_loss_runs_on(device: str) -> bool:

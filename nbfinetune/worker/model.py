@@ -29,14 +29,14 @@ def model_class(plan: Plan) -> tuple[Any, dict[str, Any]]:
     }
 
 
-def empty_model(folder: Path, recipe: Recipe, plan: Plan) -> Any:
+def empty_model(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
     """The model's layers, with no weights."""
     from transformers import AutoConfig
 
     cls, extra = model_class(plan)
     config = AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code, **extra)
     with torch.device("meta"):
-        return cls.from_config(config, trust_remote_code=recipe.trust_remote_code)
+        return cls.from_config(config, trust_remote_code=recipe.trust_remote_code, **options)
 
 
 def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
@@ -86,10 +86,17 @@ def load_trainable(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.
     set_seed(recipe.train.seed)
     model = load_base(plan.base_dir(folder), recipe, plan, **options)
     set_seed(recipe.train.seed)
-    return trainables_in_fp32(_with_adapter(model, folder, recipe, plan).train())
+    return trainables_in_fp32(with_adapter(model, folder, recipe, plan).train())
 
 
-def _with_adapter(model: Any, folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
+def empty_trainable(folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
+    """The layers and types that `load_trainable` gives, with no weights."""
+    dtype = DTYPES[plan.precision] if recipe.lora else torch.float32
+    model = empty_model(plan.base_dir(folder), recipe, plan, dtype=dtype)
+    return trainables_in_fp32(with_adapter(model, folder, recipe, plan).to("meta").train())
+
+
+def with_adapter(model: Any, folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
     from peft import LoraConfig, PeftModel, get_peft_model
 
     lora = recipe.lora

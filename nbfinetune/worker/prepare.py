@@ -86,6 +86,8 @@ def _announce_engine(log: EventLog, recipe: Recipe, plan: Plan) -> None:
     fell_back = recipe.engine not in ("auto", plan.engine)
     log.note(f"Engine: {plan.engine}, because {plan.reasons['engine']}.", "warning" if fell_back else "info")
     log.note(f"Precision: {plan.precision}, because {plan.reasons['precision']}.")
+    if plan.world_size > 1 or plan.strategy != "ddp":
+        log.note(f"Strategy: {plan.strategy}, because {plan.reasons['strategy']}.")
 
 
 def _take_starting_weights(

@@ -7,7 +7,9 @@ import threading
 from pathlib import Path
 
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.strategy import DEEPSPEED, asked_strategy
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.worker.compat import hide_deepspeed
 from nbfinetune.worker.lifeline import run_worker
 
 _STARTED_OVER = "NBFINETUNE_STARTED_OVER"
@@ -17,6 +19,8 @@ def main(folder: RunFolder, attempt: Attempt, go: threading.Event) -> None:
     # Imports make a million objects that never die. Looking through them again and again costs seconds
     # here, and would later hold up a training step for longer than the step takes.
     gc.disable()
+    if asked_strategy(folder.recipe().compute) not in DEEPSPEED:
+        hide_deepspeed()
     from nbfinetune.worker.train import train
 
     if (Plan.read(folder) or folder.recipe()).engine != "unsloth":

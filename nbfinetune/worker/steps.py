@@ -107,11 +107,15 @@ class MicroBatches(WholeSteps):
         for number, (batch, counts) in enumerate(batches, 1):
             # DDP averages the ranks' gradients, hence the number of ranks.
             self._weight = counts * sum(map(loss_terms, batch)) / terms * job.group.size
-            self.accelerator.sync_gradients = last = number == len(batches)
-            with contextlib.nullcontext() if last else self.accelerator.no_sync(model):
-                loss += super(WholeSteps, self).training_step(model, self.collate(batch))
+            loss += self.backward_pass(model, self.collate(batch), last=number == len(batches))
         self._weight = 1.0
         return loss
+
+    def backward_pass(self, model: Any, inputs: Any, last: bool) -> torch.Tensor:
+        """One batch, forward and backward. Returns its weighted loss."""
+        self.accelerator.sync_gradients = last
+        with contextlib.nullcontext() if last else self.accelerator.no_sync(model):
+            return super(WholeSteps, self).training_step(model, inputs)
 
     def mean_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
         """Of one batch alone. Trainers and models count a step's tokens differently, so we weigh it."""

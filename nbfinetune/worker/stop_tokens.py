@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from nbfinetune.errors import InputError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
@@ -38,6 +39,12 @@ def with_stop_tokens(folder: RunFolder, recipe: Recipe, plan: Plan, log: EventLo
         ]
     if not tokens:
         return plan
+    if plan.strategy == "zero3":
+        # PEFT adds the rows to the whole matrix at moments when ZeRO-3 has not gathered it.
+        raise InputError(
+            "compute.strategy: the model's stop token is untrained, and zero3 cannot train its rows alone. "
+            "Use fsdp or zero2, or add `modules_to_save: [lm_head]` under `lora:`."
+        )
     if recipe.engine in ("fast", "unsloth") and plan.engine != "trl" and not earlier:
         problem = f"The model's stop token is untrained, and `{plan.engine}` cannot train it"
         log.note(f"{problem}, so answers may not end. Use `engine: auto`.", "warning")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import nullcontext
 from datetime import timedelta
 from importlib import import_module
 
@@ -9,7 +10,7 @@ import torch
 
 from nbfinetune.errors import RunError
 from nbfinetune.plan.plan import Plan
-from nbfinetune.runs.checkpoints import best_of, prune, whole_checkpoints
+from nbfinetune.runs.checkpoints import best_of, checkpoint_path, prune, whole_checkpoints
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.worker.group import Group
 from nbfinetune.worker.job import Job
@@ -43,6 +44,8 @@ def _train(job: Job) -> None:
     resumed = whole_checkpoints(folder)[-1:]
 
     builder = "tasks.classify" if plan.task == "classify" else f"engines.{plan.engine}"
+    if sharded := plan.strategy != "ddp":
+        builder = "sharding.trainer"
     trainer = import_module(f"nbfinetune.worker.{builder}").build_trainer(job)
     # Only now: these import Transformers, and Unsloth must be imported before it.
     from transformers import PrinterCallback
@@ -62,17 +65,25 @@ def _train(job: Job) -> None:
     trainer.train(resume_from_checkpoint=str(resumed[0].path) if resumed else None)
 
     job.log.phase("saving")
-    _check_ranks_agree(job, trainer.model)
-    if job.group.rank == 0:
-        checkpoints = whole_checkpoints(folder)
-        best = best_of(checkpoints) if recipe.train.load_best_model_at_end else None
-        if best:
-            job.log.note(f"The output is the checkpoint of step {best.step}: eval loss {best.eval_loss:.4f}.")
-        write_output(folder, plan, (best or checkpoints[-1]).path)
+    if not sharded:
+        _check_ranks_agree(job, trainer.model)
+    # Rank 0 chooses for all: on NFS the others may not see the newest checkpoint's marker yet.
+    step = int(job.group.sum(_output_step(job) if job.group.rank == 0 else 0)[0])
+    with (trainer.gathered if sharded else nullcontext)(checkpoint_path(folder, step)) as model_files:
+        if job.group.rank == 0:
+            write_output(folder, plan, model_files)
     job.log.write("end", state="stopped" if flow.stopped else "finished")
     job.group.barrier()
     if "wandb" in recipe.train.report_to:
         import_module("wandb").finish()
+
+
+def _output_step(job: Job) -> int:
+    checkpoints = whole_checkpoints(job.folder)
+    best = best_of(checkpoints) if job.recipe.train.load_best_model_at_end else None
+    if best:
+        job.log.note(f"The output is the checkpoint of step {best.step}: eval loss {best.eval_loss:.4f}.")
+    return (best or checkpoints[-1]).step
 
 
 def _check_ranks_agree(job: Job, model: torch.nn.Module) -> None:
@@ -94,7 +105,12 @@ def _advice(error: Exception, job: Job) -> str | None:
             fixes.insert(0, "lower train.per_device_train_batch_size and raise gradient_accumulation_steps")
             fixes += [] if job.plan.gradient_checkpointing else ["set `gradient_checkpointing: true`"]
         fixes += ["raise compute.max_memory"] if recipe.compute.max_memory else []
-        fixes += [] if recipe.load_in_4bit else ["set `load_in_4bit: true`" if recipe.lora else "use LoRA"]
+        if job.plan.strategy != "ddp":
+            fixes.append("use more GPUs")
+            fixes += [] if recipe.compute.offload else ["use `strategy: zero3` with `offload: true`"]
+        elif not recipe.load_in_4bit:
+            fixes.append("set `load_in_4bit: true`" if recipe.lora else "use LoRA")
+            fixes += ["set `strategy: fsdp`"] if job.group.size > 1 else []
         where = "GPU" if isinstance(error, torch.OutOfMemoryError) else "host"
         return f"ran out of {where} memory. To fit: {'; or '.join(fixes)}; or choose a smaller model."
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:

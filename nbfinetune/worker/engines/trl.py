@@ -30,14 +30,17 @@ def sft_trainer(job: Job, model: Any) -> Any:
     settings.setdefault(
         "ddp_find_unused_parameters", any("expert" in name for name, _ in model.named_modules())
     )
-    expose_head_bias(model)
-    trainer = TrlTrainer(
-        model=model,
-        args=SFTConfig(**settings),
-        train_dataset=Dataset.from_file(str(job.folder.data / "train.arrow")),
-        processing_class=AutoTokenizer.from_pretrained(
-            job.folder.tokenizer, trust_remote_code=job.recipe.trust_remote_code
-        ),
-    )
+    trainer = TrlTrainer(args=SFTConfig(**settings), **trainer_inputs(job, model))
     trainables_in_fp32(model)  # TRL rounds a quantised model's adapter to bf16
     return trainer
+
+
+def trainer_inputs(job: Job, model: Any) -> dict[str, Any]:
+    expose_head_bias(model)
+    return {
+        "model": model,
+        "train_dataset": Dataset.from_file(str(job.folder.data / "train.arrow")),
+        "processing_class": AutoTokenizer.from_pretrained(
+            job.folder.tokenizer, trust_remote_code=job.recipe.trust_remote_code
+        ),
+    }
