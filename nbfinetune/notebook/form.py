@@ -14,7 +14,15 @@ from nbfinetune.notebook.choices import MODELS, data_files, data_variables, defa
 from nbfinetune.notebook.values import with_names, with_values
 from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.recipe import Recipe
-from nbfinetune.recipe.load import RecipeLike, dump_yaml, given_keys, parse_yaml, read_keys, with_key
+from nbfinetune.recipe.load import (
+    RecipeLike,
+    dump_yaml,
+    given_keys,
+    parse_yaml,
+    read_keys,
+    with_key,
+    with_overrides,
+)
 from nbfinetune.recipe.messages import all_keys
 
 _METHODS = ["LoRA", "QLoRA (4-bit)", "Full fine-tune"]
@@ -49,7 +57,7 @@ def _typed(text: str) -> Any:
 
 def _starting_keys(recipe: RecipeLike | None) -> dict[str, Any]:
     if isinstance(recipe, str | os.PathLike):
-        keys = read_keys(Path(recipe).expanduser())
+        keys = with_overrides(read_keys(Path(recipe).expanduser()), {})
     elif isinstance(recipe, Recipe | Mapping | None):
         keys = {key: given_keys(value) for key, value in given_keys(recipe or {}).items()}
     else:

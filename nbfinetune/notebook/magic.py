@@ -101,7 +101,8 @@ class FinetuneMagics(Magics):
 
         The cell's body is a recipe in YAML. Tab completes its keys. A value of
         `$name` is that variable of the notebook: a DataFrame, a Dataset, a list
-        of dicts, a function, an earlier Run, a number or text.
+        of dicts, a function, an earlier Run, a number or text. A LLaMA-Factory
+        recipe can be pasted as it is.
 
         VARIABLE      Gets the Run. Default: `run`.
         --gpus N      How many GPUs, or their ids (0,3). 0 trains on the CPU.
@@ -119,13 +120,14 @@ class FinetuneMagics(Magics):
         from nbfinetune.api.finetune import finetune
         from nbfinetune.notebook.values import with_values
         from nbfinetune.notebook.view import show
-        from nbfinetune.recipe.load import load_recipe, parse_keys
+        from nbfinetune.recipe.load import load_recipe, parse_keys, with_overrides
 
         assert self.shell is not None
         options, namespace = _options(line), self.shell.user_ns
         keys, name = _base(options.base, namespace) if options.base else ({}, None)
         # The newline stands for the magic's own line, so that an error's line number is the cell's.
-        keys = _overlay(keys, with_values(parse_keys("\n" + cell, "the cell"), namespace))
+        written = with_values(parse_keys("\n" + cell, "the cell"), namespace)
+        keys = _overlay(keys, with_overrides(written, {}))
         overrides = {} if options.gpus is None else {"compute.gpus": options.gpus}
         if options.gpus:
             overrides["compute.processes"] = None  # CPU ranks, which GPUs replace

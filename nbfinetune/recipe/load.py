@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from ruamel.yaml import YAML, YAMLError
 
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.llamafactory import is_llamafactory, translate
 from nbfinetune.recipe.schema import Recipe
 
 MAX_BYTES = 1 << 20
@@ -119,9 +120,16 @@ def load_recipe(source: RecipeLike, overrides: Mapping[str, Any] | None = None) 
         keys = dict(given_keys(source))
     else:
         raise InputError(f"A recipe is a Recipe, a dict or a path, not a {type(source).__name__}.")
-    for dotted, value in (overrides or {}).items():
+    return Recipe(**{str(key): value for key, value in with_overrides(keys, overrides or {}).items()})
+
+
+def with_overrides(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's keys, from ours or from LLaMA-Factory's. The latter take overrides in either spelling."""
+    if is_llamafactory(keys):
+        keys, overrides = {}, translate({str(key): value for key, value in {**keys, **overrides}.items()})
+    for dotted, value in overrides.items():
         keys = with_key(keys, dotted, value)
-    return Recipe(**{str(key): value for key, value in keys.items()})
+    return dict(keys)
 
 
 def dump_yaml(keys: Mapping[str, Any]) -> str:

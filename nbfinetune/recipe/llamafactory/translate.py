@@ -1,0 +1,142 @@
+"""Turns LLaMA-Factory's flat keys into a recipe's. What would change the result is honoured or refused."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from nbfinetune.errors import InputError
+from nbfinetune.recipe.deepspeed import read_json_file, zero_stage
+from nbfinetune.recipe.llamafactory import keys as tables
+from nbfinetune.recipe.llamafactory.datasets import sources
+from nbfinetune.recipe.schema import Recipe
+
+_TASKS = {"sft": "chat", "pt": "text", "dpo": "prefer"}
+_WORKED_OUT = {
+    *("dataset", "eval_dataset", "dataset_dir", "max_samples", "val_size", "template", "enable_thinking"),
+    *("packing", "neat_packing", "deepspeed", "disable_shuffling", "disable_gradient_checkpointing"),
+}
+_log = logging.getLogger(__name__)
+
+
+def is_llamafactory(keys: Mapping[str, Any]) -> bool:
+    return "model_name_or_path" in keys
+
+
+def translate(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's keys, dotted, to be set in order. Our own keys may stand among LLaMA-Factory's, and win."""
+    own = {key: value for key, value in keys.items() if key.partition(".")[0] in Recipe.model_fields}
+    given = {key: value for key, value in keys.items() if key not in own and value is not None}
+    theirs = tables.DEFAULTS | given
+    if refusals := _refusals(theirs, "chat_template" in own):
+        raise InputError("\n".join(["This LLaMA-Factory recipe cannot be run as it is.", *refusals]))
+
+    ours = {name: theirs[key] for key, name in sorted(tables.RENAMED.items()) if key in theirs}
+    ours |= {"task": _TASKS[theirs["stage"]], "lora": _lora(theirs)} | _training(theirs)
+    if isinstance(warmup := theirs.get("warmup_steps"), float) and 0 < warmup < 1:
+        ours["train.warmup_ratio"] = ours.pop("train.warmup_steps")
+    elif warmup:
+        ours.pop("train.warmup_ratio", None)  # Transformers lets the steps win
+    if "dataset" in theirs or "data" not in own:
+        ours["data"] = _data(theirs)
+    for key, value in own.items():
+        inside = key in ("lora", "train", "compute") and isinstance(value, Mapping)
+        for name, item in ({f"{key}.{k}": v for k, v in value.items()} if inside else {key: value}).items():
+            ours.pop(name, None)
+            ours[name] = item
+    _log.warning("\n- ".join(["Read as a LLaMA-Factory recipe. What differs:", *_differences(theirs, ours)]))
+    return ours
+
+
+def _refusals(theirs: dict[str, Any], has_template: bool) -> list[str]:
+    known = {*tables.RENAMED, *tables.LORA, *tables.NO_EFFECT, *_WORKED_OUT}
+    found = []
+    for key, value in theirs.items():
+        if key in tables.ONLY:
+            if value not in tables.ONLY[key]:
+                found.append(
+                    f"{key}: {value} is not supported. Use {' or '.join(map(str, tables.ONLY[key]))}."
+                )
+        elif key not in known and value:
+            # Never the value, which may be a token.
+            found.append(f"{key}: not supported. {tables.FIXES.get(key, 'Remove it to train without.')}")
+    if theirs.get("template") in tables.OWN_LAYOUTS and theirs["stage"] != "pt" and not has_template:
+        found.append(
+            f"template: {theirs['template']} is a layout of LLaMA-Factory's own. "
+            "Add `chat_template:` with plain, chatml or a .jinja file."
+        )
+    if theirs.get("packing") and not theirs.get("neat_packing") and theirs["stage"] != "pt":
+        found.append(
+            "packing: rows would attend to each other. Add `neat_packing: true`, which keeps them apart."
+        )
+    if theirs.get("val_size") and "eval_dataset" in theirs:
+        found.append("val_size: give this or eval_dataset, not both.")
+    return found
+
+
+def _lora(theirs: dict[str, Any]) -> dict[str, Any] | bool:
+    if theirs["finetuning_type"] == "full":
+        return False
+    lora = {name: theirs[key] for key, name in tables.LORA.items() if key in theirs}
+    if lora.get("target_modules") in ("all", ["all"]):
+        del lora["target_modules"]
+    if isinstance(lora["r"], int):
+        lora.setdefault("lora_alpha", 2 * lora["r"])
+    return lora
+
+
+def _data(theirs: dict[str, Any]) -> dict[str, Any]:
+    def section(key: str) -> dict[str, Any]:
+        found = sources(key, theirs.get(key), str(theirs["dataset_dir"]), theirs["stage"])
+        limit = {"limit": theirs["max_samples"]} if "max_samples" in theirs else {}
+        return (found[0] if len(found) == 1 else {"source": found}) | limit
+
+    data = section("dataset")
+    if "eval_dataset" in theirs:
+        data["eval"] = section("eval_dataset")
+    elif size := theirs.get("val_size"):
+        data["eval"] = int(size) if isinstance(size, float) and size > 1 else size
+    return data
+
+
+def _training(theirs: dict[str, Any]) -> dict[str, Any]:
+    ours: dict[str, Any] = {}
+    if "quantization_bit" in theirs:
+        ours["load_in_4bit"] = True
+    if theirs.get("template") == "chatml":
+        ours["chat_template"] = "chatml"
+    if theirs.get("enable_thinking") is False:
+        ours["chat_template_kwargs"] = {"enable_thinking": False}
+    if theirs.get("neat_packing") or theirs.get("packing", theirs["stage"] == "pt"):
+        ours["train.packing"] = True
+    if theirs.get("disable_shuffling"):
+        ours["train.train_sampling_strategy"] = "sequential"
+    if theirs.get("disable_gradient_checkpointing"):
+        ours["train.gradient_checkpointing"] = False
+    if config := theirs.get("deepspeed"):
+        try:
+            config = read_json_file(config) if isinstance(config, str) else config
+        except ValueError as error:
+            raise InputError(f"deepspeed: {error}. Give the path of a DeepSpeed JSON file.") from None
+        # Stage 0 is DDP. With an optimizer or a scheduler of its own it is more, and is refused as such.
+        plain = isinstance(config, dict) and not (
+            zero_stage(config) or {"optimizer", "scheduler"} & {*config}
+        )
+        ours |= {"compute.strategy": "ddp"} if plain else {"compute.deepspeed": config}
+    return ours
+
+
+def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
+    found = ["output_dir: the run's files go under NBFINETUNE_HOME."] if "output_dir" in theirs else []
+    if not ours.keys() & {"compute.gpus", "compute.processes"}:
+        found.append("One GPU trains, not every visible one, unless compute.gpus or --gpus says more.")
+    if theirs["stage"] == "pt":
+        if ours.get("train.packing"):
+            found.append("packing: texts stay apart, and one over cutoff_len loses its end.")
+        return found
+    if "template" in theirs and "chat_template" not in ours:
+        found.append(f"template: the model's own chat template stands in for {theirs['template']}.")
+    return [
+        *found,
+        "cutoff_len: a longer row loses its end, not a part of both prompt and answer.",
+        "A blank line, not a line break, comes between an Alpaca instruction and its input.",
+    ]
