@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, Field, field_validator
 
+from nbfinetune.recipe.deepspeed import DeepSpeedJson
 from nbfinetune.recipe.section import Count, Integer, Section
 
 _Index = Annotated[Integer, Field(ge=0)]
@@ -57,8 +58,12 @@ class Compute(Section):
     """How many ranks to run on each node's CPU, with `gpus: 0`."""
     nodes: Count = 1
     """How many machines. More than one needs `slurm`."""
-    strategy: Literal["auto", "ddp"] = "auto"
-    """How the ranks share the work."""
+    strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = "auto"
+    """How the ranks share the model. `auto` is ddp if all of it fits each GPU, and else fsdp."""
+    offload: bool = False
+    """Keep the optimizer in host memory, and with zero3 the weights too. Alone, it means zero3."""
+    deepspeed: DeepSpeedJson = None
+    """Your own DeepSpeed settings, for ZeRO stage 2 or 3: a JSON file, or its keys."""
     max_memory: ByteSize | None = None
     """The most memory that a rank may take, such as `8GiB`. A bare number is GiB."""
     slurm: dict[str, str | bool] | None = None
