@@ -41,3 +41,10 @@ def skip_deepspeed_cpu_build(deepspeed: Any) -> None:
 def trl_loss_runs_on(device: str) -> bool:
     """TRL 1.15 computes its loss with a Triton kernel, and so only on a GPU. Ends when we need TRL 1.16."""
     return device != "cpu" or Version(version("trl")) >= Version("1.16")
+
+
+def accept_numbered_cpu() -> None:
+    """Transformers 5.17 loads a CPU rank's optimizer onto `cpu:0`, which torch refuses. Ends with 5.17."""
+    from torch.serialization import register_package
+
+    register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)

@@ -12,6 +12,7 @@ from nbfinetune.errors import RunError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.checkpoints import best_of, checkpoint_path, prune, whole_checkpoints
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.worker.compat import accept_numbered_cpu
 from nbfinetune.worker.group import Group
 from nbfinetune.worker.job import Job
 from nbfinetune.worker.output import write_output
@@ -61,6 +62,7 @@ def _train(job: Job) -> None:
     trainer.add_callback(Report(job))
     trainer.add_callback(flow)
     if resumed:
+        accept_numbered_cpu()
         job.log.note(f"Resumed from the checkpoint of step {resumed[0].step}.")
     trainer.train(resume_from_checkpoint=str(resumed[0].path) if resumed else None)
 
