@@ -5,22 +5,28 @@ import shutil
 
 import pytest
 
+from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.worker.compat import hide_deepspeed
 from tests import tiny
 
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as in our workers: tests share the CPU
+if not visible_gpus():
+    # Triton's interpreter runs our kernels on a CPU. It must be chosen before anything imports Triton.
+    os.environ["TRITON_INTERPRET"] = "1"
 hide_deepspeed()
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, request):
     """An empty NBFINETUNE_HOME. Runs that a test leaves going are stopped after it."""
     path = tmp_path / "home"
     monkeypatch.setenv("NBFINETUNE_HOME", str(path))
     for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
         monkeypatch.delenv(name)
+    if request.node.get_closest_marker("slow"):
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a user's run has no interpreter
     yield path
     from nbfinetune import Run
 
