@@ -37,7 +37,7 @@ def all_gone(processes):
 def test_a_run_that_is_stopped_killed_and_resumed_ends_on_the_same_bits(tmp_path, tiny_model, chats, engine):
     data = shutil.copy(chats, tmp_path / "chats.jsonl")
     settings = {"engine": engine, "compute__processes": 2, "data__eval": 3, "lora__lora_dropout": 0.1}
-    settings |= {"train__max_steps": 120, "train__save_steps": 25}
+    settings |= {"train__max_steps": 200, "train__save_steps": 25}
     whole = start(tiny_model, data, **settings).wait()
 
     run = start(tiny_model, data, **settings)

@@ -6,6 +6,8 @@ import subprocess
 
 import psutil
 
+from tests.training import wait_until
+
 STEPS = 150
 # The number of threads changes the rounding, which a high learning rate then makes grow.
 TRAINING = {"train__max_steps": STEPS, "compute__env__OMP_NUM_THREADS": 1}
@@ -22,7 +24,8 @@ def jobs():
 
 
 def job_of(folder):
-    return json.loads(max(folder.glob("attempts/*/job.json")).read_text())["id"]
+    # Slurm lists a job a moment before the submitter has written down its id.
+    return json.loads(max(wait_until(lambda: list(folder.glob("attempts/*/job.json")))).read_text())["id"]
 
 
 def processes_of(folder, module="nbfinetune."):
