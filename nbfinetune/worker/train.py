@@ -44,7 +44,7 @@ def _train(job: Job) -> None:
     job.group.barrier()
     resumed = whole_checkpoints(folder)[-1:]
 
-    builder = "tasks.classify" if plan.task == "classify" else f"engines.{plan.engine}"
+    builder = f"tasks.{plan.task}" if plan.task in ("classify", "prefer") else f"engines.{plan.engine}"
     if sharded := plan.strategy != "ddp":
         builder = "sharding.trainer"
     trainer = import_module(f"nbfinetune.worker.{builder}").build_trainer(job)
