@@ -63,7 +63,8 @@ def page() -> str:
         parts.append("\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]))
     refused = ", ".join(f"`{key}`" for key in sorted(REFUSED))
     parts.append(
-        "## Other `train:` keys\n\nAny other key of the installed TRL's `SFTConfig` passes through, and is "
+        "## Other `train:` keys\n\nAny other key of the installed TRL's `SFTConfig` (for "
+        "`task: prefer`, its `DPOConfig`, such as `beta` and `loss_type`) passes through, and is "
         "checked before the model loads. Such keys follow TRL's and Transformers' releases, not ours. "
         f"These would work against nbfinetune, and are refused with the reason: {refused}.\n"
     )

@@ -92,6 +92,10 @@ def test_a_recipe_keeps_llamafactorys_defaults_and_says_what_differs(caplog):
         ),
         ({"stage": "dpo", "dataset": "pairs"}, {"task": "prefer", "data.columns.chosen": "a"}),
         (
+            {"stage": "dpo", "dataset": "pairs", "pref_beta": 0.3, "pref_loss": "ipo"},
+            {"train.beta": 0.3, "train.loss_type": "ipo"},
+        ),
+        (
             {"stage": "pt", "dataset": "prose"},
             {"task": "text", "data.columns": {"text": "body"}, "data.config": "en", "train.packing": True},
         ),

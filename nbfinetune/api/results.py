@@ -31,6 +31,8 @@ class ModelVersion:
     version: int
     tracking_uri: str
     """What to give to `mlflow.set_tracking_uri`, or put in MLFLOW_TRACKING_URI, before loading it."""
+    registry_uri: str
+    """Likewise for `mlflow.set_registry_uri`, where it is another."""
 
     @property
     def uri(self) -> str:
@@ -38,4 +40,4 @@ class ModelVersion:
         return f"models:/{self.name}/{self.version}"
 
     def __repr__(self) -> str:
-        return f"{self.uri} in the MLflow store at {self.tracking_uri}"
+        return f"{self.uri} in the MLflow store at {self.registry_uri}"

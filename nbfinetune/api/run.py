@@ -1,17 +1,14 @@
 """A handle on a run. It holds no state of its own: everything is read from the run's folder."""
 
 import os
-import sys
 import time
-from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Self
 
-from nbfinetune.api.results import Answer, ModelVersion
+from nbfinetune.api.exports import Exports, say
 from nbfinetune.errors import InputError
 from nbfinetune.launch.attempt import resume_attempt, stop_attempt
-from nbfinetune.launch.child import call
 from nbfinetune.launch.follower import catch_up, start_follower
 from nbfinetune.launch.slurm import wait_until_gone
 from nbfinetune.launch.ssh.client import revive_mirror, start_on_host
@@ -29,11 +26,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.1
 
 
-def _say(text: str) -> None:
-    print(text, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr, flush=True)
-
-
-class Run:
+class Run(Exports):
     """`Run(name)` attaches to a run, whoever started it and whether or not it has ended."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
@@ -91,7 +84,7 @@ class Run:
             error = f"The run {self.name} failed. {status.error}"
             raise Failure(error, status.traceback, status.bad_input).exception()
         if problem := catch_up(self._folder):
-            _say(f"MLflow does not have all of {self.name} yet: {problem}. The next wait() sends the rest.")
+            say(f"MLflow does not have all of {self.name} yet: {problem}. The next wait() sends the rest.")
         return self
 
     def stop(self, wait: bool = True, force: bool = False) -> None:
@@ -121,45 +114,17 @@ class Run:
         start_follower(self._folder)
         return self
 
-    def merge(self, output: str | os.PathLike[str] | None = None) -> Path:
-        """Waits for the run, then writes a plain Transformers folder, and returns its path."""
-        target = None if output is None else Path(output).expanduser().absolute()
-        if target and target.exists() and not (target.is_dir() and not any(target.iterdir())):
-            raise InputError(f"{target} already exists. Give a new or empty folder for the merged model.")
-        return Path(self._export("merge:merge", output=target))
-
-    def register(self, name: str) -> ModelVersion:
-        """Waits for the run, merges it, and registers the model in MLflow under `name`."""
-        return ModelVersion(**self._export("register:register", name=name))
-
-    @overload
-    def chat(self, prompt: str, *, system: str | None = ..., max_new_tokens: int = ...) -> Answer: ...  # type: ignore[overload-overlap]
-    @overload
-    def chat(
-        self, prompt: Sequence[str], *, system: str | None = ..., max_new_tokens: int = ...
-    ) -> list[Answer]: ...
-
-    def chat(
-        self, prompt: str | Sequence[str], *, system: str | None = None, max_new_tokens: int = 256
-    ) -> Answer | list[Answer]:
-        """The greedy answers of the base and the tuned model. Each call loads them, so pass many at once."""
-        prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        if not all(isinstance(text, str) for text in prompts):
-            raise InputError("chat() takes a text, or a list of texts.")
-        if max_new_tokens < 1:
-            raise InputError("max_new_tokens must be 1 or more.")
-        pairs = self._export("chat:chat", prompts=prompts, system=system, max_new_tokens=max_new_tokens)
-        answers = [Answer(text, base, tuned) for text, (base, tuned) in zip(prompts, pairs, strict=True)]
-        return answers[0] if isinstance(prompt, str) else answers
-
-    def _export(self, function: str, **arguments: Any) -> Any:
+    def _await_result(self, of_a_checkpoint: bool) -> None:
+        self._folder.recipe()  # a run that has none says so, before any waiting
         if not status_of(self._folder).ended:
-            _say(f"Waiting for {self.name} to end.")
-        if self._until_ended().state == "failed":
+            self._report(f"Waiting for {self.name} to end.")
+        failed = self._until_ended().state == "failed"
+        if of_a_checkpoint and self._folder.plan_file.is_file():
+            return  # a run that failed may well have a good one
+        if failed:
             self.wait()
         if self.output is None:
             raise InputError(f"The run {self.name} was stopped before it had a result. Resume it first.")
-        return call(f"nbfinetune.worker.export.{function}", on_progress=_say, run=self.folder, **arguments)
 
     def _until_ended(self, timeout: float | None = None) -> Status:
         began = time.monotonic()

@@ -24,8 +24,12 @@ for command in (
     runs.show,
     runs.logs,
     runs.rm,
+    exports.evaluate,
     exports.merge,
     exports.register,
+    exports.serve,
+    exports.gguf,
+    exports.push,
     exports.chat,
 ):
     app.command()(command)

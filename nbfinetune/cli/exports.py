@@ -1,29 +1,95 @@
 """Commands that use a run's result."""
 
+import contextlib
+import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from nbfinetune.api.run import Run
-from nbfinetune.cli.arguments import RunName
+from nbfinetune.cli.arguments import AsJson, RunName
+from nbfinetune.errors import InputError
+
+Output = Annotated[Path | None, typer.Option(help="A new or empty folder.", metavar="DIR")]
+Checkpoint = Annotated[str | None, typer.Option(help="A step, last or best. Left out: the run's output.")]
+Dtype = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. Left out: the base model's.")]
+Adapter = Annotated[bool, typer.Option("--adapter", help="The adapter alone, not the merged model.")]
 
 
-def merge(
+def _chosen(checkpoint: str | None, **more: Any) -> dict[str, Any]:
+    return {"checkpoint": int(checkpoint) if checkpoint and checkpoint.isdecimal() else checkpoint, **more}
+
+
+def evaluate(
     name: RunName,
-    output: Annotated[Path | None, typer.Option(help="A new or empty folder.", metavar="DIR")] = None,
+    data: Annotated[str | None, typer.Argument(help="Left out: the run's own eval rows.")] = None,
+    limit: Annotated[int, typer.Option(help="Rows to sample; 0 takes all.")] = 200,
+    max_new_tokens: int = 256,
+    checkpoint: Checkpoint = None,
+    as_json: AsJson = False,
 ) -> None:
+    """Score the base and the tuned model on held-out rows."""
+    found = Run(name).evaluate(
+        data, limit=limit or None, max_new_tokens=max_new_tokens, **_chosen(checkpoint)
+    )
+    print(json.dumps(found.to_dict(), indent=2) if as_json else found)
+
+
+def merge(name: RunName, output: Output = None, checkpoint: Checkpoint = None, dtype: Dtype = None) -> None:
     """Write the tuned model as a plain Transformers folder, and print its path."""
-    print(Run(name).merge(output))
+    print(Run(name).merge(output, **_chosen(checkpoint, dtype=dtype)))
 
 
 def register(
     name: RunName,
     model_name: Annotated[str, typer.Option("--as", help="The model's name in the registry.")],
+    alias: Annotated[str | None, typer.Option(help="An alias to point at the version.")] = None,
+    tag: Annotated[list[str] | None, typer.Option(help="May be repeated.", metavar="KEY=VALUE")] = None,
+    checkpoint: Checkpoint = None,
+    dtype: Dtype = None,
+    adapter: Adapter = False,
+    new_version: Annotated[bool, typer.Option("--new-version", help="Even of the same weights.")] = False,
 ) -> None:
     """Register the tuned model in MLflow."""
-    print(Run(name).register(model_name))
+    if wrong := [word for word in tag or [] if "=" not in word]:
+        raise InputError(f"--tag {wrong[0]}: write KEY=VALUE.")
+    tags = dict(word.split("=", 1) for word in tag or [])
+    options = _chosen(checkpoint, dtype=dtype, adapter=adapter, new_version=new_version)
+    print(Run(name).register(model_name, alias=alias, tags=tags, **options))
+
+
+def serve(
+    name: RunName,
+    version: Annotated[str | None, typer.Argument(help="Such as models:/name/1.")] = None,
+    port: Annotated[int | None, typer.Option(help="Left out: a free one.")] = None,
+) -> None:
+    """Serve the model on loopback until Ctrl-C, and print the address."""
+    with Run(name).serve(version, port=port) as server, contextlib.suppress(KeyboardInterrupt):
+        print(server.url, flush=True)
+        server._wait()
+
+
+def gguf(
+    name: RunName,
+    output: Output = None,
+    quantization: Annotated[str, typer.Option(help="Such as f16, q8_0 or q4_k_m.")] = "q8_0",
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Write a GGUF file and a Modelfile with your llama.cpp, and print the GGUF file's path."""
+    print(Run(name).gguf(output, quantization=quantization, **_chosen(checkpoint)))
+
+
+def push(
+    name: RunName,
+    repo: Annotated[str, typer.Argument(help="owner/name")],
+    public: Annotated[bool, typer.Option("--public", help="Let anyone download it.")] = False,
+    adapter: Adapter = False,
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Upload the tuned model to the Hugging Face Hub, as a private repository."""
+    print(Run(name).push(repo, private=not public, adapter=adapter, **_chosen(checkpoint)))
 
 
 def chat(

@@ -54,12 +54,6 @@ class Prepared:
 def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> Prepared:
     """Puts `train.arrow`, `eval.arrow` (if there are eval rows) and `tokenizer/` into `target`."""
     with prepared_folder(recipe, model_dir, max_length) as (folder, prepared):
-        if prepared.task == "prefer":
-            raise InputError(
-                "These rows are preferences (chosen and rejected), for the preview only. "
-                "To train on the chosen answers, name them: `columns: {prompt: ..., completion: chosen}`, "
-                "or `columns: {messages: chosen}` if they are whole conversations."
-            )
         ignore = shutil.ignore_patterns(_SUMMARY)
         shutil.copytree(folder, target, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)
     return prepared

@@ -3,7 +3,7 @@
 import json
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,20 @@ def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, 
 
     `on_progress` gets each text that the function passes to `nbfinetune.worker.called.progress`.
     """
+    texts = replies(function, **arguments)
+    try:
+        while True:
+            text = next(texts)
+            if on_progress:
+                on_progress(text)
+    except StopIteration as end:
+        return end.value
+    finally:
+        texts.close()
+
+
+def replies(function: str, /, **arguments: Any) -> Generator[str, None, Any]:
+    """Like `call`, but yields the texts, and returns the result. Closing it ends the process."""
     request = json.dumps({"function": function, "arguments": arguments}, default=str)
     with tempfile.TemporaryDirectory(prefix="nbfinetune-") as scratch:
         log = Path(scratch, "log")
@@ -28,7 +42,7 @@ def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, 
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env=child_environment(),
+                env=child_environment() | {"TMPDIR": scratch},  # so that a killed child leaves nothing
                 text=True,
                 process_group=0,
             ) as child,
@@ -38,8 +52,8 @@ def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, 
             print(request, file=child.stdin, flush=True)
             for line in child.stdout:
                 match json.loads(line):
-                    case {"progress": text} if on_progress:
-                        on_progress(text)
+                    case {"progress": text}:
+                        yield text
                     case {"result": result}:
                         return result
                     case {"failure": fields}:

@@ -47,6 +47,9 @@ def decide(
         for key in ("load_best_model_at_end", "early_stopping_patience"):
             if getattr(train, key):
                 raise InputError(f"train.{key} needs eval data. Add `eval: 0.1` under `data:`.")
+    prefer = data["task"] == "prefer"
+    if prefer and train.packing:
+        raise InputError("train.packing: preferences are batched as pairs, not packs. Remove the key.")
     precision, why_precision = choose_precision(recipe, placement)
     strategy, why_strategy = choose_strategy(recipe, placement, config, data["task"], precision)
     engine, why_engine = choose_engine(recipe, placement, config, data["task"], strategy)
@@ -57,8 +60,10 @@ def decide(
     eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
     checkpointing = train.gradient_checkpointing
     if checkpointing is None:
-        checkpointing = not _activations_fit(recipe, placement, config, precision, data["longest"])
-    default_rate = 2e-4 if recipe.lora else 2e-5
+        longest = data["longest"] * (2 if prefer else 1)
+        checkpointing = not _activations_fit(recipe, placement, config, precision, longest)
+    with_lora, in_full = (1e-5, 1e-6) if prefer else (2e-4, 2e-5)
+    default_rate = with_lora if recipe.lora else in_full
     return Plan(
         engine=engine,
         device="cuda" if placement.on_gpu else "cpu",

@@ -31,9 +31,11 @@ def transformers_keys() -> frozenset[str]:
     return _fields("transformers", "training_args.py", "TrainingArguments")
 
 
-def trainer_keys() -> list[str]:
+def trainer_keys(task: str | None = "chat") -> list[str]:
     """Empty if the libraries' source cannot be read; the run's preparation then does the check."""
-    trl_keys = _fields("trl", "trainer/sft_config.py", "SFTConfig")
+    sft = _fields("trl", "trainer/sft_config.py", "SFTConfig")
+    dpo = _fields("trl", "trainer/dpo_config.py", "DPOConfig")
+    trl_keys = {"prefer": dpo, None: sft | dpo}.get(task, sft)  # with no task, the data will tell
     if not (trl_keys and transformers_keys()):
         return []
     return sorted((trl_keys | transformers_keys()) - REFUSED.keys())
@@ -41,7 +43,7 @@ def trainer_keys() -> list[str]:
 
 def check_trainer_keys(recipe: Recipe) -> None:
     given = recipe.train.passed_through
-    if given and (known := trainer_keys()):
+    if given and (known := trainer_keys(recipe.task)):
         keys = [key for key, _ in all_keys(Recipe)]
         close = keys + [f"train.{key}" for key in known]
         if unknown := [unknown_key(f"train.{key}", close) for key in given if key not in known]:

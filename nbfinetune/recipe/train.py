@@ -50,6 +50,8 @@ REFUSED = {
     "chat_template_path": "put chat_template at the top of the recipe",
     "metric_for_best_model": "the best checkpoint is the one with the lowest eval loss",
     "greater_is_better": "the best checkpoint is the one with the lowest eval loss",
+    "sync_ref_model": "a resumed run would have another reference model",
+    **dict.fromkeys(["precompute_ref_log_probs", "precompute_ref_batch_size"], _BATCHES),
     **dict.fromkeys(["hub_token", "push_to_hub", "hub_model_id", "hub_strategy", "hub_always_push"], _HUB),
     **dict.fromkeys(["use_cpu", "local_rank", "ddp_backend", "parallelism_config"], _DEVICES),
     **dict.fromkeys(["fsdp", "fsdp_config", "deepspeed", "accelerator_config"], _DEVICES),
@@ -61,7 +63,7 @@ REFUSED = {
 
 
 class Train(Section):
-    """How to train. A key that is not listed here goes to TRL's SFTConfig as it is."""
+    """How to train. A key that is not listed here goes to TRL's SFTConfig or DPOConfig as it is."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -78,7 +80,7 @@ class Train(Section):
     packing: bool = False
     """Count a batch in packs of up to max_length tokens, not in rows. Rows never attend to each other."""
     learning_rate: Annotated[Number, Field(ge=0)] | None = None
-    """The peak rate. Left out: 2e-4 with LoRA, 2e-5 for a full fine-tune."""
+    """The peak rate. Left out: 2e-4 with LoRA, 2e-5 for a full fine-tune; for DPO, 1e-5 and 1e-6."""
     lr_scheduler_type: Scheduler = "linear"
     """How the rate changes after the warm-up."""
     warmup_steps: Annotated[Integer, Field(ge=0)] = 0

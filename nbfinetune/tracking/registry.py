@@ -1,58 +1,180 @@
-"""Logs a merged model into its training's MLflow run, and registers a version."""
+"""Logs a model into its training's MLflow run, and registers a version."""
 
+import contextlib
 import os
-from collections.abc import Callable
-from importlib.metadata import version
-from pathlib import Path
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlflow
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.models import Model
 
-from nbfinetune.errors import InputError, RunError
-from nbfinetune.runs.files import hold_lock
+from nbfinetune.errors import InputError, NbfinetuneError, RunError
+from nbfinetune.runs.files import hold_lock, write_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.secrets import redact
 from nbfinetune.tracking.follow import Follower
+from nbfinetune.tracking.package import Package
 from nbfinetune.tracking.store import Tracking
 
-
-def check_model_name(name: str) -> None:
-    if not name.strip() or name != name.strip() or any(character in name for character in "/:@\n"):
-        raise InputError(
-            f"{name!r} cannot be a registered model's name. Leave out `/`, `:`, `@` and spaces at its ends."
-        )
+_IDENTITY = "nbfinetune_model"
+_EXISTS = ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS")
+_USERS_FAULT = ("DOES_NOT_EXIST", "NOT_FOUND", "PERMISSION", "UNAUTH", "INVALID")
 
 
-def _requirements() -> list[str]:
-    # Without the build's tag (+cpu): no index has a release by that name.
-    return [f"{name}=={version(name).partition('+')[0]}" for name in ("transformers", "torch", "accelerate")]
-
-
-def register_model(folder: RunFolder, name: str, task: str, merged: Callable[[], Path]) -> dict[str, Any]:
-    """`merged` is only called once MLflow has answered."""
-    check_model_name(name)
+def use_stores(tracking: Tracking) -> str:
+    """Points MLflow's own functions at the run's stores. Returns the registry's address."""
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "600")  # a shard of 1 GB on a slow line
+    os.environ["MLFLOW_UV_AUTO_DETECT"] = "false"  # the notebook's project is not the model's
+    mlflow.set_tracking_uri(tracking.uri)
+    return mlflow.get_registry_uri()  # MLFLOW_REGISTRY_URI, or what goes with the tracking store
+
+
+def check_request(registry: str, name: str, alias: str | None, tags: dict[str, str]) -> None:
+    if not name.strip() or name != name.strip() or re.search(r"""[/:@\\'"\n]""", name):
+        raise InputError(
+            f"{name!r} cannot be a registered model's name. Leave out `/`, `:`, `@`, quotes, backslashes, "
+            "and spaces at its ends."
+        )
+    if registry.startswith(("databricks-uc", "uc:")) and not re.fullmatch(
+        r"([^\s.?#%]{1,255}\.){3}", f"{name}."
+    ):
+        raise InputError(f"Unity Catalog needs a name of the form catalog.schema.name, not {name!r}.")
+    if registry.startswith("uc:") and (alias or tags):
+        raise InputError(
+            "MLflow cannot set aliases or tags in the open-source Unity Catalog. Leave them out."
+        )
+    if alias is not None and not re.fullmatch(r"(?!(latest|v\d+)$)[\w-]{1,255}", alias, re.I):
+        raise InputError(
+            f"{alias!r} cannot be an alias. Use letters, digits, `_` and `-`; `latest` and `v1` are MLflow's."
+        )
+    for key, value in tags.items():
+        if not re.fullmatch(r"\w[\w. -]{0,249}", key) or len(value) > 5000:
+            raise InputError(
+                f"The tag {key[:80]!r} cannot be set. A key has up to 250 letters, digits, spaces, `_`, `-` "
+                "and `.`, and a value up to 5,000 characters."
+            )
+
+
+def register_model(
+    folder: RunFolder,
+    package: Package,
+    progress: Callable[[str], None],
+    name: str,
+    alias: str | None,
+    tags: dict[str, str],
+    new_version: bool,
+) -> dict[str, Any]:
+    """The package's files are only made once the registry has taken the name."""
     hold_lock(folder.tracking_lock)
     tracking = Tracking(folder)
+    registry = use_stores(tracking)
+    check_request(registry, name, alias, tags)
     try:
         Follower(tracking).send()
-        client, run_id = tracking.connect()
-        path = merged()
-        mlflow.set_tracking_uri(tracking.uri)
-        mlflow.set_registry_uri(os.environ.get("MLFLOW_REGISTRY_URI") or tracking.uri)
-        # MLflow renders the chat template to text, which the pipeline would give a second BOS.
-        config = {"add_special_tokens": False} if task == "llm/v1/chat" else None
-        before = client.get_run(run_id).info
-        mlflow.start_run(run_id, before.experiment_id)
-        try:
-            logged = mlflow.transformers.log_model(
-                str(path), name="model", task=task, pip_requirements=_requirements(), model_config=config
-            )
-        finally:
-            mlflow.end_run()
-            client.set_terminated(run_id, before.status, before.end_time)
-        registered = mlflow.register_model(logged.model_uri, name)
+        run_id, client = tracking.state["run_id"], MlflowClient()
+        with _reserved(client, name, run_id):
+            version = _version(client, run_id, folder, package, name, new_version, progress)
+        for key, value in tags.items():
+            client.set_model_version_tag(name, version, key, redact(value))
+        if alias:
+            client.set_registered_model_alias(name, alias, version)
+    except NbfinetuneError:
+        raise
+    except (MlflowException, OSError) as error:
+        stores = " and ".join(dict.fromkeys(map(redact, (tracking.uri, registry))))
+        raise RunError(f"MLflow at {stores} did not take the model: {error}") from None
+    found = {"name": name, "version": int(version), "tracking_uri": redact(tracking.uri)}
+    write_json(folder.exports / "registered.json", found := found | {"registry_uri": redact(registry)})
+    return found
+
+
+def _versions(client: Any, name: str) -> list[Any]:
+    found, page = [], None
+    while True:
+        versions = client.search_model_versions(f"name='{name}'", max_results=100, page_token=page)
+        found += versions
+        if not (page := versions.token):
+            return found
+
+
+def _drop_unfinished(client: Any, name: str, run_id: str) -> None:
+    """Unity Catalog makes a version first, and uploads to it afterwards."""
+    for version in _versions(client, name):
+        if version.run_id == run_id and version.status != "READY":
+            client.delete_model_version(name, str(version.version))
+
+
+@contextlib.contextmanager
+def _reserved(client: Any, name: str, run_id: str) -> Iterator[None]:
+    """Proves that the name can be used, and leaves nothing under it if the block fails."""
+    created = False
+    try:
+        client.create_registered_model(name)
+        created = True
     except MlflowException as error:
-        raise RunError(f"MLflow at {redact(tracking.uri)} did not take the model: {error.message}") from None
-    return {"name": name, "version": int(registered.version), "tracking_uri": redact(tracking.uri)}
+        if error.error_code not in _EXISTS:
+            if any(word in f"{error.error_code} {error.message.partition(':')[0]}" for word in _USERS_FAULT):
+                raise InputError(
+                    f"The registry refuses the name {name}: {error.message.rstrip('.')}. Check the name, "
+                    "that its catalog and schema exist if it has any, and that you may create models there."
+                ) from None
+            raise
+        _drop_unfinished(client, name, run_id)  # of a try that was killed
+    try:
+        yield
+    except Exception:
+        with contextlib.suppress(MlflowException):
+            _drop_unfinished(client, name, run_id)
+            if created and not _versions(client, name):
+                client.delete_registered_model(name)
+        raise
+
+
+def _version(
+    client: Any,
+    run_id: str,
+    folder: RunFolder,
+    package: Package,
+    name: str,
+    new_version: bool,
+    progress: Callable[[str], None],
+) -> str:
+    experiment = client.get_run(run_id).info.experiment_id
+    same = client.search_logged_models([experiment], f"tags.{_IDENTITY} = '{package.identity}'")
+    logged = [model.model_id for model in same if model.source_run_id == run_id and model.status == "READY"]
+    versions = [v for v in _versions(client, name) if any(model in v.source for model in logged)]
+    if versions and not new_version:
+        latest = max(int(version.version) for version in versions)
+        progress(f"These weights are already version {latest} of {name}.")
+        return str(latest)
+    if logged:
+        return str(mlflow.register_model(f"models:/{logged[0]}", name).version)
+    progress(f"Logging {folder.name} to MLflow.")
+    mlflow.set_experiment(experiment_id=experiment)
+    # MLflow stages the model in a temporary folder. Beside the run, that takes links and not copies.
+    staging = folder.exports / "staging"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir()
+    tempfile.tempdir = str(staging)
+    try:
+        info = Model.log(
+            None,
+            package,
+            registered_model_name=name,
+            run_id=run_id,
+            name="model",
+            step=package.step,
+            tags={_IDENTITY: package.identity},
+            flavor_name="pyfunc",
+            validate_serving_input=False,  # which would load the whole model
+        )
+    finally:
+        tempfile.tempdir = None
+        shutil.rmtree(staging, ignore_errors=True)
+    return str(info.registered_model_version)

@@ -43,3 +43,9 @@ def sft_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> dict[str, Any
     """For TRL's SFTConfig. The rows are tokenised, masked and cut already."""
     ready = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
     return trainer_settings(folder, recipe, plan) | ready
+
+
+def dpo_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> dict[str, Any]:
+    """For TRL's DPOConfig, which would turn off a dropout that the recipe asks for."""
+    keeps_dropout = bool(recipe.lora and recipe.lora.lora_dropout)
+    return {"max_length": None, "disable_dropout": not keeps_dropout} | trainer_settings(folder, recipe, plan)

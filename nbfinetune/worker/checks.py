@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import json
+import re
 from typing import Any
 
 from nbfinetune.errors import InputError
@@ -22,15 +23,23 @@ def check_trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> Non
         return
     import dataclasses
 
+    import trl
     from pydantic import TypeAdapter, ValidationError
-    from trl import SFTConfig
 
     from nbfinetune.worker.arguments import trainer_settings
 
-    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(SFTConfig)}
+    config = trl.DPOConfig if plan.task == "prefer" else trl.SFTConfig
+    fields = {field.name: field for field in dataclasses.fields(config)}
+    types: dict[str, Any] = {name: field.type for name, field in fields.items()}
+    if plan.task == "prefer" and (losses := given.get("loss_type")):
+        # TRL itself would only say so at the first step.
+        known = re.findall(r"'(\w+)'", fields["loss_type"].metadata["help"])
+        for loss in losses if isinstance(losses, list) else [losses]:
+            if known and loss not in known:
+                raise InputError(f"train.loss_type: TRL has no {loss!r}. Use one of {', '.join(known)}.")
     for key, value in given.items():
         if key not in types:
-            raise InputError(f"train.{key}: unknown key, to us and to TRL's SFTConfig. Remove it.")
+            raise InputError(f"train.{key}: unknown key, to us and to TRL's {config.__name__}. Remove it.")
         if types[key] in (bool, int, float, bool | None, int | None, float | None):
             try:
                 TypeAdapter(types[key]).validate_python(value, strict=True)
@@ -39,7 +48,7 @@ def check_trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> Non
                 raise InputError(f"train.{key}: must be {rule}, not {value!r}.") from None
     try:
         on_cpu = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
-        SFTConfig(**trainer_settings(folder, recipe, plan) | on_cpu)
+        config(**trainer_settings(folder, recipe, plan) | on_cpu)
     except (ValueError, TypeError) as error:
         raise InputError(f"train: TRL refuses one of {', '.join(given)}: {error}") from None
 
@@ -59,6 +68,8 @@ def check_adapter(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
     _check_classifier(recipe, model, plan)
     if not recipe.lora:
         return
+    if plan.task == "prefer" and "lm_head" in recipe.lora.target_modules:
+        raise InputError("lora.target_modules: DPO cannot adapt lm_head. Put it under modules_to_save.")
     if model.adapter:
         _check_same_adapter(recipe.lora, json.loads((model.adapter / "adapter_config.json").read_bytes()))
     elif recipe.lora.target_modules != ["all-linear"] or recipe.lora.modules_to_save:

@@ -1,7 +1,9 @@
 """Differences between the library versions that we support, each with the version that ends it."""
 
+import re
 import sys
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 from packaging.version import Version
@@ -48,3 +50,33 @@ def accept_numbered_cpu() -> None:
     from torch.serialization import register_package
 
     register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
+
+
+def use_plain_head(model: Any) -> None:
+    """Gives DPO what TRL 1.15's Triton head would, from ordinary logits. Ends when we need TRL 1.16."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    forward = inner.forward
+
+    def plain(labels: Any = None, fused_lm_head: bool = False, **inputs: Any) -> Any:
+        outputs = forward(**inputs)
+        targets, logits = labels[:, 1:], outputs.logits[:, :-1].float()
+        chances = logits.log_softmax(-1)
+        unused = targets.new_zeros(targets.shape)  # for metrics that we do not report
+        return SimpleNamespace(
+            log_probs=chances.gather(-1, targets.clamp(min=0)[..., None])[..., 0] * (targets >= 0),
+            log_sum_sq_probs=(2 * chances.detach()).logsumexp(-1),
+            aux_loss=outputs.get("aux_loss"),
+            entropy=unused,
+            mean_logits=unused,
+            is_top1=unused.bool(),
+        )
+
+    inner.forward = plain
+
+
+def complete_reference_adapter(model: Any) -> None:
+    """TRL 1.20 leaves trained token rows and embeddings out of DPO's copy of an adapter. Ends with that."""
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        if (twin := parameters.get(re.sub(r"\.default\b", ".ref", name), parameter)) is not parameter:
+            twin.data = parameter.data.clone()

@@ -8,7 +8,7 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.worker.group import Group
-from nbfinetune.worker.schedule import Rows, Schedule, epoch_units
+from nbfinetune.worker.schedule import Rows, Schedule, epoch_units, open_rows
 
 
 class _Silent(EventLog):
@@ -41,8 +41,8 @@ class Job:
     def open(cls, folder: RunFolder, attempt: Attempt, group: Group) -> Self:
         recipe, plan = folder.recipe(), Plan.of(folder)
         train = recipe.train
-        rows = Rows(folder.data / "train.arrow")
-        held_out = Rows(folder.data / "eval.arrow") if plan.data["eval_rows"] else None
+        rows = open_rows(folder.data / "train.arrow", plan.task)
+        held_out = open_rows(folder.data / "eval.arrow", plan.task) if plan.data["eval_rows"] else None
         seed = train.seed if train.data_seed is None else train.data_seed
         schedule = Schedule(
             epoch_units(rows.lengths, train.packing, plan.max_length),

@@ -69,20 +69,26 @@ def lora_settings(lora: Lora) -> dict[str, Any]:
     }
 
 
+def four_bits(compute_dtype: torch.dtype) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype,
+    )
+
+
 def load_trainable(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.device) -> Any:
     """The model as training starts: what is trained in fp32, what is frozen in the plan's precision."""
-    from transformers import BitsAndBytesConfig, set_seed
+    from transformers import set_seed
 
     options: dict[str, Any] = {"dtype": DTYPES[plan.precision] if recipe.lora else torch.float32}
     if device.type != "cpu" or recipe.load_in_4bit:
         options["device_map"] = {"": device}
     if recipe.load_in_4bit:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=DTYPES[plan.precision],
-        )
+        options["quantization_config"] = four_bits(DTYPES[plan.precision])
     set_seed(recipe.train.seed)
     model = load_base(plan.base_dir(folder), recipe, plan, **options)
     set_seed(recipe.train.seed)
@@ -120,6 +126,10 @@ def _task_settings(model: Any, lora: Lora, plan: Plan) -> dict[str, Any]:
     new = [name for name, child in model.named_children() if child is not body and list(child.parameters())]
     new += ["pooler"] if getattr(body, "pooler", None) else []
     return {"task_type": "SEQ_CLS", "modules_to_save": [*lora.modules_to_save, *new]}
+
+
+def has_experts(model: Any) -> bool:
+    return any("expert" in name for name, _ in model.named_modules())
 
 
 def trainables_in_fp32(model: Any) -> Any:

@@ -10,8 +10,8 @@ from nbfinetune.runs.folder import RunFolder
 _MODEL_FILES = ("adapter_*", "model*.safetensors*", "config.json", "*.py")
 
 
-def write_output(folder: RunFolder, plan: Plan, checkpoint: Path) -> None:
-    with whole_folder(folder.output) as draft:
+def write_output(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path | None = None) -> None:
+    with whole_folder(target or folder.output) as draft:
         shutil.copytree(folder.tokenizer, draft, dirs_exist_ok=True)
         for path in {path for pattern in _MODEL_FILES for path in checkpoint.glob(pattern)}:
             link_or_copy(path, draft / path.name)

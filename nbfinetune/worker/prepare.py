@@ -80,11 +80,12 @@ def plan_for(
     folder: RunFolder, recipe: Recipe, model: ModelFiles, data: dict[str, Any], placement: Placement
 ) -> Plan:
     from nbfinetune.worker.checks import check_adapter
-    from nbfinetune.worker.schedule import Rows, epoch_units
+    from nbfinetune.worker.schedule import epoch_units, open_rows
 
     config = _config(model)
     max_length = longest_row_allowed(recipe, config)
-    units = len(epoch_units(Rows(folder.data / "train.arrow").lengths, recipe.train.packing, max_length))
+    rows = open_rows(folder.data / "train.arrow", data["task"])
+    units = len(epoch_units(rows.lengths, recipe.train.packing, max_length))
     plan = decide(recipe, placement, model, config, data, units)
     check_adapter(recipe, model, plan)
     return plan

@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 from nbfinetune.errors import RunError
 from nbfinetune.worker.job import Job
 
-_FROM_TRAINER: tuple[str, ...] = ("loss", "learning_rate", "grad_norm", "epoch")
+_FROM_TRAINER = ("loss", "learning_rate", "grad_norm", "epoch", "reward_margin", "reward_accuracy")
 
 
 class Report(TrainerCallback):

@@ -39,8 +39,23 @@ class Rows:
         }
 
 
+class Pairs(Rows):
+    """Preferences. Each is stored as two rows, the chosen and then the rejected."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.lengths = self.lengths.reshape(-1, 2).sum(axis=1)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {"chosen": super().__getitem__(2 * index), "rejected": super().__getitem__(2 * index + 1)}
+
+
+def open_rows(path: Path, task: str) -> Rows:
+    return Pairs(path) if task == "prefer" else Rows(path)
+
+
 def loss_terms(row: dict[str, Any]) -> int:
-    """How many terms a row adds to the mean loss: its trained tokens, or its one label."""
+    """How many terms a row adds to the mean loss: its trained tokens, or its one label or preference."""
     return int((row["labels"][1:] != IGNORED).sum()) if "labels" in row else 1
 
 

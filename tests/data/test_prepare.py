@@ -89,11 +89,6 @@ def test_runs_that_start_together_tokenise_once(frozen, model, tmp_path):
     assert stored(tmp_path / "a/train.arrow") == stored(tmp_path / "c/train.arrow")
 
 
-def test_preferences_are_not_trained_on(prepared):
-    with pytest.raises(InputError, match="completion: chosen"):
-        prepared([{"prompt": "q", "chosen": "a", "rejected": "b"}], "out")
-
-
 def test_cached_jsonl_needs_none_of_the_heavy_libraries(frozen, model, tmp_path):
     recipe = frozen(write_lines(tmp_path / "rows.jsonl", ROWS))
     prepare(recipe, model, tmp_path / "first", 99)

@@ -24,7 +24,7 @@ _WHILE_RUNNING = (
     "attempts/[0-9]*/*.jsonl",
     "attempts/[0-9]*/*.log",
 )
-_AT_THE_END = ("output/*", "base/*", "data/tokenizer/*")
+_AT_THE_END = ("output/*", "base/*", "data/tokenizer/*", "data/eval.arrow")
 
 
 def _check(folder: RunFolder, keys: dict[str, Any], dry_run: bool) -> dict[str, Any]:

@@ -21,6 +21,7 @@ RENAMED = {
         )
     },
 }
+DPO = {"pref_beta": "train.beta", "pref_loss": "train.loss_type"}
 LORA = {
     "lora_rank": "r",
     "lora_target": "target_modules",
@@ -52,8 +53,7 @@ ONLY: dict[str, tuple[Any, ...]] = {
     "average_tokens_across_devices": (True,),
     "metric_for_best_model": ("loss", "eval_loss"),
     "logging_strategy": ("steps",),
-    "pref_loss": ("sigmoid",),
-    "pref_beta": (0.1,),
+    "pref_loss": ("sigmoid", "hinge", "ipo"),
 }
 # About speed, caches, display or where files go: the trained weights do not depend on them.
 NO_EFFECT = {

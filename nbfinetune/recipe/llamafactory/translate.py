@@ -48,7 +48,7 @@ def translate(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refusals(theirs: dict[str, Any], has_template: bool) -> list[str]:
-    known = {*tables.RENAMED, *tables.LORA, *tables.NO_EFFECT, *_WORKED_OUT}
+    known = {*tables.RENAMED, *tables.LORA, *tables.DPO, *tables.NO_EFFECT, *_WORKED_OUT}
     found = []
     for key, value in theirs.items():
         if key in tables.ONLY:
@@ -100,6 +100,8 @@ def _data(theirs: dict[str, Any]) -> dict[str, Any]:
 
 def _training(theirs: dict[str, Any]) -> dict[str, Any]:
     ours: dict[str, Any] = {}
+    if theirs["stage"] == "dpo":
+        ours |= {name: theirs[key] for key, name in tables.DPO.items() if key in theirs}
     if "quantization_bit" in theirs:
         ours["load_in_4bit"] = True
     if theirs.get("template") == "chatml":

@@ -9,7 +9,7 @@ from trl import SFTConfig, SFTTrainer
 from nbfinetune.worker.arguments import sft_settings
 from nbfinetune.worker.compat import expose_head_bias, trl_loss_runs_on
 from nbfinetune.worker.job import Job
-from nbfinetune.worker.model import load_trainable, trainables_in_fp32
+from nbfinetune.worker.model import has_experts, load_trainable, trainables_in_fp32
 from nbfinetune.worker.steps import MicroBatches
 
 
@@ -27,9 +27,7 @@ def build_trainer(job: Job) -> Any:
 def sft_trainer(job: Job, model: Any) -> Any:
     settings = sft_settings(job.folder, job.recipe, job.plan)
     # Looking for unused parameters costs a walk of the graph in each pass, and only experts can be unused.
-    settings.setdefault(
-        "ddp_find_unused_parameters", any("expert" in name for name, _ in model.named_modules())
-    )
+    settings.setdefault("ddp_find_unused_parameters", has_experts(model))
     trainer = TrlTrainer(args=SFTConfig(**settings), **trainer_inputs(job, model))
     trainables_in_fp32(model)  # TRL rounds a quantised model's adapter to bf16
     return trainer

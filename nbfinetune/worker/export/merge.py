@@ -1,60 +1,116 @@
 """Writes a run's result as a plain Transformers folder."""
 
-import json
+import glob
 import shutil
+import time
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from nbfinetune.plan.hub import fetch_weights
-from nbfinetune.plan.plan import Plan
-from nbfinetune.runs.files import read_json, whole_folder, write_json
-from nbfinetune.runs.folder import RunFolder
+from nbfinetune.errors import InputError
+from nbfinetune.runs.files import link_or_copy, read_json, whole_folder, write_json
 from nbfinetune.worker.called import progress
+from nbfinetune.worker.export.card import write_card
+from nbfinetune.worker.export.result import Result
+
+_SECONDS_BETWEEN_REPORTS = 5
 
 
-def base_weights(folder: RunFolder, plan: Plan) -> Path:
-    if folder.base.is_dir():
-        return folder.base
-    return fetch_weights(plan.model_name, plan.model_commit, Path(plan.model_dir))
+def merge(run: str, output: str | None, checkpoint: int | str | None, dtype: str | None) -> Path:
+    return merged_folder(Result.open(run, checkpoint), dtype, Path(output) if output else None)
 
 
-def merge(run: str, output: str | None = None) -> Path:
-    folder = RunFolder(Path(run))
-    if output:
-        _write_merged(folder, Path(output))
-        return Path(output)
-    target, stamp = folder.exports / "merged", folder.exports / "merged.json"
-    folder.exports.mkdir(exist_ok=True)
-    with FileLock(folder.exports / "merged.lock"):
-        # Only another attempt can change the run's result.
-        made_from = {"attempts": len(folder.attempts())}
-        if not target.is_dir() or read_json(stamp) != made_from:
-            _write_merged(folder, target)
-            write_json(stamp, made_from)
+def merged_folder(result: Result, dtype: str | None = None, output: Path | None = None) -> Path:
+    """Without `output` it is kept in the run, and made only once."""
+    exports = result.folder.exports
+    target = output or exports / f"merged{result.suffix}{f'-{dtype}' if dtype else ''}"
+    stamp = exports / f"{target.name}.json"
+    with FileLock(exports / "merged.lock"):
+        made = None if output or not target.is_dir() else read_json(stamp)
+        if made and made.get("digest") == result.digest:
+            write_card(result, target, made["drift"])  # there may be scores by now
+        else:
+            for left in [] if output else exports.glob(f".{glob.escape(target.name)}.*.partial"):
+                shutil.rmtree(left)  # by a merge that was killed
+            with whole_folder(target) as draft:
+                made = {"digest": result.digest, "drift": _write_merged(result, dtype, draft)}
+            if not output:
+                write_json(stamp, made)
+    if made["drift"]:
+        progress(made["drift"])
     return target
 
 
-def _write_merged(folder: RunFolder, target: Path) -> None:
-    from peft import PeftModel
+def _write_merged(result: Result, asked: str | None, draft: Path) -> str | None:
+    """Returns what it found of a quantised run's drift."""
+    progress(f"Merging step {result.step} of {result.folder.name}.")
+    from nbfinetune.worker.export.fold import fold
+    from nbfinetune.worker.model import empty_model, load_base
 
-    from nbfinetune.worker.model import load_base
+    recipe, plan, reported = result.recipe, result.plan, time.monotonic()
 
-    progress(f"Merging {folder.name}.")
-    recipe, plan = folder.recipe(), Plan.of(folder)
-    base = base_weights(folder, plan)
-    if recipe.lora:
-        model = PeftModel.from_pretrained(load_base(base, recipe, plan, dtype="auto"), folder.output)
-        model = model.merge_and_unload(safe_merge=True)
-        head = model.get_output_embeddings()
-        if head is not None and head.weight.data_ptr() != model.get_input_embeddings().weight.data_ptr():
-            model.config.tie_word_embeddings = False  # or loading would put the embeddings over the head
+    def report(done: int, total: int) -> None:
+        nonlocal reported
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            reported = time.monotonic()
+            progress(f"Merged {done / 1e9:.1f} of {total / 1e9:.1f} GB.")
+
+    weights, adapter = result.tuned()
+    dtype = _dtype(result, asked)
+    if quantised := "quantization_config" in read_json(weights / "config.json"):
+        try:
+            model = load_base(weights, recipe, plan, dtype=dtype, device_map={"": "cpu"}).dequantize()
+        except (NotImplementedError, ImportError) as error:
+            raise InputError(
+                f"The files of {plan.model_name} are quantised in a way that cannot be undone here "
+                f"({error}). Register the adapter alone, or train on the model's 16-bit release."
+            ) from None
     else:
-        config = json.loads((base / "config.json").read_bytes())
-        dtype = config.get("dtype") or config.get("torch_dtype") or "auto"
-        model = load_base(folder.output, recipe, plan, dtype=dtype)
-    with whole_folder(target) as draft:
-        model.save_pretrained(draft)
-        shutil.copytree(folder.tokenizer, draft, dirs_exist_ok=True)
-        if (stops := folder.output / "generation_config.json").is_file():
-            shutil.copyfile(stops, draft / stops.name)
+        model = empty_model(weights, recipe, plan, dtype=dtype)
+    for path in weights.glob("*.py"):
+        shutil.copyfile(path, draft / path.name)
+    shutil.copytree(result.folder.tokenizer, draft, dirs_exist_ok=True)
+    if (stops := result.files / "generation_config.json").is_file():
+        shutil.copyfile(stops, draft / stops.name)
+    fold(model, weights, adapter, dtype, draft, report)
+    del model
+    drift = None
+    if recipe.load_in_4bit or quantised:
+        from nbfinetune.worker.export.drift import measure_drift
+
+        drift = measure_drift(result, draft)
+    write_card(result, draft, drift)
+    return drift
+
+
+def _dtype(result: Result, asked: str | None) -> Any:
+    """That of the pretrained model's files. A full fine-tune's own are in fp32."""
+    import torch
+
+    from nbfinetune.worker.export.shards import main_dtype, stored_tensors
+    from nbfinetune.worker.model import DTYPES
+
+    if asked:
+        return DTYPES[asked]
+    pretrained = Path(result.plan.model_dir)
+    if not (config := read_json(pretrained / "config.json")):
+        config = read_json((pretrained := result.base()) / "config.json")
+    stored = None if "quantization_config" in config else main_dtype(stored_tensors(pretrained))
+    return stored or getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
+
+
+def link_adapter(result: Result, target: Path) -> None:
+    """The adapter alone, with its tokenizer and card."""
+    shutil.copytree(result.files, target, copy_function=link_or_copy, dirs_exist_ok=True)
+    write_card(result, target, None, adapter=True)
+
+
+def check_adapter_stands_alone(result: Result) -> None:
+    if not result.adapter:
+        raise InputError(f"The run {result.folder.name} is a full fine-tune, and has no adapter.")
+    if result.folder.base.is_dir():
+        raise InputError(
+            f"The adapter of {result.folder.name} belongs to base weights that only this run has (LoftQ's, "
+            "or an earlier full fine-tune's). Export the merged model."
+        )

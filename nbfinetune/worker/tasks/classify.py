@@ -8,7 +8,7 @@ from transformers import Trainer, TrainingArguments
 
 from nbfinetune.worker.arguments import trainer_settings
 from nbfinetune.worker.job import Job
-from nbfinetune.worker.model import load_trainable
+from nbfinetune.worker.model import has_experts, load_trainable
 from nbfinetune.worker.schedule import Rows
 from nbfinetune.worker.steps import MicroBatches
 
@@ -19,9 +19,7 @@ def build_trainer(job: Job) -> Any:
     model = load_trainable(job.folder, job.recipe, job.plan, job.group.device)
     model.config.use_cache = False
     settings = trainer_settings(job.folder, job.recipe, job.plan)
-    settings.setdefault(
-        "ddp_find_unused_parameters", any("expert" in name for name, _ in model.named_modules())
-    )
+    settings.setdefault("ddp_find_unused_parameters", has_experts(model))
     arguments = TrainingArguments(**settings | {"label_names": ["labels"]})
     return ClassifyTrainer(model=model, args=arguments, train_dataset=job.train_rows)
 

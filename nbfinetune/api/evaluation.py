@@ -1,0 +1,176 @@
+"""Turns what the base and the tuned model did on held-out rows into scores, and shows them."""
+
+import math
+from collections.abc import Callable, Mapping
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas
+
+from nbfinetune.api.intervals import bootstrap, of_means
+from nbfinetune.errors import InputError
+
+Metric = Callable[[str, str], float]
+_MODELS = ("base", "tuned")
+_COLUMNS = [f"{name}{end}" for name in (*_MODELS, "change") for end in ("", "_low", "_high")]
+_SHOWN, _CHARACTERS = 6, 300
+
+
+def named_metrics(metric: Any) -> dict[str, Metric]:
+    if callable(metric):
+        name = getattr(metric, "__name__", "")
+        metric = {name if name.isidentifier() else "metric": metric}
+    if not (metric is None or (isinstance(metric, Mapping) and all(map(callable, metric.values())))):
+        raise InputError("metric is a function of (answer, expected), or a dict of such functions.")
+    if {"loss", "prompt", "expected"} & set(metric or {}):
+        raise InputError("A metric cannot be named loss, prompt or expected. Name it: metric={'mine': ...}.")
+    return {str(name): function for name, function in (metric or {}).items()}
+
+
+def _same(answer: str, expected: str) -> bool:
+    return answer.strip() == expected.strip()
+
+
+def _applied(name: str, metric: Metric, answer: str, expected: str) -> float:
+    try:
+        value = metric(answer, expected)
+    except Exception as error:
+        error.add_note(f"In {name}({answer!r}, {expected!r}). The answers are kept: trying again is quick.")
+        raise
+    if not (isinstance(value, int | float | np.number | np.bool_) and math.isfinite(value)):
+        raise InputError(f"The metric {name} must return a number or a bool, and returned {value!r}.")
+    return float(value)
+
+
+def _macro_f1(rows: np.ndarray) -> float:
+    """Of (true, predicted) numbers; as in training, over the labels that occur or are predicted."""
+    size = rows.max() + 1
+    either = np.bincount(rows.ravel(), minlength=size)
+    right = np.bincount(rows[rows[:, 0] == rows[:, 1], 0], minlength=size)
+    return float(np.mean(2 * right[either > 0] / either[either > 0]))
+
+
+class Evaluation:
+    """The base and the tuned model on the same held-out rows."""
+
+    scores: pandas.DataFrame
+    """A row for each metric. `base`, `tuned` and `change` each have a 95% interval: `_low` and `_high`."""
+    examples: pandas.DataFrame
+    """A row for each example: `prompt`, `expected`, the `base` and `tuned` answers, and their scores."""
+
+    def __init__(self, found: dict[str, Any], metrics: dict[str, Metric]) -> None:
+        rows, task = found["rows"], found["task"]
+        self._available = found["available"]
+        asked = [row for row in rows if "expected" in row]
+        if metrics and not asked:
+            raise InputError("These rows are plain text, with no answer for a metric to judge. Leave it out.")
+        usual = {"classify": {"accuracy": _same}, "prefer": {}}.get(task, {"exact_match": _same})
+        metrics = usual | metrics if asked else {}
+        self._judge = next(reversed(metrics), "loss")
+
+        def both(value: Callable[[Any, Any], Any], of: list[Any] = rows) -> list[np.ndarray]:
+            return [np.array([value(row[model], row) for row in of]) for model in _MODELS]
+
+        base, tuned = both(lambda done, _: (done["loss"], done["terms"]))
+        intervals = {"loss": bootstrap(base, tuned, lambda part: float(part[:, 0].sum() / part[:, 1].sum()))}
+        table = [self._example(row, metrics) for row in rows]
+        if task == "prefer":
+            base, tuned = both(lambda done, _: done["lead"])
+            intervals["accuracy"] = of_means(1.0 * (base > 0), 1.0 * (tuned > 0))
+            # Against itself the base has no preference, which is half right.
+            gain, low, high = of_means(1.0 * (tuned > base), 1.0 * (tuned > base))[1]
+            intervals["reward_accuracy"] = [
+                (0.5,) * 3,
+                (gain, low, high),
+                (gain - 0.5, low - 0.5, high - 0.5),
+            ]
+        judged = [row for row in table if "expected" in row]
+        for name in metrics:
+            base, tuned = (np.array([row[f"{model}_{name}"] for row in judged]) for model in _MODELS)
+            intervals[name] = of_means(base, tuned)
+        if task == "classify":
+            labels = np.array(both(lambda done, row: (row["expected"], done["answer"])))
+            base, tuned = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+            intervals["macro_f1"] = bootstrap(base, tuned, _macro_f1)
+        flat = {
+            name: [number for interval in three for number in interval] for name, three in intervals.items()
+        }
+        self.scores = pandas.DataFrame.from_dict(flat, orient="index", columns=_COLUMNS)
+        self.examples = pandas.DataFrame(table)
+
+    @staticmethod
+    def _example(row: dict[str, Any], metrics: dict[str, Metric]) -> dict[str, Any]:
+        example = {}
+        if "expected" in row:
+            example = {"prompt": row["prompt"], "expected": row["expected"]}
+            example |= {model: row[model]["answer"] for model in _MODELS}
+            for name, metric in metrics.items():
+                example |= {
+                    f"{m}_{name}": _applied(name, metric, example[m], row["expected"]) for m in _MODELS
+                }
+        return example | {f"{model}_loss": row[model]["loss"] / row[model]["terms"] for model in _MODELS}
+
+    @property
+    def changed(self) -> pandas.DataFrame:
+        """The examples whose answer changed: first those that got worse, then the most improved."""
+        if "tuned" not in self.examples:
+            return self.examples.iloc[:0]
+        rows = self.examples.dropna(subset="tuned")
+        rows = rows[rows["base"] != rows["tuned"]]
+        gain = rows[f"tuned_{self._judge}"] - rows[f"base_{self._judge}"]
+        gain = -gain if self._judge == "loss" else gain
+        return rows.loc[gain.where(gain < 0, 1 + gain.max() - gain).sort_values(kind="stable").index]
+
+    def to_dict(self) -> dict[str, Any]:
+        examples = self.examples.astype(object).where(self.examples.notna(), None).to_dict("records")
+        return {"rows": len(examples), "scores": self.scores.to_dict("index"), "examples": examples}
+
+    def _to_log(self) -> dict[str, Any]:
+        report = self.to_dict()
+        return {"examples": report.pop("examples"), "report": report}
+
+    def _title(self) -> str:
+        of = f" of {self._available:,}" if self._available > len(self.examples) else ""
+        return f"{len(self.examples):,}{of} held-out rows, with 95% intervals"
+
+    def _summary(self) -> pandas.DataFrame:
+        def cell(row: Any, name: str, form: str) -> str:
+            return f"{row[name]:{form}} ({row[name + '_low']:{form}} to {row[name + '_high']:{form}})"
+
+        forms = {"base": ".3f", "tuned": ".3f", "change": "+.3f"}
+        cells = {
+            metric: [cell(row, *form) for form in forms.items()] for metric, row in self.scores.iterrows()
+        }
+        return pandas.DataFrame.from_dict(cells, orient="index", columns=list(forms))
+
+    def _shown(self) -> tuple[str, list[dict[str, str]]]:
+        def short(text: str, key: str) -> str:
+            if len(text) <= _CHARACTERS:
+                return text
+            return "…" + text[-_CHARACTERS:] if key == "prompt" else text[:_CHARACTERS] + "…"
+
+        changed = self.changed
+        rows = [
+            {key: short(row[key], key) for key in ("prompt", "expected", *_MODELS)}
+            for row in changed.head(_SHOWN).to_dict("records")
+        ]
+        return f"{len(changed):,} answers changed. Any that got worse come first; `.changed` has all.", rows
+
+    def __repr__(self) -> str:
+        title, rows = self._shown()
+        blocks = ["\n".join(f"{key + ':':10}{text!r}" for key, text in row.items()) for row in rows[:3]]
+        return "\n\n".join(
+            [f"{self._title()}\n{self._summary().to_string()}", *([title, *blocks] * bool(rows))]
+        )
+
+    def _repr_html_(self) -> str:
+        title, rows = self._shown()
+        style = 'style="text-align:left;vertical-align:top;white-space:pre-wrap"'
+        html = f"<p>{self._title()}</p>{self._summary().to_html()}"
+        if rows:
+            head = "".join(f"<th {style}>{key}</th>" for key in rows[0])
+            lines = ("".join(f"<td {style}>{escape(text)}</td>" for text in row.values()) for row in rows)
+            body = "".join(f"<tr>{line}</tr>" for line in lines)
+            html += f"<p>{title}</p><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'

@@ -1,0 +1,86 @@
+"""A served model, and the client for it."""
+
+import json
+import weakref
+from collections.abc import Callable, Sequence
+from http.client import HTTPConnection, HTTPException
+from typing import Any, Self
+
+from nbfinetune.errors import InputError, RunError
+from nbfinetune.launch.child import replies
+from nbfinetune.runs.folder import RunFolder
+
+_ADDRESS = "http://127.0.0.1:"
+
+
+class Server:
+    """MLflow's scoring server, on loopback. It ends with `stop()`, with this object, or with the kernel."""
+
+    url: str
+    """Where to POST requests."""
+
+    def __init__(
+        self, folder: RunFolder, uri: str | None, port: int | None, say: Callable[[str], None]
+    ) -> None:
+        self._model = uri or f"the run {folder.name}"
+        self._texts = replies(
+            "nbfinetune.worker.export.serve:serve", run=folder.path, uri=uri, port=port or 0
+        )
+        self._end = weakref.finalize(self, self._texts.close)
+        while not (text := next(self._texts)).startswith(_ADDRESS):
+            say(text)
+        self._port, self.url = int(text.removeprefix(_ADDRESS)), f"{text}/invocations"
+
+    def predict(self, request: dict[str, Any]) -> Any:
+        """Sends JSON, such as `{"messages": [...]}` or `{"inputs": [...]}`, and returns the reply."""
+        if not self._end.alive:
+            raise RunError("This server was stopped. Start another with run.serve().")
+        connection = HTTPConnection("127.0.0.1", self._port)  # urllib would go through a proxy
+        try:
+            connection.request(
+                "POST", "/invocations", json.dumps(request), {"Content-Type": "application/json"}
+            )
+            response = connection.getresponse()
+            body = response.read().decode(errors="replace")
+        except (OSError, HTTPException) as error:
+            raise RunError(f"The server has ended ({error}). Start another with run.serve().") from None
+        finally:
+            connection.close()
+        if response.status == 400:
+            problem = json.loads(body)
+            cause = (problem.get("stack_trace") or "").strip().rpartition("\n")[2] or problem["message"]
+            raise InputError(f"The model refuses the request: {cause.rpartition('Error: ')[2]}")
+        if response.status != 200:
+            raise RunError(f"The server answered with HTTP {response.status}: {body[:500]}")
+        return json.loads(body)
+
+    def chat(
+        self,
+        prompt: str | Sequence[dict[str, Any]],
+        *,
+        system: str | None = None,
+        temperature: float = 0.0,
+        max_tokens: int = 256,
+    ) -> str:
+        """A chat model's answer to a text, or to a list of messages."""
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        reply = self.predict({"messages": messages, "temperature": temperature, "max_tokens": max_tokens})
+        return reply[0]["choices"][0]["message"]["content"]
+
+    def stop(self) -> None:
+        self._end()
+
+    def _wait(self) -> None:
+        """Raises if the server ends by itself."""
+        for _ in self._texts:
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"<Server of {self._model}: {self.url if self._end.alive else 'stopped'}>"

@@ -1,0 +1,36 @@
+"""Loads a model as MLflow's users do, and runs MLflow's scoring server on it."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import mlflow
+import uvicorn
+from mlflow.exceptions import MlflowException
+
+from nbfinetune.errors import RunError
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.tracking.registry import use_stores
+from nbfinetune.tracking.store import Tracking
+
+
+def load_version(folder: RunFolder, uri: str) -> Any:
+    use_stores(Tracking(folder))
+    try:
+        return mlflow.pyfunc.load_model(uri)
+    except MlflowException as error:
+        raise RunError(f"MLflow could not load {uri}: {error.message}") from None
+
+
+def serve_forever(model: Any, listening: socket.socket, on_ready: Callable[[], None]) -> None:
+    """The application that `mlflow models serve` runs, but on our socket, and in this process."""
+    os.environ.setdefault("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "3600")  # a CPU may need over 60 s
+    from mlflow.pyfunc import scoring_server
+    from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+    app = scoring_server.init(model)
+    # A web page could otherwise reach it, through a name of its own that resolves to loopback.
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
+    on_ready()  # requests wait in the socket's queue
+    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listening])
