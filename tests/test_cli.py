@@ -52,7 +52,7 @@ ANSWER_IN_A_NEW_PROCESS = """
 import json, mlflow
 model = mlflow.pyfunc.load_model("models:/counter/1")
 messages = [{"role": "user", "content": "Count to 3, 5."}]
-reply = model.predict({"messages": messages, "max_tokens": 30, "temperature": 1e-5})
+reply = model.predict({"messages": messages, "max_tokens": 30, "temperature": 0})
 run = mlflow.get_run(mlflow.MlflowClient().get_model_version("counter", 1).run_id)
 losses = [[m.step, m.value] for m in mlflow.MlflowClient().get_metric_history(run.info.run_id, "loss")]
 message = reply[0]["choices"][0]["message"]

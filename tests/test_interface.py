@@ -20,8 +20,13 @@ SIGNATURES = {
     "Run.resume": "self",
     "Run.figure": "self",
     "Run.chat": "self prompt system max_new_tokens",
-    "Run.merge": "self output",
-    "Run.register": "self name",
+    "Run.evaluate": "self data metric limit max_new_tokens checkpoint",
+    "Run.merge": "self output checkpoint dtype",
+    "Run.register": "self name alias tags checkpoint dtype adapter new_version",
+    "Run.serve": "self version port",
+    "Run.gguf": "self output quantization checkpoint",
+    "Run.push": "self repo private adapter checkpoint",
+    "Run.export_panel": "self name",
     "Panel": "recipe",
 }
 FLAGS = {
@@ -34,8 +39,12 @@ FLAGS = {
     "logs": "--rank",
     "rm": "",
     "data": "--model --limit --json",
-    "merge": "--output",
-    "register": "--as",
+    "evaluate": "--limit --max-new-tokens --checkpoint --json",
+    "merge": "--output --checkpoint --dtype",
+    "register": "--as --alias --tag --checkpoint --dtype --adapter --new-version",
+    "serve": "--port",
+    "gguf": "--output --quantization --checkpoint",
+    "push": "--public --adapter --checkpoint",
     "chat": "--system --max-new-tokens",
 }
 KEYS = {

@@ -40,8 +40,9 @@ def held(run):
 
 
 def assert_merges(run):
+    """From the last checkpoint's shards, which must give the model that the ranks gathered."""
     ids = torch.arange(3, 40)[None]
-    merged = AutoModelForCausalLM.from_pretrained(run.merge())
+    merged = AutoModelForCausalLM.from_pretrained(run.merge(checkpoint="last"))
     torch.testing.assert_close(merged(ids).logits, load(run)(ids).logits, atol=1e-4, rtol=0)
 
 
@@ -69,6 +70,7 @@ def test_auto_shards_a_full_fine_tune_whose_checkpoint_three_ranks_can_resume(tm
     Plan.of(folder).model_copy(update={"world_size": 3}).write(folder)
     assert_trained_as_plain_torch_does(run.resume().wait(), global_batch=8)
     assert held(run) == [(50, 50), pytest.approx((34, 34), abs=1)]
+    assert_merges(run)
 
 
 @needs_deepspeed
@@ -100,3 +102,5 @@ def test_lora_trains_under_the_users_own_offloading_json(tmp_path, tiny_model, c
     (tmp_path / "ds.json").unlink()
     assert_trained_as_plain_torch_does(run.wait(), global_batch=8)
     assert held(run) == [pytest.approx((50, 50), abs=2)]  # ZeRO-3 keeps the smallest tensors whole
+    assert_merges(run)
+    assert run.register("sharded").version == 1

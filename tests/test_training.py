@@ -1,5 +1,7 @@
 """Real runs on CPU ranks, against a training loop written out in plain torch."""
 
+import re
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -130,7 +132,7 @@ def test_a_run_goes_on_from_an_earlier_runs_adapter_with_new_data(tmp_path, tiny
         start(first, chats, lora__r=8).wait()
 
 
-def test_qlora_from_a_loftq_start_begins_nearer_the_16_bit_model_and_learns(tmp_path, chats):
+def test_qlora_from_a_loftq_start_begins_nearer_the_16_bit_model_and_learns(tmp_path, chats, capsys):
     model = tiny.save_model(tmp_path / "model", intermediate_size=128)
     settings = {
         "lora": {"r": 32, "lora_alpha": 64, "init_lora_weights": "loftq"},
@@ -146,6 +148,15 @@ def test_qlora_from_a_loftq_start_begins_nearer_the_16_bit_model_and_learns(tmp_
     merged = AutoModelForCausalLM.from_pretrained(run.merge())
     merged_loss = stock_gradients(merged, all_rows(run.folder / "data" / "eval.arrow"))[0]
     assert merged_loss == pytest.approx(curve(run, "eval_loss")[6], abs=0.02)
+    drift = re.search(
+        r"Drift on 5 held-out rows: the loss goes from (\S+) to (\S+),", capsys.readouterr().err
+    )
+    assert [float(drift[1]), float(drift[2])] == pytest.approx(
+        [curve(run, "eval_loss")[6], merged_loss], abs=2e-4
+    )
+    assert drift[0] in (run.merge() / "README.md").read_text()
+    with pytest.raises(InputError, match="base weights that only this run has"):
+        run.register("adapter", adapter=True)
 
 
 def test_a_model_that_fast_does_not_know_trains_under_trl_and_says_so(tmp_path, chats):

@@ -11,6 +11,7 @@ from nbfinetune.errors import RunError
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.secrets import redact
 from nbfinetune.supervisor.processes import child_environment, module_command
+from nbfinetune.system import usable_cores
 
 
 def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, **arguments: Any) -> Any:
@@ -42,7 +43,8 @@ def replies(function: str, /, **arguments: Any) -> Generator[str, None, Any]:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env=child_environment() | {"TMPDIR": scratch},  # so that a killed child leaves nothing
+                # In a container torch would count the host's cores. And a killed child must leave no files.
+                env={"OMP_NUM_THREADS": str(usable_cores())} | child_environment() | {"TMPDIR": scratch},
                 text=True,
                 process_group=0,
             ) as child,

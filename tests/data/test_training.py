@@ -63,6 +63,11 @@ def test_a_classifier_learns_and_its_export_names_the_labels(
     assert np.trace(last.eval_confusion["counts"]) == round(17 * last.eval_accuracy)
     classify = pipeline("text-classification", str(run.merge()), device="cpu")
     assert [found["label"] for found in classify(["abcabcab", "klmklmkl", "xyzxyzxy"])] == list(LETTERS)
+    scores = run.evaluate().scores["tuned"]
+    assert list(scores) == pytest.approx([last.eval_loss, last.eval_accuracy, last.eval_macro_f1], abs=1e-4)
+    with run.serve(run.register("letters", adapter=lora)) as server:
+        served = server.predict({"inputs": ["abcabcab", "klmklmkl", "xyzxyzxy"]})["predictions"]
+    assert [found["label"] for found in served] == list(LETTERS)
 
 
 @pytest.mark.slow

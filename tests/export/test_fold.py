@@ -89,7 +89,9 @@ def test_a_16_bit_base_stays_so_and_has_pefts_bits(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(tmp_path):
     adapted(tmp_path, model=TIED, target_modules=["lm_head", "q_proj"])
-    torch.testing.assert_close(folded(tmp_path)(IDS).logits, unmerged(tmp_path)(IDS).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        folded(tmp_path)(IDS).logits, unmerged(tmp_path)(IDS).logits, atol=1e-4, rtol=0
+    )
     assert json.loads((tmp_path / "merged" / "config.json").read_text())["tie_word_embeddings"] is False
 
 
@@ -105,7 +107,10 @@ def test_a_pickled_base_with_no_prefix_merges(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda name, value: {name.replace("layers.", "_orig_mod.layers."): value}, "match nothing.*_orig_mod"),
+        (
+            lambda name, value: {name.replace("layers.", "_orig_mod.layers."): value},
+            "match nothing.*_orig_mod",
+        ),
         (lambda name, value: {}, "are missing"),
         (lambda name, value: {name: value[:0]}, "does not fit"),
         (lambda name, value: {name: value * torch.nan}, "NaN"),

@@ -97,7 +97,7 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
         return tokenizer.decode(ids[:end], skip_special_tokens=True)
 
     def work(model: Any, name: str) -> list[dict[str, Any]]:
-        done = []
+        done: list[dict[str, Any]] = []
         for number, (row, side) in enumerate(zip(rows, sides, strict=True)):
             report(f"Scoring the {name} model: {number} of {len(rows)} rows.")
             losses, guesses = predictions(model, side)

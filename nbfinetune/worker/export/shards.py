@@ -22,6 +22,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from nbfinetune.errors import RunError
 from nbfinetune.runs.files import read_json, write_json
 
 SHARD_BYTES = 10**9
@@ -35,10 +36,17 @@ class Stored(NamedTuple):
     size: int
 
 
-def _from_safetensors(path: Path, name: str) -> torch.Tensor:
-    # A mapping for each tensor, which ends with it. One for the file would keep all that was ever read.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name)
+def _from_safetensors(path: Path, name: str, entry: dict[str, Any], start: int) -> torch.Tensor:
+    if entry["dtype"] not in _FLOATS:
+        with safe_open(path, "pt") as other:
+            return other.get_tensor(name).clone()
+    # safetensors would map the file, which makes a small tensor hold on to several times its size.
+    tensor = torch.empty(entry["shape"], dtype=_FLOATS[entry["dtype"]])
+    with path.open("rb") as file:
+        file.seek(start + entry["data_offsets"][0])
+        if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+            raise RunError(f"{path} is cut short. Remove it, and get it again.")
+    return tensor
 
 
 def _from_pickle(path: Path, name: str) -> torch.Tensor:
@@ -61,9 +69,10 @@ def stored_tensors(folder: Path) -> dict[str, Stored]:
     for path in _files(folder, "model.safetensors"):
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            start = file.tell()
         header.pop("__metadata__", None)
         for name, entry in header.items():
-            read = partial(_from_safetensors, path, name)
+            read = partial(_from_safetensors, path, name, entry, start)
             found[name] = Stored(read, _FLOATS.get(entry["dtype"]), math.prod(entry["shape"]))
     for path in [] if found else _files(folder, "pytorch_model.bin"):
         for name, tensor in _pickled(path).items():
@@ -148,7 +157,8 @@ class Writer:
 
     def finish(self) -> None:
         self._flush()
-        count, places = len(self._shards), {}
+        count = len(self._shards)
+        places: dict[str, str] = {}
         for number, names in enumerate(self._shards):
             file = "model.safetensors" if count == 1 else f"model-{number + 1:05}-of-{count:05}.safetensors"
             path = (self._folder / f"{number}.shard").rename(self._folder / file)

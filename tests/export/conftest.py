@@ -1,0 +1,91 @@
+"""One trained run for these tests to export, and servers on loopback."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+
+from nbfinetune import Run
+from nbfinetune.supervisor.processes import kill_group
+from tests.test_tracking import answers
+from tests.training import start, wait_until
+
+PROMPTS = ["Count to 3, 5.", "Count to 11, 704.", "Hello"]
+
+
+@pytest.fixture(scope="session")
+def _trained(tmp_path_factory, tiny_model, chats):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NBFINETUNE_HOME", str(tmp_path_factory.mktemp("trained")))
+        patch.setenv("NBFINETUNE_TRACKING", "off")
+        patch.delenv("TRITON_INTERPRET", raising=False)
+        settings = {"train__max_steps": 80, "train__save_total_limit": None, "train__save_steps": 20}
+        settings |= {"lora__modules_to_save": ["lm_head"], "compute__env": {"SITE": "a-private-setting"}}
+        return start(tiny_model, chats, "count", data__eval=6, **settings).wait().folder
+
+
+@pytest.fixture
+def run(_trained, home):
+    """A copy, in this test's own home, of a run that has learned to count and to stop."""
+    return Run(shutil.copytree(_trained, home / "runs" / "count"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def mlflow_server(folder):
+    port = free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
+    command += ["--backend-store-uri", f"sqlite:///{folder}/server.db"]
+    env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    server = subprocess.Popen(command, cwd=folder, env=env, process_group=0)
+    try:
+        wait_until(lambda: answers(port))
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        kill_group(server)
+
+
+@contextlib.contextmanager
+def stand_in(respond):
+    """`respond(method, path, fields)` gives a status and JSON. A body that is not JSON is `fields["raw"]`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            address, raw = urlsplit(self.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            is_json = raw and "application/json" in self.headers.get("Content-Type", "")
+            fields = dict(parse_qsl(address.query)) | (json.loads(raw) if is_json else {"raw": raw})
+            status, reply = respond(self.command, address.path, fields)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def greedy(model, tokenizer, prompt, system=None, limit=60):
+    """With Transformers alone. The answer must end by itself, at the folder's stop token."""
+    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    new = model.generate(**inputs, max_new_tokens=limit, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    assert len(new) < limit
+    return tokenizer.decode(new, skip_special_tokens=True)

@@ -1,0 +1,115 @@
+"""From a run to a version in a real `mlflow server`, and to answers over HTTP."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from nbfinetune import InputError, RunError
+from tests.export.conftest import PROMPTS, greedy, mlflow_server
+from tests.training import curve, wait_until
+
+pytestmark = pytest.mark.slow
+ASK_WITHOUT_NBFINETUNE = """
+import json, sys
+sys.modules["nbfinetune"] = sys.modules["trl"] = None
+import mlflow
+
+def ask(model, prompt, **settings):
+    return model.predict({"messages": [{"role": "user", "content": prompt}], **settings})[0]["choices"][0]
+
+prompts, found = json.loads(sys.argv[1]), {}
+for name in ("counter@champion", "adapter/1"):
+    model = mlflow.pyfunc.load_model(f"models:/{name}")
+    found[name] = [ask(model, prompt, temperature=0) for prompt in prompts]
+found["example"] = model.predict(model.input_example)[0]["object"]
+pipeline = mlflow.transformers.load_model("models:/counter/1")
+said = pipeline([{"role": "user", "content": prompts[0]}], do_sample=False)[0]["generated_text"]
+print(json.dumps(found | {"pipeline": said[-1]["content"]}))
+"""
+
+
+@pytest.mark.smoke
+def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, tiny_model, monkeypatch):
+    from mlflow import MlflowClient
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(run.output)
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), run.output)
+    expected = [greedy(adapted, tokenizer, prompt) for prompt in PROMPTS]
+    assert expected[0].startswith("1 2")
+    with mlflow_server(tmp_path) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        version = run.register("counter", alias="champion", tags={"team": "search"})
+        merged = AutoModelForCausalLM.from_pretrained(run.merge())
+        assert [greedy(merged, tokenizer, prompt) for prompt in PROMPTS] == expected
+
+        with run.serve() as server:
+            assert version.uri in repr(server)
+            assert [server.chat(prompt, temperature=0) for prompt in PROMPTS] == expected
+            assert server.chat(PROMPTS[0], max_tokens=3) == expected[0][:3]
+            assert len({server.chat(PROMPTS[0], temperature=5, max_tokens=9) for _ in range(3)}) > 1
+            request = {"messages": [{"role": "user", "content": PROMPTS[0]}]}
+            (cut,) = server.predict(request | {"stop": [" 2"]})[0]["choices"]
+            assert (cut["message"]["content"], cut["finish_reason"]) == ("1", "stop")
+            assert server.predict(request | {"max_tokens": 1})[0]["choices"][0]["finish_reason"] == "length"
+            with pytest.raises(InputError, match="temperature must be 0 or more"):
+                server.chat("Hello", temperature=-1)
+        wait_until(lambda: not listens(server.url))
+
+        assert run.register("counter") == version
+        assert run.register("counter", new_version=True).version == 2
+        run.register("adapter", adapter=True)
+        command = [sys.executable, "-c", ASK_WITHOUT_NBFINETUNE, json.dumps(PROMPTS)]
+        found = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+        for name in ("counter@champion", "adapter/1"):
+            said = [(choice["message"]["content"], choice["finish_reason"]) for choice in found[name]]
+            assert said == [(answer, "stop") for answer in expected]
+        assert (found["example"], found["pipeline"]) == ("chat.completion", expected[0])
+
+        client = MlflowClient(address, address)
+        registered = client.get_model_version("counter", "1")
+        assert registered.tags == {"team": "search"}
+        training = client.get_run(registered.run_id)
+        assert (training.info.run_name, training.info.status) == ("count", "FINISHED")
+        assert len(client.get_metric_history(registered.run_id, "loss")) == len(curve(run))
+
+
+def listens(url):
+    import socket
+    from urllib.parse import urlsplit
+
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", urlsplit(url).port)) == 0
+
+
+def test_a_failed_upload_leaves_no_version_and_the_next_try_is_version_1(run, home):
+    from mlflow import MlflowClient
+
+    (home / "mlflow-artifacts").write_text("a file, where the store wants a folder")
+    with pytest.raises(RunError, match="did not take the model"):
+        run.register("counter")
+    store = f"sqlite:///{home}/mlflow.db"
+    assert not MlflowClient(store, store).search_registered_models()
+    (home / "mlflow-artifacts").unlink()
+    assert run.register("counter").version == 1
+
+
+@pytest.mark.parametrize(
+    ("registry", "request_", "message"),
+    [
+        ("sqlite:///x", ("a/b", None, {}), "cannot be a registered model's name"),
+        ("sqlite:///x", ("a' or name='b", None, {}), "cannot be a registered model's name"),
+        ("sqlite:///x", ("a", "latest", {}), "cannot be an alias"),
+        ("sqlite:///x", ("a", None, {"": "b"}), "The tag '' cannot be set"),
+        ("databricks-uc", ("main.sql", None, {}), "catalog.schema.name"),
+        ("uc:http://127.0.0.1", ("a.b.c", "champion", {}), "aliases or tags in the open-source"),
+    ],
+)
+def test_a_request_that_the_registry_would_refuse_is_refused_first(registry, request_, message):
+    from nbfinetune.tracking.registry import check_request
+
+    with pytest.raises(InputError, match=message):
+        check_request(registry, *request_)
