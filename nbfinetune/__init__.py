@@ -12,7 +12,9 @@ _PUBLIC = {
     "Recipe": "nbfinetune.recipe",
     "Run": "nbfinetune.api.run",
     "RunError": "nbfinetune.errors",
+    "distributed": "nbfinetune.api.distributed",
     "finetune": "nbfinetune.api.finetune",
+    **dict.fromkeys(("local_rank", "log", "output_dir", "rank", "world_size"), "nbfinetune.runs.inside"),
     "preview": "nbfinetune.api.preview",
 }
 __all__ = list(_PUBLIC)

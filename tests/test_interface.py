@@ -22,6 +22,10 @@ SIGNATURES = {
     "Run.chat": "self prompt system max_new_tokens",
     "Run.merge": "self output",
     "Run.register": "self name",
+    "Run.results": "self",
+    "distributed": "function name",
+    "log": "step",
+    **dict.fromkeys(("rank", "local_rank", "world_size", "output_dir"), ""),
     "Panel": "recipe",
 }
 FLAGS = {

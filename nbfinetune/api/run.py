@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
+from nbfinetune.api.ranks import results_of
 from nbfinetune.api.results import Answer, ModelVersion
 from nbfinetune.errors import InputError
 from nbfinetune.launch.attempt import resume_attempt, stop_attempt
@@ -79,6 +80,10 @@ class Run:
         return pandas.DataFrame(
             rows, columns=list(dict.fromkeys(["step", "loss", *(k for r in rows for k in r)]))
         )
+
+    def results(self) -> list[Any]:
+        """For a run of your own code: waits, and returns what each rank returned."""
+        return results_of(self.wait()._folder)
 
     def figure(self) -> "plotly.graph_objects.Figure":
         """The charts as they stand, as an ordinary Plotly figure."""
@@ -153,6 +158,7 @@ class Run:
         return answers[0] if isinstance(prompt, str) else answers
 
     def _export(self, function: str, **arguments: Any) -> Any:
+        self._folder.recipe()  # refuses a run of the user's own code
         if not status_of(self._folder).ended:
             _say(f"Waiting for {self.name} to end.")
         if self._until_ended().state == "failed":

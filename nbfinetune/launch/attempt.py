@@ -18,17 +18,18 @@ from nbfinetune.supervisor.processes import module_command, start_detached
 
 def start_attempt(folder: RunFolder, number: int, placement: Placement) -> None:
     """The attempt's folder appears with its lock already held, so it never looks dead while it starts."""
-    attempt, recipe = folder.attempt(number), folder.recipe()
+    attempt, asked = folder.attempt(number), folder.asked()
+    compute = asked.compute
     draft = Attempt(attempt.path.with_name(f".{uuid.uuid4().hex}"))
     draft.path.mkdir(parents=True)
     lock = hold_lock(draft.alive)
     try:
         device = "cuda" if placement.on_gpu else "cpu"
         write_json(draft.start, {"time": time.time(), "device": device, "world_size": placement.ranks})
-        if recipe.compute.slurm is not None or recipe.compute.container:
+        if compute.slurm is not None or compute.container:
             command = module_command("nbfinetune.launch.submit", folder.path, number)
-        elif recipe.compute.setup or recipe.compute.env:
-            write_text(draft.script, launch_script(recipe, folder, number))
+        elif compute.setup or compute.env:
+            write_text(draft.script, launch_script(asked, folder, number))
             command = ["bash", str(attempt.script)]
         else:
             command = supervisor_command(folder, number)
@@ -37,13 +38,14 @@ def start_attempt(folder: RunFolder, number: int, placement: Placement) -> None:
         except OSError:
             shutil.rmtree(draft.path)
             raise InputError(f"The run {folder.name} has just been resumed from elsewhere.") from None
+        folder.publish()
         start_detached(command, attempt.log("supervisor"), keep=[lock])
     finally:
         os.close(lock)
 
 
 def resume_attempt(folder: RunFolder, number: int) -> None:
-    plan, compute = Plan.read(folder), folder.recipe().compute
+    plan, compute = Plan.read(folder), folder.asked().compute
     if plan and plan.device == "cpu":
         placement = Placement(plan.world_size, [])
     else:

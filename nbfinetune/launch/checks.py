@@ -10,6 +10,7 @@ from nbfinetune.launch.script import launch_script, supervisor_command
 from nbfinetune.plan.engine import choose_precision
 from nbfinetune.plan.hardware import Placement, visible_gpus
 from nbfinetune.recipe import Compute, Recipe
+from nbfinetune.recipe.function import Function
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.secrets import is_secret_name, redact
 
@@ -26,15 +27,15 @@ def check_no_secrets(compute: Compute) -> None:
             )
 
 
-def check_settings(recipe: Recipe, folder: RunFolder) -> None:
+def check_settings(asked: Recipe | Function, folder: RunFolder) -> None:
     """Needs neither Slurm nor a container runtime."""
-    compute = recipe.compute
+    compute = asked.compute
     if compute.setup:
         parsed = subprocess.run(["bash", "-n"], input=compute.setup, capture_output=True, text=True)
         if said := parsed.stderr.strip():  # an unclosed here-document is only a warning
             raise InputError(f"compute.setup is not valid bash: {said.removeprefix('bash: ')}")
     if compute.container:
-        container.mounts(recipe, folder)
+        container.mounts(asked, folder)
         if compute.container.runtime == "pyxis" and compute.slurm is None:
             raise InputError(
                 "compute.container: pyxis is part of Slurm. Add `slurm:`, or use another runtime."
@@ -43,9 +44,9 @@ def check_settings(recipe: Recipe, folder: RunFolder) -> None:
             raise InputError("compute.stage: a container brings its own environment. Remove `environment`.")
 
 
-def check_machine(recipe: Recipe, folder: RunFolder) -> None:
-    compute = recipe.compute
-    check_settings(recipe, folder)
+def check_machine(asked: Recipe | Function, folder: RunFolder) -> None:
+    compute = asked.compute
+    check_settings(asked, folder)
     if compute.slurm is not None:
         slurm.check_accepted(compute, folder)
     elif compute.container and not (compute.setup or shutil.which(runtime := compute.container.runtime)):

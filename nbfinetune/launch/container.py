@@ -18,6 +18,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.plan import amd
 from nbfinetune.plan.hardware import Gpu, showing_only, visible_gpus
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.function import Function
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.supervisor.processes import LIFELINE
@@ -43,26 +44,30 @@ def _home_of(folder: RunFolder) -> str:
     return str(folder.path.parent.parent if folder.path.parent.name == "runs" else folder.path)
 
 
-def _model_folders(recipe: Recipe, folder: RunFolder) -> set[Path]:
+def _model_folders(asked: Recipe | Function, folder: RunFolder) -> set[Path]:
+    if isinstance(asked, Function):
+        return set()
     if fetched := read_json(folder.fetched):
         found = {
             Path(path) for key, path in fetched["model"].items() if path and key not in ("name", "commit")
         }
     else:
-        found = {Path(recipe.model).expanduser().absolute()}
+        found = {Path(asked.model).expanduser().absolute()}
     found = set(filter(Path.is_dir, found))
     # The hub's cache is links into another folder.
     return found | {file.resolve().parent for path in found for file in path.iterdir() if file.is_file()}
 
 
-def mounts(recipe: Recipe, folder: RunFolder) -> list[Mount]:
-    """The runs' home and the model, each at its own path, and then the recipe's mounts."""
-    assert recipe.compute.container
+def mounts(asked: Recipe | Function, folder: RunFolder) -> list[Mount]:
+    """The runs' home and the model, or a function's folder, each at its own path; then those asked for."""
+    assert asked.compute.container
     found = [Mount(_home_of(folder), _home_of(folder))]
-    for path in sorted(_model_folders(recipe, folder)):
+    if isinstance(asked, Function) and asked.folder not in ("", "/", found[0].target):
+        found += [Mount(asked.folder, asked.folder)] * Path(asked.folder).is_dir()
+    for path in sorted(_model_folders(asked, folder)):
         if not any(path.is_relative_to(mount.target) for mount in found):
             found.append(Mount(str(path), str(path), read_only=True))
-    for text in recipe.compute.container.mounts:
+    for text in asked.compute.container.mounts:
         source, *rest = text.split(":")
         own = Mount(source, rest[0] if rest else source, len(rest) == 2)
         found = [*(mount for mount in found if mount.target != own.target), own]
@@ -75,15 +80,15 @@ def mounts(recipe: Recipe, folder: RunFolder) -> list[Mount]:
     return found
 
 
-def pyxis_lines(recipe: Recipe, folder: RunFolder) -> list[str]:
+def pyxis_lines(asked: Recipe | Function, folder: RunFolder) -> list[str]:
     """Lines of bash that put srun's options in the array `container`."""
-    assert recipe.compute.container
-    words = [shlex.quote(f"--container-image={recipe.compute.container.image}")]
+    assert asked.compute.container
+    words = [shlex.quote(f"--container-image={asked.compute.container.image}")]
     words += ['--container-mounts="$mounts"', '--container-workdir="$run"']
-    if recipe.compute.env:  # or the image's own values would win
-        words.append(f"--container-env={','.join(recipe.compute.env)}")
+    if asked.compute.env:  # or the image's own values would win
+        words.append(f"--container-env={','.join(asked.compute.env)}")
     return [
-        f"mounts={shlex.quote(','.join(map(str, mounts(recipe, folder))))}",
+        f"mounts={shlex.quote(','.join(map(str, mounts(asked, folder))))}",
         "[[ ! -e /dev/kfd ]] || mounts+=,/dev/kfd:/dev/kfd,/dev/dri:/dev/dri  # AMD; enroot adds NVIDIA's",
         "export PYTHONNOUSERSITE=1",
         f"container=({' '.join(words)})",
@@ -105,12 +110,13 @@ def _docker_devices(gpus: list[Gpu]) -> list[str]:
 
 
 def command(
-    recipe: Recipe, folder: RunFolder, number: int, gpus: list[Gpu]
+    asked: Recipe | Function, folder: RunFolder, number: int, gpus: list[Gpu]
 ) -> tuple[list[str], dict[str, str]]:
     """Apptainer's or Docker's command line, and its added environment. No variable's value is on the line."""
-    compute, shown = recipe.compute, mounts(recipe, folder)
+    compute, shown = asked.compute, mounts(asked, folder)
     assert compute.container
-    inside = {name: value for name, value in os.environ.items() if _PASSED_IN.fullmatch(name)}
+    held = asked.secrets if isinstance(asked, Function) else []
+    inside = {name: value for name, value in os.environ.items() if _PASSED_IN.fullmatch(name) or name in held}
     inside |= {"NBFINETUNE_HOME": _home_of(folder), "PYTHONNOUSERSITE": "1", LIFELINE: "1", **compute.env}
     if compute.stage:
         inside["TMPDIR"] = scratch = tempfile.gettempdir()
@@ -137,7 +143,7 @@ def command(
 
 def main(folder: RunFolder, number: int) -> int:
     on_gpu = read_json(folder.attempt(number).start)["device"] == "cuda"
-    words, env = command(folder.recipe(), folder, number, visible_gpus(any_torch=True) if on_gpu else [])
+    words, env = command(folder.asked(), folder, number, visible_gpus(any_torch=True) if on_gpu else [])
     try:
         # Docker's containers outlive its client. This pipe closes when we die, and the supervisor then ends.
         child = subprocess.Popen(words, stdin=subprocess.PIPE, env=os.environ | env)

@@ -6,6 +6,7 @@ import sys
 
 from nbfinetune.launch import container, slurm
 from nbfinetune.recipe import Compute, Recipe
+from nbfinetune.recipe.function import Function
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.supervisor.nodes import ADDRESS
 from nbfinetune.supervisor.processes import module_command
@@ -17,15 +18,15 @@ def supervisor_command(folder: RunFolder, number: int) -> list[str]:
     return module_command("nbfinetune.supervisor", folder.path, number)
 
 
-def launch_script(recipe: Recipe, folder: RunFolder, number: int) -> str:
-    compute = recipe.compute
+def launch_script(asked: Recipe | Function, folder: RunFolder, number: int) -> str:
+    compute = asked.compute
     module = "nbfinetune.launch.container" if compute.container else "nbfinetune.supervisor"
     start = f'"$python" -P -m {module} "$run" {number}'
     if compute.slurm is None:
         head, tail = [], [f"exec {start}"]
     else:
         head = [_directive(name, value) for name, value in slurm.options(compute, folder).items()]
-        tail = _job(recipe, folder, number, start)
+        tail = _job(asked, folder, number, start)
     variables = ["set -e", f"run={shlex.quote(str(folder.path))}", f"python={shlex.quote(sys.executable)}"]
     blocks = [["#!/bin/bash", *head], variables, _setup(compute), _exports(compute), tail]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
@@ -55,8 +56,8 @@ def _exports(compute: Compute) -> list[str]:
     return [f"export {name}={shlex.quote(value)}" for name, value in compute.env.items()]
 
 
-def _job(recipe: Recipe, folder: RunFolder, number: int, start: str) -> list[str]:
-    compute, lines = recipe.compute, []
+def _job(asked: Recipe | Function, folder: RunFolder, number: int, start: str) -> list[str]:
+    compute, lines = asked.compute, []
     if compute.nodes > 1:
         lines += [
             "# The ranks meet on this node, at a port that the system chooses. Its name need not resolve.",
@@ -68,7 +69,7 @@ def _job(recipe: Recipe, folder: RunFolder, number: int, start: str) -> list[str
     if cpus := slurm.options(compute, folder).get("cpus-per-task"):
         srun.append(shlex.quote(f"--cpus-per-task={cpus}"))  # some versions of srun do not inherit it
     if compute.container and compute.container.runtime == "pyxis":
-        lines += container.pyxis_lines(recipe, folder)
+        lines += container.pyxis_lines(asked, folder)
         start = f'"${{container[@]}}" python3 -P -m nbfinetune.supervisor "$run" {number}'
     requeue = folder.requeue_request.relative_to(folder.path)
     return [

@@ -13,6 +13,7 @@ from pathlib import Path
 from nbfinetune.launch import slurm
 from nbfinetune.launch.script import launch_script
 from nbfinetune.plan.hardware import showing_only
+from nbfinetune.recipe import Recipe
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import write_json, write_text
 from nbfinetune.runs.folder import Attempt, RunFolder
@@ -21,8 +22,7 @@ from nbfinetune.supervisor.processes import child_environment, module_command
 from nbfinetune.supervisor.workers import Worker
 
 
-def submit(folder: RunFolder, attempt: Attempt) -> None:
-    recipe = folder.recipe()
+def _fetch(recipe: Recipe, folder: RunFolder, attempt: Attempt) -> Failure | None:
     command = module_command("nbfinetune.worker.fetch", folder.path, attempt.number)
     # Of compute.env, only what bears on the hub: a job's TMPDIR or library path may not exist here.
     hub = {name: value for name, value in recipe.compute.env.items() if name.startswith("HF_")}
@@ -32,15 +32,21 @@ def submit(folder: RunFolder, attempt: Attempt) -> None:
         time.sleep(0.1)
     failure = fetch.failure()
     fetch.kill()
+    return failure
+
+
+def submit(folder: RunFolder, attempt: Attempt) -> None:
+    asked = folder.asked()
+    failure = _fetch(asked, folder, attempt) if isinstance(asked, Recipe) else None
     if attempt.stop_request.exists():
         return record_end(attempt, "stopped")
     if failure:
         return record_end(attempt, "failed", failure)
 
-    write_text(attempt.script, launch_script(recipe, folder, attempt.number))
-    if recipe.compute.slurm is None:
+    write_text(attempt.script, launch_script(asked, folder, attempt.number))
+    if asked.compute.slurm is None:
         os.execvp("bash", ["bash", str(attempt.script)])
-    write_json(attempt.job, asdict(slurm.submit(recipe.compute, folder, attempt)))
+    write_json(attempt.job, asdict(slurm.submit(asked.compute, folder, attempt)))
     if attempt.stop_request.exists():  # whoever asked may have found no job to cancel
         slurm.cancel_unless_training(attempt)
 

@@ -10,7 +10,7 @@ from typing import Any
 from IPython import get_ipython
 from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
 
-_OPTIONS = ["--gpus", "--name", "--wait", "--from"]
+_OPTIONS = ["--gpus", "--name", "--wait", "--from", "--processes", "--python"]
 _PATH_KEYS = {"model", "data", "data.source", "data.eval", "chat_template"}
 _WORD = re.compile(r"[^\s{}\[\],:'\"]*$")
 
@@ -74,7 +74,7 @@ def complete_recipe(context: CompletionContext) -> SimpleMatcherResult:
     lines = context.full_text.split("\n")
     first = next((n for n, line in enumerate(lines) if line.strip()), 0)
     before = "\n".join([*lines[first : context.cursor_line], context.text_until_cursor])
-    if not re.match(r"%%finetune\s", before):
+    if not re.match(r"%%finetune\s", before) or re.match(r".*\s--python\b.*\n", before):
         return {"completions": []}
     word = _WORD.findall(before)[0]
     shell = get_ipython()

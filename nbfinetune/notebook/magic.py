@@ -31,6 +31,8 @@ def _options(line: str) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("variable", nargs="?", default="run")
     parser.add_argument("--gpus", type=_gpus)
+    parser.add_argument("--processes", type=int)
+    parser.add_argument("--python", action="store_true")
     parser.add_argument("--name")
     parser.add_argument("--wait", action="store_true")
     parser.add_argument("--from", dest="base")
@@ -78,6 +80,44 @@ def _overlay(base: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
     return base
 
 
+def _compute_overrides(options: argparse.Namespace) -> dict[str, Any]:
+    """GPUs replace CPU ranks, and the reverse."""
+    overrides: dict[str, Any] = {} if options.gpus is None else {"gpus": options.gpus}
+    if options.processes is not None:
+        return {"gpus": 0, **overrides, "processes": options.processes}
+    return overrides | ({"processes": None} if options.gpus else {})
+
+
+def _start_recipe(
+    shell: InteractiveShell, body: str, keys: dict[str, Any], compute: dict[str, Any], name: str | None
+) -> Any:
+    from nbfinetune.api.finetune import finetune
+    from nbfinetune.notebook.values import with_values
+    from nbfinetune.recipe.load import load_recipe, parse_keys, with_overrides
+
+    written = with_values(parse_keys(body, "the cell"), shell.user_ns)
+    overrides = {f"compute.{key}": value for key, value in compute.items()}
+    return finetune(load_recipe(_overlay(keys, with_overrides(written, {})), overrides), name=name)
+
+
+def _start_python(
+    shell: InteractiveShell, body: str, keys: dict[str, Any], compute: dict[str, Any], name: str | None
+) -> Any:
+    from nbfinetune.api.cell import Cell
+    from nbfinetune.api.distributed import start_function
+    from nbfinetune.recipe.function import compute_for_function
+
+    settings = compute_for_function({**(keys.get("compute") or {}), **compute})
+    # The number of the cell that is running: some versions of IPython have already counted on.
+    filename = shell.compile.cache(body, len(shell.history_manager.input_hist_raw) - 1)  # type: ignore[union-attr]
+    own = {
+        key: value
+        for key, value in shell.user_ns.items()
+        if shell.user_ns_hidden.get(key, shell) is not value
+    }
+    return start_function(Cell(body, filename, own), (), {}, settings, name)
+
+
 class WaitingInterrupted(KeyboardInterrupt):
     """Still an interrupt, so that Run All goes no further, but shown with no traceback."""
 
@@ -93,7 +133,7 @@ class FinetuneMagics(Magics):
 
         Usage::
 
-            %%finetune [VARIABLE] [--gpus N] [--name NAME] [--wait] [--from PANEL]
+            %%finetune [VARIABLE] [--gpus N] [--processes N] [--name NAME] [--wait] [--from PANEL] [--python]
             model: HuggingFaceTB/SmolLM2-135M-Instruct
             data: $rows
             lora: {r: 16}
@@ -106,36 +146,36 @@ class FinetuneMagics(Magics):
 
         VARIABLE      Gets the Run. Default: `run`.
         --gpus N      How many GPUs, or their ids (0,3). 0 trains on the CPU.
+        --processes N How many ranks on the CPU.
         --name NAME   The run's name. One that is taken becomes NAME-2, so
                       running the cell again never overwrites a run.
         --wait        Keep the cell running until the run ends. An interrupt
                       ends the waiting, not the run.
         --from PANEL  Start from this variable's settings: a Panel, a Recipe or
                       a dict. Keys in the cell's body win.
+        --python      The body is Python, and runs on every rank with the
+                      notebook's values that it reads. run.results() has each
+                      rank's last value. Of --from, only `compute` counts.
 
         Then: run.wait(), run.stop(), run.resume(), run.metrics, run.figure(),
         run.chat("Hello"), run.merge(), run.register("name"). The run outlives
         the kernel, and nbfinetune.Run("NAME") finds it again.
         """
-        from nbfinetune.api.finetune import finetune
-        from nbfinetune.notebook.values import with_values
+        from nbfinetune.api.distributed import attend
         from nbfinetune.notebook.view import show
-        from nbfinetune.recipe.load import load_recipe, parse_keys, with_overrides
 
         assert self.shell is not None
         options, namespace = _options(line), self.shell.user_ns
         keys, name = _base(options.base, namespace) if options.base else ({}, None)
         # The newline stands for the magic's own line, so that an error's line number is the cell's.
-        written = with_values(parse_keys("\n" + cell, "the cell"), namespace)
-        keys = _overlay(keys, with_overrides(written, {}))
-        overrides = {} if options.gpus is None else {"compute.gpus": options.gpus}
-        if options.gpus:
-            overrides["compute.processes"] = None  # CPU ranks, which GPUs replace
-        run = finetune(load_recipe(keys, overrides), name=options.name or name)
+        start = _start_python if options.python else _start_recipe
+        run = start(self.shell, "\n" + cell, keys, _compute_overrides(options), options.name or name)
         namespace[options.variable] = run
         try:
             show(run)
-            if options.wait:
+            if options.wait and options.python:
+                attend(run)
+            elif options.wait:
                 run.wait()
         except KeyboardInterrupt:
             raise WaitingInterrupted(

@@ -63,4 +63,6 @@ class Plan(BaseModel):
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
+        if folder.function_file.exists():
+            folder.recipe()  # refuses
         return cls.model_validate_json(folder.plan_file.read_bytes())

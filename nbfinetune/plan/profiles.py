@@ -38,9 +38,17 @@ def read_profile(name: str) -> Compute:
 
 def with_profile(recipe: Recipe) -> Recipe:
     """The recipe with its profile's keys written out, so that a later edit of the file changes no run."""
-    if recipe.compute.profile is None:
-        return recipe
-    site, own = given_keys(read_profile(recipe.compute.profile)), given_keys(recipe.compute)
+    return (
+        recipe.model_copy(update={"compute": written_out(recipe.compute)})
+        if recipe.compute.profile
+        else recipe
+    )
+
+
+def written_out(compute: Compute) -> Compute:
+    if compute.profile is None:
+        return compute
+    site, own = given_keys(read_profile(compute.profile)), given_keys(compute)
     del own["profile"]
     if own.get("processes"):
         site.pop("gpus", None)
@@ -49,4 +57,4 @@ def with_profile(recipe: Recipe) -> Recipe:
     for key in _MERGED_BY_KEY:
         if site.get(key) and own.get(key) is not None:
             own[key] = site[key] | own[key]
-    return recipe.model_copy(update={"compute": Compute(**site | own)})
+    return Compute(**site | own)

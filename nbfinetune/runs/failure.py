@@ -1,5 +1,6 @@
 """The file in which a process says why it failed."""
 
+import re
 import time
 import traceback
 from dataclasses import asdict, dataclass
@@ -9,6 +10,16 @@ from typing import Self
 from nbfinetune.errors import InputError, NbfinetuneError, RunError
 from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.secrets import redact
+
+CELL_NAMES: dict[str, str] = {}
+"""`In[3]`, by the temporary file's name, for each cell whose code has been sent to this process."""
+
+
+def with_cell_names(stack: str) -> str:
+    """A traceback that names the notebook's cells, and begins at the first of them."""
+    for name, label in CELL_NAMES.items():
+        stack = stack.replace(f'File "{name}"', f"Cell {label}")
+    return re.sub(r"(?m)(?<=:\n)(?:  File .*\n(?:    .*\n)*)+(?=  Cell )", "", stack)
 
 
 def log_tail(path: Path, lines: int | None = None) -> str:
@@ -33,7 +44,7 @@ class Failure:
     def of(cls, error: BaseException) -> Self:
         if isinstance(error, NbfinetuneError):
             return cls(redact(str(error)), None, isinstance(error, InputError), time.time())
-        stack = "".join(traceback.format_exception(error))
+        stack = with_cell_names("".join(traceback.format_exception(error)))
         return cls(redact(f"{type(error).__name__}: {error}"), redact(stack), False, time.time())
 
     def write(self, path: Path) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Self
 from nbfinetune import __version__
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.files import read_json, write_json
 
@@ -60,6 +61,10 @@ class Attempt:
     def stop_request(self) -> Path:
         return self.path.parent.parent / "requests" / f"stop-{self.number}"
 
+    def asked_to_end(self) -> bool:
+        """By the user, or by Slurm."""
+        return self.stop_request.exists() or self.interruption.exists()
+
     def node_events(self, node: int) -> Path:
         return self.path / f"node-{node}.jsonl"
 
@@ -77,6 +82,9 @@ class RunFolder:
 
     info = _File("run.json")
     recipe_file = _File("recipe.yaml")
+    function_file = _File("function.json")  # in place of a recipe, in a run of the user's own code
+    code = _File("function.pkl")
+    results = _File("results")
     plan_file = _File("plan.json")
     inputs = _File("inputs")  # notebook values, frozen at launch
     data = _File("data")  # the tokens that the run trains on
@@ -101,7 +109,19 @@ class RunFolder:
         return self.path.name
 
     def recipe(self) -> Recipe:
+        if self.function_file.exists():
+            raise InputError(f"The run {self.name} ran your own code, and has no recipe.")
         return load_recipe(self.recipe_file)
+
+    def function(self) -> Function | None:
+        fields = read_json(self.function_file)
+        return Function(**fields) if fields else None
+
+    def asked(self) -> Recipe | Function:
+        return self.function() or self.recipe()
+
+    def result(self, rank: int) -> Path:
+        return self.results / f"rank-{rank}.pkl"
 
     def slurm_log(self, job: str) -> Path:
         return self.path / f"slurm-{job}.log"
@@ -134,8 +154,10 @@ class RunFolder:
         return folder
 
     def publish(self) -> None:
-        """Makes the folder a run that others can find."""
-        write_json(self.info, {"format": FORMAT_VERSION, "created": time.time(), "nbfinetune": __version__})
+        """Makes the folder a run that others can find. It comes before any process of the run is started."""
+        if not self.info.exists():
+            info = {"format": FORMAT_VERSION, "created": time.time(), "nbfinetune": __version__}
+            write_json(self.info, info)
 
     def remove(self) -> None:
         self.info.unlink(missing_ok=True)

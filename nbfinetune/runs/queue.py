@@ -80,7 +80,7 @@ class SlurmJob:
         _unsaved[attempt.queue] = answer
         with suppress(OSError):
             write_json(attempt.queue, asdict(answer))
-            del _unsaved[attempt.queue]
+            _unsaved.pop(attempt.queue, None)  # a view's thread may have been here first
         return answer
 
     def _ask(self, last: Answer) -> Answer:

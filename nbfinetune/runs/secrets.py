@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 _SECRET_NAME = re.compile(r"(TOKEN|PASSWORD|PASSWD|SECRET|API_KEY|ACCESS_KEY)$")
 _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]*@")
+_WHOLE_URL = re.compile(r"[\w+]{1,40}://[^/\s:@]*:([^/\s]*)@\S*")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SHORTEST = 6  # anything shorter would match ordinary words
 
@@ -15,10 +16,28 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def redact(text: str) -> str:
+def secrets_in_environment() -> dict[str, tuple[str, str]]:
+    """Each secret, with its variable, and whether it is all of the `value` or an address's `password`."""
+    found = {}
     for name, value in os.environ.items():
-        if len(value) >= _SHORTEST and is_secret_name(name):
-            text = text.replace(value, "***")
+        if is_secret_name(name):
+            found[value] = (name, "value")
+        elif address := _WHOLE_URL.fullmatch(value):
+            found.setdefault(address[1], (name, "password"))
+    return {secret: place for secret, place in found.items() if len(secret) >= _SHORTEST}
+
+
+def secrets_in_text(text: str) -> list[str]:
+    """Those that their form gives away: the hub's tokens, and the password of an address."""
+    address = _WHOLE_URL.fullmatch(text)
+    return _HUB_TOKEN.findall(text) + ([address[1]] if address and len(address[1]) >= _SHORTEST else [])
+
+
+def redact(text: str) -> str:
+    for secret, (_, part) in secrets_in_environment().items():
+        # An address's password is often an ordinary word, such as `postgres`.
+        if part == "value" or not secret.isalpha():
+            text = text.replace(secret, "***")
     return _HUB_TOKEN.sub("***", _URL_PASSWORD.sub(r"\1:***@", text))
 
 

@@ -24,7 +24,7 @@ def _end_with_input() -> None:
 def main(folder: RunFolder, number: int) -> int:
     if os.environ.pop(LIFELINE, None):
         threading.Thread(target=_end_with_input, daemon=True).start()
-    compute = folder.recipe().compute
+    compute = folder.asked().compute
     if compute.slurm is None:
         return Supervisor(folder, folder.attempt(number), Node()).run()
     node = Node.in_slurm(compute.nodes)

@@ -37,6 +37,7 @@ class _Ended(Exception):
 class Supervisor:
     def __init__(self, folder: RunFolder, attempt: Attempt, node: Node) -> None:
         self._folder, self._attempt, self._node = folder, attempt, node
+        self._own_code = folder.function_file.exists()
         self._log = EventLog(attempt.node_events(node.index))
         self._workers: list[Worker] = []
         self._cleanup = ExitStack()
@@ -88,7 +89,7 @@ class Supervisor:
 
     def _train(self) -> State:
         folder, attempt, node = self._folder, self._attempt, self._node
-        self._compute, start = folder.recipe().compute, read_json(attempt.start)
+        self._compute, start = folder.asked().compute, read_json(attempt.start)
         world_size = start["world_size"]
         gpus = self._claim(world_size) if start["device"] == "cuda" else []
         self._sampler = Sampler(gpus, node)
@@ -114,11 +115,13 @@ class Supervisor:
     def _lead(self, ranks: Ranks, gpus: list[Gpu], world_size: int) -> list[Worker]:
         """Prepares the run, opens the rendezvous, and returns this node's ranks, which wait for `go`."""
         self._check_requests()
-        preparation = start_preparation(self._folder, self._attempt, self._node, gpus)
-        self._workers.append(preparation)
+        preparing = (
+            [] if self._own_code else [start_preparation(self._folder, self._attempt, self._node, gpus)]
+        )
+        self._workers += preparing
         # With a core to spare, the ranks do their imports while the data is being prepared.
         if usable_cores() <= world_size or self._node.name or self._compute.stage:
-            self._watch(lambda: preparation.done)
+            self._watch(lambda: all(worker.done for worker in preparing))
         store, address = listen(self._node, world_size)
         with store:
             port = store.getsockname()[1]
@@ -126,7 +129,7 @@ class Supervisor:
                 write_json(self._attempt.rendezvous, {"address": address, "port": port})
             self._stage(ranks)
             started = self._start(ranks, store, address, port)
-        self._watch(lambda: preparation.done)
+        self._watch(lambda: all(worker.done for worker in preparing))
         return started
 
     def _start(self, ranks: Ranks, store: socket.socket | None, address: str, port: int) -> list[Worker]:
@@ -141,7 +144,7 @@ class Supervisor:
         self._cleanup.callback(stage.remove)
         if not self._node.index:
             EventLog(self._attempt.preparation).phase("staging")  # its writer has ended
-        if "model" in self._compute.stage:
+        if "model" in self._compute.stage and not self._own_code:
             ranks.env[STAGED_MODEL] = str(stage.model(Plan.of(self._folder).base_dir(self._folder)))
         ranks.python = stage.environment() if "environment" in self._compute.stage else Path(sys.executable)
 
@@ -191,19 +194,25 @@ class Supervisor:
             return
         if self._failures_elsewhere():
             raise _Ended("failed")
-        # Once training has begun the ranks stop themselves, after a checkpoint.
         request = read_json(attempt.stop_request)
-        if request and (request["force"] or not self._latest("start")):
+        if request and (request["force"] or not self._ranks_stop_themselves()):
             raise _Ended("stopped")
         # After the time limit's warning even the first step is awaited: a job must not requeue for ever.
-        if signal.SIGTERM in self._signals and not self._latest("start"):
+        if signal.SIGTERM in self._signals and not self._ranks_stop_themselves():
             raise _Ended("stopped")
         if self._signals and not attempt.interruption.exists():
             attempt.interruption.touch()
             cause = (
                 "is ending the job" if signal.SIGTERM in self._signals else "warns of the job's time limit"
             )
-            self._log.note(f"Slurm {cause}. Saving a checkpoint to go on from.")
+            can_save = not self._own_code or self._ranks_stop_themselves()
+            self._log.note(f"Slurm {cause}." + " Saving a checkpoint to go on from." * can_save)
+
+    def _ranks_stop_themselves(self) -> bool:
+        """Once training has begun they do, after a checkpoint. The user's code does only in a Trainer."""
+        if self._own_code:
+            return (self._latest("phase") or {}).get("phase") in ("training", "stopping")
+        return bool(self._latest("start"))
 
     def _failures_elsewhere(self) -> list[Failure]:
         paths = self._attempt.path.glob("node-*.error.json") if self._node.count > 1 else []

@@ -102,7 +102,8 @@ class Ranks:
     def __init__(self, folder: RunFolder, attempt: Attempt, node: Node, gpus: list[Gpu], count: int) -> None:
         self._folder, self._attempt, self._node, self._count = folder, attempt, node, count
         self.python = Path(sys.executable)
-        self.env = _environment(gpus) | {"HF_HUB_OFFLINE": "1"}
+        # A recipe's model has been fetched by now.
+        self.env = _environment(gpus) | ({} if folder.function_file.exists() else {"HF_HUB_OFFLINE": "1"})
 
     def _defaults(self, address: str) -> dict[str, str]:
         # On this node's own disk: nodes that compile into one cache on NFS crash.
@@ -125,9 +126,10 @@ class Ranks:
         """`store` is the rendezvous socket, which only the first node has."""
         attempt, node, count = self._attempt, self._node, self._count
         env = self._defaults(address) | self.env
+        own_code = self._folder.function_file.exists()
         _, *arguments = module_command("nbfinetune.worker.rank", self._folder.path, attempt.number)
         command = _shielded([str(self.python), *arguments], node)
-        if count * node.count == 1:
+        if count * node.count == 1 and not own_code:
             return [Worker("rank-0", attempt, command, env)]
         env |= {"MASTER_ADDR": address, "MASTER_PORT": str(port)}
         env |= {"WORLD_SIZE": str(count * node.count), "LOCAL_WORLD_SIZE": str(count)}

@@ -49,13 +49,13 @@ class Follower:
             key: max(metric.step for metric in self._client.get_metric_history(self._run_id, key))
             for key in logged.data.metrics
         }
-        self._from_step = 0
+        self._unsent = set(self._history.rows)
 
     def send(self) -> bool:
         """Sends what is new. Returns whether the run has ended, and MLflow has all of it."""
         attempts = len(self._folder.attempts())
         status = status_of(self._folder)  # before the events, so that the last ones are not missed
-        self._history.update()
+        self._unsent |= {event["step"] for event in self._history.update() if event.get("kind") == "metrics"}
         self._send_parameters()
         self._send_metrics()
         if status.ended:
@@ -67,9 +67,14 @@ class Follower:
         return status.ended
 
     def _send_parameters(self) -> None:
-        if "plan.engine" in self._parameters:
+        if self._parameters & {"plan.engine", "function"}:
             return
-        values = dict(_flat(self._folder.recipe().model_dump(mode="json")))
+        if function := self._folder.function():
+            values = dict(
+                _flat({"function": function.name, "compute": function.compute.model_dump(mode="json")})
+            )
+        else:
+            values = dict(_flat(self._folder.recipe().model_dump(mode="json")))
         if plan := Plan.read(self._folder):
             decided = plan.model_dump(include=_FROM_PLAN) | {"data_fingerprint": plan.data["fingerprint"]}
             values |= _flat(decided, "plan.")
@@ -84,9 +89,8 @@ class Follower:
 
     def _send_metrics(self) -> None:
         history, new = self._history, []
-        # From the last step seen, again: its eval loss may have come since.
-        for step in range(min(self._from_step, history.step), history.step + 1):
-            row = history.rows.get(step, {})
+        for step in sorted(self._unsent & history.rows.keys()):
+            row = history.rows[step]
             for key, value in row.items():
                 is_metric = key not in ("step", "time") and isinstance(value, int | float)
                 if is_metric and step > self._last_step.get(key, -1):
@@ -95,7 +99,7 @@ class Follower:
             batch = new[start : start + _METRICS_PER_CALL]
             self._client.log_batch(self._run_id, metrics=batch)
             self._last_step |= {metric.key: metric.step for metric in batch}
-        self._from_step = history.step
+        self._unsent.clear()
 
 
 def follow(tracking: Tracking) -> None:

@@ -37,7 +37,7 @@ class Flow(TrainerCallback):
         plan, last = job.plan, step >= job.plan.max_steps
         # Files and clocks differ between ranks, so the ranks act on what any of them sees.
         stop, overdue = job.group.sum(
-            job.group.rank == 0 and (job.attempt.stop_request.exists() or job.attempt.interruption.exists()),
+            job.group.rank == 0 and job.attempt.asked_to_end(),
             job.recipe.train.save_strategy != "no" and time.monotonic() - self._saved_at > SAVE_AFTER_SECONDS,
         )
         if stop and not last:

@@ -9,6 +9,25 @@ import torch
 import torch.distributed as dist
 
 
+def open_store(timeout: timedelta) -> dist.TCPStore:
+    """Where the ranks meet. Rank 0 serves it, on the socket that the supervisor has bound."""
+    listening = os.environ.pop("NBFINETUNE_STORE_FD", None)
+    return dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        int(os.environ["WORLD_SIZE"]),
+        is_master=os.environ["RANK"] == "0",
+        timeout=timeout,
+        master_listen_fd=int(listening) if listening else None,
+    )
+
+
+def limit_gpu_memory(device: torch.device, cap: int | None) -> None:
+    if cap:
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(cap / total, 1.0), device)
+
+
 @dataclass(frozen=True)
 class Group:
     rank: int
@@ -26,15 +45,7 @@ class Group:
             torch.cuda.set_device(device)
         if "MASTER_ADDR" not in os.environ:
             return cls(rank, size, device)
-        listening = os.environ.get("NBFINETUNE_STORE_FD")
-        store = dist.TCPStore(
-            os.environ["MASTER_ADDR"],
-            int(os.environ["MASTER_PORT"]),
-            size,
-            is_master=rank == 0,
-            timeout=timeout,
-            master_listen_fd=int(listening) if listening else None,
-        )
+        store = open_store(timeout)
         backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from nbfinetune.runs.failure import Failure
+from nbfinetune.runs.failure import Failure, with_cell_names
 from nbfinetune.runs.secrets import redact_output
 from nbfinetune.system import die_with_parent
 
@@ -41,7 +41,7 @@ def run_worker(work: Callable[[threading.Event], None], error_file: Path) -> NoR
     except BaseException as error:
         status = 1
         Failure.of(error).write(error_file)
-        print(traceback.format_exc(), file=sys.stderr)
+        print(with_cell_names(traceback.format_exc()), file=sys.stderr)
     finally:
         sys.stdout.flush()
         sys.stderr.flush()

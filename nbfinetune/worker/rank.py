@@ -16,6 +16,10 @@ _STARTED_OVER = "NBFINETUNE_STARTED_OVER"
 
 
 def main(folder: RunFolder, attempt: Attempt, go: threading.Event) -> None:
+    if folder.function_file.exists():
+        from nbfinetune.worker.own.call import call_function
+
+        return call_function(folder, attempt, go)
     # Imports make a million objects that never die. Looking through them again and again costs seconds
     # here, and would later hold up a training step for longer than the step takes.
     gc.disable()

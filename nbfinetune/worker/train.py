@@ -13,7 +13,7 @@ from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.checkpoints import best_of, checkpoint_path, prune, whole_checkpoints
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.worker.compat import accept_numbered_cpu
-from nbfinetune.worker.group import Group
+from nbfinetune.worker.group import Group, limit_gpu_memory
 from nbfinetune.worker.job import Job
 from nbfinetune.worker.output import write_output
 
@@ -35,9 +35,7 @@ def _train(job: Job) -> None:
     if plan.device == "cuda":
         # cuDNN plans its attention anew for each length of batch, which halves the speed.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        if cap := recipe.compute.max_memory:
-            total = torch.cuda.get_device_properties(job.group.device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(cap / total, 1.0), job.group.device)
+        limit_gpu_memory(job.group.device, recipe.compute.max_memory)
     os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(folder.tensorboard))
     if job.group.rank == 0:
         prune(folder, keep=None)

@@ -1,5 +1,6 @@
 """Checks a recipe on its host, and keeps the run's mirror going."""
 
+import hashlib
 import os
 import time
 import uuid
@@ -9,10 +10,11 @@ from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.launch.ssh.connection import ask_once
-from nbfinetune.launch.ssh.uploads import keys_for_host
+from nbfinetune.launch.ssh.uploads import function_for_host, keys_for_host
 from nbfinetune.recipe import Recipe
-from nbfinetune.runs.files import hold_lock, read_json, write_json
-from nbfinetune.runs.folder import RunFolder
+from nbfinetune.recipe.function import Function
+from nbfinetune.runs.files import hold_lock, is_locked, read_json, write_json
+from nbfinetune.runs.folder import RunFolder, home
 from nbfinetune.runs.status import Status, status_of
 from nbfinetune.supervisor.processes import module_command, start_detached
 
@@ -24,6 +26,10 @@ def check_on_host(recipe: Recipe, name: str, dry_run: bool = False) -> dict[str,
     if Path(recipe.model).expanduser().is_dir():
         keys["model"] = "any"
     return ask_once(recipe.compute, do="check", name=name, recipe=keys, dry_run=dry_run)
+
+
+def check_function_on_host(function: Function, name: str) -> dict[str, Any]:
+    return ask_once(function.compute, do="check", name=name, function=function_for_host(function))
 
 
 def start_on_host(folder: RunFolder, number: int, start: dict[str, Any]) -> None:
@@ -45,12 +51,23 @@ def start_on_host(folder: RunFolder, number: int, start: dict[str, Any]) -> None
     write_json(
         folder.remote, state | {"attempt": number, "started": False, "status": asdict(Status("queued"))}
     )
+    _consent(folder).parent.mkdir(exist_ok=True)
+    _consent(folder).touch()
+    folder.publish()
     _start_mirror(folder, lock)
+
+
+def _consent(folder: RunFolder) -> Path:
+    """A mirror logs in and runs compute.setup. Looking at a folder that somebody sent must not do that."""
+    compute = folder.asked().compute
+    return home() / "hosts" / hashlib.sha256(repr((compute.host, compute.setup)).encode()).hexdigest()
 
 
 def revive_mirror(folder: RunFolder) -> None:
     """The mirror ends with this machine, and the run does not."""
-    if folder.remote.exists() and not status_of(folder).ended:
+    if folder.remote.exists() and not status_of(folder).ended and not is_locked(folder.mirror_lock):
+        if folder.path.parent.resolve() != (home() / "runs").resolve() or not _consent(folder).exists():
+            return
         try:
             lock = hold_lock(folder.mirror_lock, wait=False)
         except (BlockingIOError, PermissionError):

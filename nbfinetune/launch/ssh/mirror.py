@@ -13,8 +13,9 @@ from typing import Any
 
 from nbfinetune.errors import RunError
 from nbfinetune.launch.ssh.connection import connect, reply
-from nbfinetune.launch.ssh.uploads import with_uploads
+from nbfinetune.launch.ssh.uploads import function_for_host, with_uploads
 from nbfinetune.launch.ssh.wire import UPLOADS, Wire, grows
+from nbfinetune.recipe.function import Function
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.folder import RunFolder
@@ -29,7 +30,7 @@ _PATHS_IN = {
 
 class Mirror:
     def __init__(self, folder: RunFolder) -> None:
-        self._folder, self._recipe = folder, folder.recipe()
+        self._folder, self._asked = folder, folder.asked()
         self._state = read_json(folder.remote)
         self._incoming = folder.path / ".incoming"  # the result, until all of it is here
         self._stamps: dict[str, list[int]] = {}
@@ -37,10 +38,10 @@ class Mirror:
         self._pause = 1.0
 
     def run(self) -> None:
-        host = self._recipe.compute.host
+        host = self._asked.compute.host
         while self._goes_on():
             try:
-                with connect(self._recipe.compute) as wire:
+                with connect(self._asked.compute) as wire:
                     if not self._state["started"]:
                         self._start(wire)
                     while self._goes_on():
@@ -86,20 +87,23 @@ class Mirror:
         return next(filter(None, map(read_json, reversed(list(requests)))), None)
 
     def _start(self, wire: Wire) -> None:
-        opened, keys = self._ask(wire, "open"), None
+        opened = self._ask(wire, "open")
+        request: dict[str, Any] = {}
         if not opened["attempts"]:
             if self._state["folder"]:
                 raise RunError(f"The run has been removed from {self._state['folder']}.")
-            keys, files = with_uploads(self._recipe, f"{opened['folder']}/{UPLOADS}")
-            self._save(
-                Status("queued", detail=f"Sending {len(files)} file(s) to {self._recipe.compute.host}")
-            )
+            if isinstance(self._asked, Function):
+                files = [self._folder.code]
+                request = {"function": function_for_host(self._asked), "code": str(files[0]).lstrip("/")}
+            else:
+                request["recipe"], files = with_uploads(self._asked, f"{opened['folder']}/{UPLOADS}")
+            self._save(Status("queued", detail=f"Sending {len(files)} file(s) to {self._asked.compute.host}"))
             for path in files:
                 if self._stop_request():
                     return self._save(Status("stopped"))
                 if opened["have"].get(name := str(path).lstrip("/")) != path.stat().st_size:
                     wire.send_file(path, name)
-        self._ask(wire, "start", recipe=keys, attempt=self._state["attempt"])
+        self._ask(wire, "start", attempt=self._state["attempt"], **request)
         self._save(replace(self._status, detail=None), folder=opened["folder"], started=True)
 
     def _sync(self, wire: Wire) -> None:
@@ -133,9 +137,9 @@ class Mirror:
         name, root = header["file"], self._folder.path
         if grows(name) or (name.startswith("attempts/") and name.endswith("/start.json")):
             wire.receive_file(header, root, grows(name))
-        elif name == "plan.json" or name.startswith(("output/", "base/", "data/")):
+        elif name == "plan.json" or name.startswith(("output/", "base/", "data/", "results/")):
             path = wire.receive_file(header, self._incoming)
-            if name in _PATHS_IN:
+            if name in _PATHS_IN and not isinstance(self._asked, Function):
                 fields = read_json(path)
                 write_json(path, fields | {key: self._here(fields[key]) for key in _PATHS_IN[name]})
             if name == "plan.json":

@@ -11,9 +11,12 @@ from nbfinetune.launch.attempt import resume_attempt, start_attempt, stop_attemp
 from nbfinetune.launch.checks import check_machine, describe_launch
 from nbfinetune.launch.ssh.wire import GREETING, UPLOADS, Wire, grows, stamp
 from nbfinetune.plan.decide import check_before_launch
+from nbfinetune.plan.hardware import Placement, expected_placement
+from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import dump_yaml, load_recipe
 from nbfinetune.runs.failure import Failure
-from nbfinetune.runs.files import hold_lock, write_text
+from nbfinetune.runs.files import hold_lock, write_bytes, write_json, write_text
 from nbfinetune.runs.folder import RunFolder, check_name, home
 from nbfinetune.runs.status import Status, status_of
 
@@ -24,15 +27,23 @@ _WHILE_RUNNING = (
     "attempts/[0-9]*/*.jsonl",
     "attempts/[0-9]*/*.log",
 )
-_AT_THE_END = ("output/*", "base/*", "data/tokenizer/*")
+_AT_THE_END = ("output/**/*", "base/*", "data/tokenizer/*", "results/*")
 
 
-def _check(folder: RunFolder, keys: dict[str, Any], dry_run: bool) -> dict[str, Any]:
-    recipe = load_recipe(keys)
-    placement = check_before_launch(recipe)
-    if dry_run:
-        return {"launch": describe_launch(recipe, folder, placement)}
-    check_machine(recipe, folder)
+def _checked(request: dict[str, Any]) -> tuple[Recipe | Function, Placement]:
+    if "function" in request:
+        function = Function(**request["function"])
+        function.check_python()
+        return function, expected_placement(function.compute)
+    recipe = load_recipe(request.get("recipe") or {})
+    return recipe, check_before_launch(recipe)
+
+
+def _check(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
+    asked, placement = _checked(request)
+    if isinstance(asked, Recipe) and request["dry_run"]:
+        return {"launch": describe_launch(asked, folder, placement)}
+    check_machine(asked, folder)
     return {"device": "cuda" if placement.on_gpu else "cpu", "world_size": placement.ranks}
 
 
@@ -44,19 +55,21 @@ def _open(folder: RunFolder) -> dict[str, Any]:
     return {"folder": str(folder.path), "attempts": len(folder.attempts()), "have": have}
 
 
-def _start(folder: RunFolder, keys: dict[str, Any] | None, number: int) -> dict[str, Any]:
+def _start(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
     folder.path.mkdir(parents=True, exist_ok=True)
     turn = hold_lock(folder.mirror_lock)  # the server of a connection that was cut may still be at work
     try:
         if not folder.attempts():
-            recipe = load_recipe(keys or {})
-            placement = check_before_launch(recipe)
-            write_text(folder.recipe_file, dump_yaml(keys or {}))
+            asked, placement = _checked(request)
+            if isinstance(asked, Function):
+                write_bytes(folder.code, (folder.path / UPLOADS / request["code"]).read_bytes())
+                write_json(folder.function_file, request["function"])
+            else:
+                write_text(folder.recipe_file, dump_yaml(request["recipe"]))
             start_attempt(folder, 1, placement)
-        elif len(folder.attempts()) < number and status_of(folder).state in ("failed", "stopped"):
+        elif len(folder.attempts()) < request["attempt"] and status_of(folder).state in ("failed", "stopped"):
             resume_attempt(folder, len(folder.attempts()) + 1)
-        if not folder.info.exists():
-            folder.publish()
+        folder.publish()
     finally:
         os.close(turn)
     return {}
@@ -90,11 +103,11 @@ def serve(wire: Wire) -> None:
         folder = RunFolder(home() / "runs" / request["name"])
         match request["do"]:
             case "check":
-                wire.send(**_check(folder, request["recipe"], request["dry_run"]))
+                wire.send(**_check(folder, request))
             case "open":
                 wire.send(**_open(folder))
             case "start":
-                wire.send(**_start(folder, request["recipe"], request["attempt"]))
+                wire.send(**_start(folder, request))
             case "sync":
                 wire.send(**_sync(wire, folder, request["have"], request["stop"]))
 

@@ -8,6 +8,7 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hub import earlier_run
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.function import Function
 from nbfinetune.runs.files import read_json
 
 _PATH_KEYS = ("source", "eval", "formatting_func", "chat_template", "data")
@@ -18,7 +19,7 @@ def model_for_host(recipe: Recipe) -> str:
     if not (run := earlier_run(recipe.model)):
         return recipe.model
     mirrored = read_json(run.remote)
-    if not (mirrored and mirrored["folder"] and run.recipe().compute.host == recipe.compute.host):
+    if not (mirrored and mirrored["folder"] and run.asked().compute.host == recipe.compute.host):
         raise InputError(
             f"model: the run {run.name} is not on {recipe.compute.host}. Merge it, and give that folder."
         )
@@ -29,6 +30,12 @@ def keys_for_host(recipe: Recipe) -> dict[str, Any]:
     keys = recipe.model_dump(mode="json", exclude_unset=True)
     del keys["compute"]["host"]
     return keys | {"model": model_for_host(recipe)}
+
+
+def function_for_host(function: Function) -> dict[str, Any]:
+    keys = function.model_dump(mode="json", exclude_unset=True, exclude={"folder", "path"})
+    del keys["compute"]["host"]
+    return keys | {"python": function.python}
 
 
 def _files_at(text: str) -> list[Path]:

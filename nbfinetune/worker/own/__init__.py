@@ -1,0 +1,1 @@
+"""A rank that runs the user's own code."""
