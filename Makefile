@@ -6,7 +6,7 @@ TORCH_FOR_CPU := torch==2.13.0
 # The newest releases that Unsloth accepts.
 UNSLOTH_PINS := 'transformers==5.17.0' 'trl==1.15.0' 'datasets<5'
 
-.PHONY: install lab test quick lint smoke
+.PHONY: install lab test quick lint smoke soak
 
 install: .venv/installed
 
@@ -33,6 +33,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: install
+	SOAK_KILLS=50 $(BIN)/pytest tests/faults/test_soak.py
 
 # A second environment with the older libraries. It takes torch and all else from the first.
 .venv/pinned/installed: .venv/installed

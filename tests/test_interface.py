@@ -37,6 +37,7 @@ FLAGS = {
     "show": "--json",
     "logs": "--rank",
     "rm": "",
+    "doctor": "--json",
     "data": "--model --limit --json",
     "merge": "--output",
     "register": "--as",

@@ -9,8 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nbfinetune import InputError
-from nbfinetune.plan.plan import Plan
-from nbfinetune.runs.folder import RunFolder
 from tests import tiny
 from tests.test_training import assert_trained_as_plain_torch_does, load
 from tests.training import HAS_DEEPSPEED, curve, notes, start, wait_for_step, weights
@@ -65,9 +63,7 @@ def test_auto_shards_a_full_fine_tune_whose_checkpoint_three_ranks_can_resume(tm
     assert "Strategy: fsdp, because the whole model takes" in notes(run)
     first, second = (path.stat().st_size for path in run.folder.glob("checkpoints/*/shards/*.distcp"))
     assert first == pytest.approx(second, rel=0.1)
-    folder = RunFolder(run.folder)
-    Plan.of(folder).model_copy(update={"world_size": 3}).write(folder)
-    assert_trained_as_plain_torch_does(run.resume().wait(), global_batch=8)
+    assert_trained_as_plain_torch_does(run.resume(processes=3).wait(), global_batch=8)
     assert held(run) == [(50, 50), pytest.approx((34, 34), abs=1)]
 
 
@@ -75,8 +71,10 @@ def test_auto_shards_a_full_fine_tune_whose_checkpoint_three_ranks_can_resume(tm
 @pytest.mark.parametrize(("strategy", "of_weights"), [("zero2", 100), ("zero3", 50)])
 def test_a_full_fine_tune_trains_resumes_and_merges_under_zero(tiny_model, chats, strategy, of_weights):
     settings = {"lora": False, "train__learning_rate": 1e-3, "compute__offload": strategy == "zero2"}
-    run = stopped_early(tiny_model, chats, compute__strategy=strategy, **settings).resume().wait()
-    assert_trained_as_plain_torch_does(run, global_batch=8)
+    run = stopped_early(tiny_model, chats, compute__strategy=strategy, **settings)
+    with pytest.raises(InputError, match="DeepSpeed cannot resume on 3"):
+        run.resume(processes=3)
+    assert_trained_as_plain_torch_does(run.resume().wait(), global_batch=8)
     assert held(run) == [(of_weights, 50)] * 2
     assert_merges(run)
 

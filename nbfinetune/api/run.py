@@ -12,10 +12,12 @@ from nbfinetune.api.ranks import results_of
 from nbfinetune.api.results import Answer, ModelVersion
 from nbfinetune.errors import InputError
 from nbfinetune.launch.attempt import resume_attempt, stop_attempt
+from nbfinetune.launch.checks import check_no_secrets
 from nbfinetune.launch.child import call
 from nbfinetune.launch.follower import catch_up, start_follower
 from nbfinetune.launch.slurm import wait_until_gone
 from nbfinetune.launch.ssh.client import revive_mirror, start_on_host
+from nbfinetune.plan.moving import changed_compute
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import History
 from nbfinetune.runs.failure import Failure
@@ -113,16 +115,21 @@ class Run:
         if asked:
             wait_until_gone(self._folder.attempts()[-1])
 
-    def resume(self) -> Self:
-        """Goes on, in the background, from the last whole checkpoint, on the data that the run began with."""
+    def resume(self, **compute: Any) -> Self:
+        """Goes on, in the background, from the last whole checkpoint, on the data that the run began with.
+
+        Keys of `compute:`, such as `gpus=4` or `slurm={"time": "8:00:00"}`, change where it trains.
+        """
         number = len(self._folder.attempts()) + 1  # before the status, so that two resumes collide
         if (state := self.status) not in ("failed", "stopped"):
             more = f" To train on from its result, start a run with `model: {self.name}`."
             raise InputError(f"The run {self.name} is {state}.{more if state == 'finished' else ''}")
+        if moved := changed_compute(self._folder, compute) if compute else None:
+            check_no_secrets(moved)
         if self._folder.remote.exists():
-            start_on_host(self._folder, number, read_json(self._folder.attempt(1).start))
+            start_on_host(self._folder, number, read_json(self._folder.attempt(1).start), moved)
         else:
-            resume_attempt(self._folder, number)
+            resume_attempt(self._folder, number, moved)
         start_follower(self._folder)
         return self
 

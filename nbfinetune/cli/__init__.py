@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nbfinetune.cli import data, exports, runs, training
+from nbfinetune.cli import data, doctor, exports, runs, training
 from nbfinetune.errors import InputError, NbfinetuneError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     runs.show,
     runs.logs,
     runs.rm,
+    doctor.doctor,
     exports.merge,
     exports.register,
     exports.chat,

@@ -10,13 +10,14 @@ from nbfinetune.api.finetune import default_name, finetune
 from nbfinetune.api.run import Run
 from nbfinetune.cli.arguments import Detach, Overrides, RunName
 from nbfinetune.cli.follow import follow
+from nbfinetune.errors import InputError
 from nbfinetune.launch.checks import check_no_secrets, describe_launch
 from nbfinetune.launch.ssh.client import check_on_host
 from nbfinetune.plan.decide import check_before_launch
 from nbfinetune.plan.profiles import with_profile
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
-from nbfinetune.recipe.load import dump_yaml, load_recipe, parse_overrides
+from nbfinetune.recipe.load import dump_yaml, load_recipe, parse_overrides, with_overrides
 from nbfinetune.runs.folder import RunFolder, check_name, home
 
 
@@ -69,9 +70,12 @@ def stop(
     print(f"{stopped.name}: {stopped.status}")
 
 
-def resume(name: RunName, detach: Detach = False) -> None:
-    """Go on with a stopped or failed run, from its last checkpoint."""
-    _attend(Run(name).resume(), detach)
+def resume(name: RunName, overrides: Overrides = None, detach: Detach = False) -> None:
+    """Go on with a stopped or failed run, from its last checkpoint. Only compute.* can be changed."""
+    keys = with_overrides({}, parse_overrides(overrides or []))
+    if keys.keys() - {"compute"} or not isinstance(compute := keys.get("compute", {}), dict):
+        raise InputError("A resume can change only where the run trains, as in compute.gpus=4.")
+    _attend(Run(name).resume(**compute), detach)
 
 
 def _attend(started: Run, detach: bool) -> None:

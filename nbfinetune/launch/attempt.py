@@ -7,25 +7,31 @@ import uuid
 
 from nbfinetune.errors import InputError
 from nbfinetune.launch import slurm
+from nbfinetune.launch.checks import check_machine
 from nbfinetune.launch.script import launch_script, supervisor_command
-from nbfinetune.plan.hardware import Placement, expected_placement
-from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.hardware import Placement
+from nbfinetune.plan.moving import placement_to_resume
+from nbfinetune.recipe import Compute
+from nbfinetune.runs.disk import check_room
 from nbfinetune.runs.files import hold_lock, write_json, write_text
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.status import request_stop
 from nbfinetune.supervisor.processes import module_command, start_detached
 
 
-def start_attempt(folder: RunFolder, number: int, placement: Placement) -> None:
+def start_attempt(folder: RunFolder, number: int, placement: Placement, moved: Compute | None = None) -> None:
     """The attempt's folder appears with its lock already held, so it never looks dead while it starts."""
     attempt, asked = folder.attempt(number), folder.asked()
-    compute = asked.compute
+    compute = moved or asked.compute
+    asked = asked.model_copy(update={"compute": compute})
     draft = Attempt(attempt.path.with_name(f".{uuid.uuid4().hex}"))
     draft.path.mkdir(parents=True)
     lock = hold_lock(draft.alive)
     try:
         device = "cuda" if placement.on_gpu else "cpu"
         write_json(draft.start, {"time": time.time(), "device": device, "world_size": placement.ranks})
+        if moved:
+            write_json(draft.compute, moved.model_dump(mode="json", exclude_unset=True))
         if compute.slurm is not None or compute.container:
             command = module_command("nbfinetune.launch.submit", folder.path, number)
         elif compute.setup or compute.env:
@@ -44,17 +50,12 @@ def start_attempt(folder: RunFolder, number: int, placement: Placement) -> None:
         os.close(lock)
 
 
-def resume_attempt(folder: RunFolder, number: int) -> None:
-    plan, compute = Plan.read(folder), folder.asked().compute
-    if plan and plan.device == "cpu":
-        placement = Placement(plan.world_size, [])
-    else:
-        placement = expected_placement(compute)
-        if plan and not placement.on_gpu:
-            raise InputError(f"The run {folder.name} began on a GPU. Resume it on a machine that has one.")
-    if compute.slurm is not None:
-        slurm.check_accepted(compute, folder)
-    start_attempt(folder, number, placement)
+def resume_attempt(folder: RunFolder, number: int, moved: Compute | None = None) -> None:
+    check_room(folder.path)
+    asked = folder.asked().model_copy(update={"compute": moved} if moved else {})
+    placement = placement_to_resume(folder, asked.compute)
+    check_machine(asked, folder)
+    start_attempt(folder, number, placement, moved)
 
 
 def stop_attempt(folder: RunFolder, force: bool) -> None:

@@ -23,7 +23,8 @@ def start_follower(folder: RunFolder) -> None:
 def catch_up(folder: RunFolder) -> str | None:
     """Waits until MLflow has all of an ended run. If it cannot be had, returns why."""
     began, restarted = time.time(), False
-    while _wanted() and os.access(folder.path, os.W_OK):
+    # A folder from elsewhere names a server that must not be sent this user's credentials.
+    while _wanted() and folder.is_at_home() and os.access(folder.path, os.W_OK):
         state = read_json(folder.tracking) or {}
         if state.get("attempts_logged") == len(folder.attempts()):
             break

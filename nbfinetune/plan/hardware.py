@@ -63,6 +63,15 @@ def showing_only(gpus: list[Gpu], env: dict[str, str]) -> dict[str, str]:
     return env | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
 
 
+def driver_trouble() -> str | None:
+    """Why an NVIDIA driver that is installed does not answer."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
+    return None
+
+
 def _nvidia_gpus() -> list[Gpu]:
     """The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
     try:

@@ -123,12 +123,31 @@ def _has_weights(folder: Path) -> bool:
     return False
 
 
+def _hub_answers(name: str) -> bool:
+    """Behind a firewall that drops packets, snapshot_download would wait for ever."""
+    from huggingface_hub import constants, errors, model_info
+
+    try:
+        model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except errors.HfHubHTTPError:
+        return True
+    except Exception:  # whichever HTTP library this version of the client has
+        return False
+    return True
+
+
 def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
         return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=_NEVER)
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=_NEVER,
+                local_files_only=not _hub_answers(name),
+            )
         )
     except errors.RevisionNotFoundError:
         raise InputError(f"revision: {name} has no branch, tag or commit {revision!r}.") from None

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from nbfinetune.recipe.schema import Engine
-from nbfinetune.runs.files import read_json, write_text
+from nbfinetune.runs.files import flush_to_disk, read_json, write_text
 from nbfinetune.runs.folder import RunFolder
 
 Precision = Literal["bf16", "fp16", "fp32"]
@@ -53,6 +53,7 @@ class Plan(BaseModel):
         return folder.base if folder.base.is_dir() else Path(self.model_dir)
 
     def write(self, folder: RunFolder) -> None:
+        flush_to_disk(folder.data, folder.base, folder.first_adapter)  # a plan says that these are whole
         write_text(folder.plan_file, self.model_dump_json(indent=2) + "\n")
 
     @classmethod

@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Compute, Recipe
+from nbfinetune.recipe.function import compute_of
 from nbfinetune.recipe.load import given_keys, read_keys
 from nbfinetune.runs.folder import home
 
@@ -50,11 +52,18 @@ def written_out(compute: Compute) -> Compute:
         return compute
     site, own = given_keys(read_profile(compute.profile)), given_keys(compute)
     del own["profile"]
-    if own.get("processes"):
-        site.pop("gpus", None)
+    return overlaid(site, own)
+
+
+def overlaid(site: dict[str, Any], own: dict[str, Any]) -> Compute:
+    """The keys of both, where the second's win."""
+    if own.get("processes") and site.get("gpus"):
+        del site["gpus"]
     if own.get("gpus"):
         site.pop("processes", None)
     for key in _MERGED_BY_KEY:
-        if site.get(key) and own.get(key) is not None:
-            own[key] = site[key] | own[key]
-    return Compute(**site | own)
+        if site.get(key) and isinstance(own.get(key), dict):
+            own[key] = site[key] | (
+                given_keys(compute_of({key: own[key]}))[key] if key == "slurm" else own[key]
+            )
+    return compute_of(site | own)

@@ -34,11 +34,15 @@ class Function(Section):
             )
 
 
-def compute_for_function(keys: dict[str, Any]) -> Compute:
+def compute_of(keys: dict[str, Any]) -> Compute:
     try:
-        compute = Compute(**keys)
+        return Compute(**keys)
     except ValidationError as error:
         raise InputError(explain(error, Compute)) from None
+
+
+def compute_for_function(keys: dict[str, Any]) -> Compute:
+    compute = compute_of(keys)
     for key in _OF_RECIPES:
         if getattr(compute, key) != getattr(Compute(), key):
             raise InputError(f"{key}: your own code decides how to shard. Set it there, as in a Trainer's.")

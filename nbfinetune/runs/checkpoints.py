@@ -1,11 +1,10 @@
 """Which checkpoints are whole. Trainer writes them in place, so only our marker proves it."""
 
-import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbfinetune.runs.files import read_json, write_json
+from nbfinetune.runs.files import flush_to_disk, read_json, write_json
 from nbfinetune.runs.folder import RunFolder
 
 MARKER = "complete.json"
@@ -24,14 +23,13 @@ def checkpoint_path(folder: RunFolder, step: int) -> Path:
 
 def mark_complete(checkpoint: Checkpoint) -> None:
     """Call it once every rank has written its part."""
-    sizes = {}
-    for path in filter(Path.is_file, checkpoint.path.rglob("*")):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-        sizes[str(path.relative_to(checkpoint.path))] = path.stat().st_size
+    flush_to_disk(checkpoint.path)
+    files = filter(Path.is_file, checkpoint.path.rglob("*"))
+    sizes = {str(path.relative_to(checkpoint.path)): path.stat().st_size for path in files}
     sizes.pop(MARKER, None)
     marker = {"step": checkpoint.step, "eval_loss": checkpoint.eval_loss, "files": sizes}
     write_json(checkpoint.path / MARKER, marker)
+    flush_to_disk(checkpoint.path / MARKER)  # before an older checkpoint is removed
 
 
 def whole_checkpoints(folder: RunFolder) -> list[Checkpoint]:

@@ -22,11 +22,11 @@ def with_cell_names(stack: str) -> str:
     return re.sub(r"(?m)(?<=:\n)(?:  File .*\n(?:    .*\n)*)+(?=  Cell )", "", stack)
 
 
-def log_tail(path: Path, lines: int | None = None) -> str:
+def log_tail(path: Path, lines: int | None = None, size: int = 3000) -> str:
     """The end of a log, with no secrets; empty if there is no log."""
     try:
         with path.open("rb") as file:
-            file.seek(max(path.stat().st_size - 3000, 0))
+            file.seek(max(path.stat().st_size - size, 0))
             text = redact(file.read().decode(errors="replace"))
     except FileNotFoundError:
         return ""

@@ -35,6 +35,20 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def flush_to_disk(*paths: Path) -> None:
+    """Makes these files, or folders and all that is in them, last through a power cut."""
+    for path in filter(Path.exists, paths):
+        for each in (*path.rglob("*"), path, path.parent):
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError:
+                if not each.is_dir():  # some file systems cannot flush a folder
+                    raise
+            finally:
+                os.close(descriptor)
+
+
 def read_json(path: Path) -> Any:
     """The file's value, or None if there is no such file."""
     try:

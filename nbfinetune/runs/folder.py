@@ -15,6 +15,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import load_recipe
+from nbfinetune.runs.disk import check_room
 from nbfinetune.runs.files import read_json, write_json
 
 FORMAT_VERSION = 1
@@ -42,11 +43,13 @@ class Attempt:
     path: Path
 
     start = _File("start.json")
+    compute = _File("compute.json")  # only if a resume has changed it, for this attempt and later ones
     alive = _File("alive.lock")  # held by the supervisor
     claim = _File("claim.json")  # written by the supervisor once it has its devices
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
     exit = _File("exit.json")  # written by the supervisor
+    reserve = _File("reserve")  # room for exit.json on a full disk
     script = _File("launch.sh")
     job = _File("job.json")  # which Slurm job this is
     queue = _File("queue.json")  # Slurm's latest answer: a cache, which any reader may replace
@@ -67,6 +70,13 @@ class Attempt:
 
     def node_events(self, node: int) -> Path:
         return self.path / f"node-{node}.jsonl"
+
+    def pulse(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.pulse.json"
+
+    def stack(self, rank: int) -> Path:
+        """Written by a rank that has stopped answering, at the supervisor's signal."""
+        return self.path / f"rank-{rank}.stack"
 
     def log(self, process: str) -> Path:
         """The output of `supervisor`, `fetch`, `prepare` or `rank-R`."""
@@ -108,14 +118,21 @@ class RunFolder:
     def name(self) -> str:
         return self.path.name
 
+    def is_at_home(self) -> bool:
+        return self.path.parent.resolve() == (home() / "runs").resolve()
+
     def recipe(self) -> Recipe:
         if self.function_file.exists():
             raise InputError(f"The run {self.name} ran your own code, and has no recipe.")
-        return load_recipe(self.recipe_file)
+        return load_recipe(self.recipe_file, self._moved())
 
     def function(self) -> Function | None:
         fields = read_json(self.function_file)
-        return Function(**fields) if fields else None
+        return Function(**fields | self._moved()) if fields else None
+
+    def _moved(self) -> dict[str, Any]:
+        changes = (read_json(attempt.compute) for attempt in reversed(self.attempts()))
+        return next(({"compute": keys} for keys in changes if keys), {})
 
     def asked(self) -> Recipe | Function:
         return self.function() or self.recipe()
@@ -140,6 +157,7 @@ class RunFolder:
         runs = home() / "runs"
         try:
             runs.mkdir(parents=True, exist_ok=True)
+            check_room(runs)
             for n in itertools.count(1):
                 folder = cls(runs / (name if n == 1 else f"{name}-{n}"))
                 try:

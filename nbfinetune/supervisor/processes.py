@@ -8,6 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 import nbfinetune
 
 LIFELINE = "NBFINETUNE_LIFELINE"  # tells a supervisor in a container to end when its input does
@@ -57,8 +59,32 @@ def start_detached(command: Sequence[str], log: Path, keep: Sequence[int] = ()) 
         )
 
 
+def start_guardian() -> subprocess.Popen[bytes]:
+    """Leads a new process group, and kills all of it when this process ends, however that happens.
+
+    So nothing that a rank has started outlives the run. And while the guardian is our child, its id cannot
+    become another group's.
+    """
+    # First a signal that can be caught: ninja, for one, then ends its compilers, which have their own groups.
+    script = 'trap "" HUP INT TERM USR1; read -r _; kill -s TERM 0; sleep 1; kill -s KILL 0'
+    return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, process_group=0)
+
+
 def kill_group(process: subprocess.Popen[bytes]) -> None:
     """Ends a process that was started with `process_group=0`, and all that it started."""
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode is None:  # once it has been waited for, its id may be anybody's
+        strays = _descendants_of_group(process.pid)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        for stray in strays:
+            with contextlib.suppress(psutil.Error):
+                stray.kill()  # psutil checks that the id is still that process's
     process.wait()
+
+
+def _descendants_of_group(group: int) -> list[psutil.Process]:
+    found = []
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            found += psutil.Process(pid).children(recursive=True) if os.getpgid(pid) == group else []
+    return found

@@ -9,18 +9,22 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hardware import Gpu, place, visible_gpus
 from nbfinetune.plan.plan import STAGED_MODEL, Plan
+from nbfinetune.runs.checkpoints import prune
+from nbfinetune.runs.disk import blaming_the_disk, reserve
 from nbfinetune.runs.events import EventLog, read_events
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.pulse import Patience
 from nbfinetune.runs.status import State, record_end, request_stop
 from nbfinetune.supervisor.devices import Sampler, claim_gpus
+from nbfinetune.supervisor.hangs import HangWatch
 from nbfinetune.supervisor.nodes import Node, listen
 from nbfinetune.supervisor.staging import Stage
 from nbfinetune.supervisor.workers import Ranks, Worker, first_failure, start_preparation
@@ -41,6 +45,7 @@ class Supervisor:
         self._log = EventLog(attempt.node_events(node.index))
         self._workers: list[Worker] = []
         self._cleanup = ExitStack()
+        self._hangs: HangWatch | None = None
         self._cursor: dict[str, int] = {}
         self._said: dict[str, dict] = {}  # the latest event of each kind in this attempt
         self._signals: set[int] = set()  # from Slurm
@@ -78,6 +83,12 @@ class Supervisor:
             time.sleep(_ECHO_SECONDS)
             failures = filter(None, [*self._failures_elsewhere(), failure])
             failure = min(failures, key=lambda each: each.time, default=None)
+        if state == "failed":
+            failure = blaming_the_disk(failure, self._folder.path)
+        self._attempt.reserve.unlink(missing_ok=True)
+        if state == "failed" and self._node.count == 1:  # on other nodes a rank may still be writing
+            with suppress(OSError):
+                prune(self._folder, keep=None)
         # SIGTERM reaches every process of the job, so what fails after it is no fault of the run.
         interrupted = (self._signals and state == "stopped") or signal.SIGTERM in self._signals
         if interrupted and state != "finished" and not self._attempt.stop_request.exists():
@@ -100,10 +111,13 @@ class Supervisor:
             started = self._start(ranks, None, **read_json(attempt.rendezvous))
         else:
             claim = {"host": socket.gethostname(), "pid": os.getpid(), "gpus": [gpu.index for gpu in gpus]}
+            reserve(attempt.reserve)
             write_json(attempt.claim, claim | {"turn": node.turn})
             started = self._lead(ranks, gpus, world_size)
         for rank in started:
             rank.go()
+        if not node.index:
+            self._hangs = HangWatch(attempt, Patience.of(folder.asked()), world_size, started, self._log)
         self._watch(lambda: all(rank.done for rank in started))
         if node.index:
             return "finished"
@@ -183,6 +197,8 @@ class Supervisor:
             if reached:
                 return
             self._check_requests()
+            if self._hangs and (hang := self._hangs.look()):
+                raise _Ended("failed", hang)
             self._sample()
             time.sleep(self._pause)
 

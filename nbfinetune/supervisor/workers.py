@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +17,9 @@ from pathlib import Path
 from nbfinetune.plan.hardware import Gpu, showing_only
 from nbfinetune.runs.failure import Failure, log_tail
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.supervisor.compiled import cache_variables
 from nbfinetune.supervisor.nodes import Node, interface_towards
-from nbfinetune.supervisor.processes import child_environment, kill_group, module_command
+from nbfinetune.supervisor.processes import child_environment, kill_group, module_command, start_guardian
 from nbfinetune.system import loopback_interface, usable_cores
 
 
@@ -30,6 +30,7 @@ class Worker:
         self, name: str, attempt: Attempt, command: list[str], env: dict[str, str], keep: Sequence[int] = ()
     ) -> None:
         self.name, self._attempt = name, attempt
+        self._guardian = start_guardian()
         with attempt.log(name).open("ab") as log:
             self.process = subprocess.Popen(
                 command,
@@ -38,7 +39,7 @@ class Worker:
                 stderr=log,
                 env=env,
                 pass_fds=keep,
-                process_group=0,
+                process_group=self._guardian.pid,
             )
 
     def go(self) -> None:
@@ -51,7 +52,9 @@ class Worker:
         return self.process.poll() is not None
 
     def kill(self) -> None:
-        kill_group(self.process)
+        kill_group(self._guardian)
+        self.process.kill()  # it may have left the group
+        self.process.wait()
 
     def failure(self) -> Failure | None:
         """What the worker said of its failure, or else what its exit status says."""
@@ -106,10 +109,7 @@ class Ranks:
         self.env = _environment(gpus) | ({} if folder.function_file.exists() else {"HF_HUB_OFFLINE": "1"})
 
     def _defaults(self, address: str) -> dict[str, str]:
-        # On this node's own disk: nodes that compile into one cache on NFS crash.
-        kernels = Path(tempfile.gettempdir()) / f"nbfinetune-{os.getuid()}"
-        kernels.mkdir(mode=0o700, exist_ok=True)
-        defaults = {
+        defaults = cache_variables() | {
             "OMP_NUM_THREADS": str(max(usable_cores() // self._count, 1)),
             "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
             "WANDB_DIR": str(self._folder.path),
@@ -118,8 +118,6 @@ class Ranks:
             defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
         elif interface := interface_towards(address):
             defaults["GLOO_SOCKET_IFNAME"] = interface
-        if kernels.lstat().st_uid == os.getuid():  # never load kernels from a folder that another user made
-            defaults["TRITON_CACHE_DIR"] = str(kernels / "triton")
         return defaults
 
     def start(self, store: socket.socket | None, address: str, port: int) -> list[Worker]:

@@ -19,6 +19,21 @@ def _embedded_uri() -> str:
     return f"sqlite:///{home() / 'mlflow.db'}"
 
 
+def default_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or _embedded_uri()
+
+
+def _create_embedded_store() -> None:
+    """Under another name first: MLflow cannot open a store whose making was cut short."""
+    store, draft = home() / "mlflow.db", home() / ".mlflow.db.partial"
+    if store.exists():
+        return
+    for left in home().glob(f"{draft.name}*"):
+        left.unlink()
+    MlflowClient(f"sqlite:///{draft}").search_experiments(max_results=1)
+    draft.rename(store)
+
+
 class Tracking:
     """A run's mlflow.json. Only the holder of the run's tracking lock may make one of these."""
 
@@ -29,7 +44,7 @@ class Tracking:
 
     def _uri(self) -> str:
         """The store that the run began with. Its password is never stored: the environment gives it."""
-        given = os.environ.get("MLFLOW_TRACKING_URI") or _embedded_uri()
+        given = default_uri()
         if "run_id" not in self.state or redact(given) == self.state["tracking_uri"]:
             return given
         stored = self.state["tracking_uri"]
@@ -47,6 +62,8 @@ class Tracking:
         """The client, and the id of the run's MLflow run, which is made on first use."""
         # Two first uses at once would both create the tables, or the experiment.
         with FileLock(home() / "mlflow.lock"):
+            if self.uri == _embedded_uri():
+                _create_embedded_store()
             client = MlflowClient(self.uri, os.environ.get("MLFLOW_REGISTRY_URI") or self.uri)
             if "run_id" not in self.state:
                 self.save(tracking_uri=redact(self.uri), run_id=self._find_or_create_run(client))

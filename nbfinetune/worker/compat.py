@@ -43,6 +43,18 @@ def trl_loss_runs_on(device: str) -> bool:
     return device != "cpu" or Version(version("trl")) >= Version("1.16")
 
 
+def collectives_entered() -> int:
+    """In all of this rank's process groups. Ends when torch has public names for these.
+
+    Any thread may call it, also while torch is being imported or a group is being made.
+    """
+    try:
+        groups = list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except (KeyError, AttributeError, RuntimeError):
+        return 0
+
+
 def accept_numbered_cpu() -> None:
     """Transformers 5.17 loads a CPU rank's optimizer onto `cpu:0`, which torch refuses. Ends with 5.17."""
     from torch.serialization import register_package

@@ -6,7 +6,9 @@ from typing import Any
 from transformers import TrainerCallback
 
 from nbfinetune.runs.checkpoints import Checkpoint, checkpoint_path, mark_complete, prune
+from nbfinetune.runs.files import flush_to_disk
 from nbfinetune.worker.job import Job
+from nbfinetune.worker.pulse import Progress
 
 SAVE_AFTER_SECONDS = 540  # so that a crash costs under 10 minutes
 
@@ -34,6 +36,7 @@ class Flow(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         job, step = self._job, state.global_step
+        Progress.steps += 1
         plan, last = job.plan, step >= job.plan.max_steps
         # Files and clocks differ between ranks, so the ranks act on what any of them sees.
         stop, overdue = job.group.sum(
@@ -76,6 +79,7 @@ class Flow(TrainerCallback):
         job, step = self._job, state.global_step
         job.group.barrier()
         if job.group.rank == 0:
+            flush_to_disk(job.attempt.events)  # a resume from here will not log these steps again
             mark_complete(Checkpoint(checkpoint_path(job.folder, step), step, eval_losses(state).get(step)))
             job.log.write("checkpoint", step=step)
             prune(job.folder, job.recipe.train.save_total_limit)

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 from pathlib import Path
@@ -9,17 +10,25 @@ from pathlib import Path
 from nbfinetune.plan.plan import Plan
 from nbfinetune.plan.strategy import DEEPSPEED, asked_strategy
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.pulse import Patience
 from nbfinetune.worker.compat import hide_deepspeed
 from nbfinetune.worker.lifeline import run_worker
+from nbfinetune.worker.pulse import pulse
 
 _STARTED_OVER = "NBFINETUNE_STARTED_OVER"
 
 
 def main(folder: RunFolder, attempt: Attempt, go: threading.Event) -> None:
-    if folder.function_file.exists():
-        from nbfinetune.worker.own.call import call_function
+    with pulse(attempt, Patience.of(folder.asked())):
+        if folder.function_file.exists():
+            from nbfinetune.worker.own.call import call_function
 
-        return call_function(folder, attempt, go)
+            call_function(folder, attempt, go)
+        else:
+            _train_recipe(folder, attempt, go)
+
+
+def _train_recipe(folder: RunFolder, attempt: Attempt, go: threading.Event) -> None:
     # Imports make a million objects that never die. Looking through them again and again costs seconds
     # here, and would later hold up a training step for longer than the step takes.
     gc.disable()
@@ -37,6 +46,7 @@ def main(folder: RunFolder, attempt: Attempt, go: threading.Event) -> None:
         go.wait()
     if Plan.of(folder).engine == "unsloth" and "transformers" in sys.modules:
         # `auto` has turned out to mean Unsloth, which must be imported first.
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # the pulse's handler is lost on the way
         os.execve(sys.executable, sys.orig_argv, os.environ | {_STARTED_OVER: "1"})
     train(folder, attempt)
 

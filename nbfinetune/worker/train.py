@@ -1,6 +1,5 @@
 """One rank's work, from loading the model to the run's output."""
 
-import errno
 import os
 from contextlib import nullcontext
 from datetime import timedelta
@@ -11,7 +10,9 @@ import torch
 from nbfinetune.errors import RunError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.checkpoints import best_of, checkpoint_path, prune, whole_checkpoints
+from nbfinetune.runs.files import flush_to_disk
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.pulse import Patience
 from nbfinetune.worker.compat import accept_numbered_cpu
 from nbfinetune.worker.group import Group, limit_gpu_memory
 from nbfinetune.worker.job import Job
@@ -19,7 +20,8 @@ from nbfinetune.worker.output import write_output
 
 
 def train(folder: RunFolder, attempt: Attempt) -> None:
-    timeout = timedelta(seconds=folder.recipe().train.passed_through.get("ddp_timeout", 1800))
+    # The supervisor's timeout comes first, since it can say which rank is at fault.
+    timeout = timedelta(seconds=Patience.of(folder.recipe()).timeout + 60)
     job = Job.open(folder, attempt, Group.join(Plan.of(folder).device, timeout))
     try:
         _train(job)
@@ -72,6 +74,7 @@ def _train(job: Job) -> None:
     with (trainer.gathered if sharded else nullcontext)(checkpoint_path(folder, step)) as model_files:
         if job.group.rank == 0:
             write_output(folder, plan, model_files)
+            flush_to_disk(folder.output)
     job.log.write("end", state="stopped" if flow.stopped else "finished")
     job.group.barrier()
     if "wandb" in recipe.train.report_to:
@@ -113,6 +116,4 @@ def _advice(error: Exception, job: Job) -> str | None:
             fixes += ["set `strategy: fsdp`"] if job.group.size > 1 else []
         where = "GPU" if isinstance(error, torch.OutOfMemoryError) else "host"
         return f"ran out of {where} memory. To fit: {'; or '.join(fixes)}; or choose a smaller model."
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in text:
-        return f"found the disk full under {job.folder.path}. Free some space, then resume the run."
     return None

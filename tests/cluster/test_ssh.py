@@ -59,7 +59,8 @@ def test_a_run_over_ssh_survives_a_cut_a_requeue_and_a_stop_with_the_local_losse
     assert (run.status, jobs(), processes_of(there)) == ("stopped", [], [])
     assert weights(run.output)
 
-    run.resume().wait()
+    run.resume(slurm={"comment": "moved"}).wait()
+    assert "#SBATCH --comment=moved" in (there / "attempts/3/launch.sh").read_text()
     assert notes(run).count("Resumed from") == 2
     assert curve(run) == pytest.approx(local_result[0], abs=1e-4)
     assert (run.output / "adapter_model.safetensors").read_bytes() == (

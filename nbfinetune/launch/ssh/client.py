@@ -11,7 +11,7 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.launch.ssh.connection import ask_once
 from nbfinetune.launch.ssh.uploads import function_for_host, keys_for_host
-from nbfinetune.recipe import Recipe
+from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.files import hold_lock, is_locked, read_json, write_json
 from nbfinetune.runs.folder import RunFolder, home
@@ -32,7 +32,9 @@ def check_function_on_host(function: Function, name: str) -> dict[str, Any]:
     return ask_once(function.compute, do="check", name=name, function=function_for_host(function))
 
 
-def start_on_host(folder: RunFolder, number: int, start: dict[str, Any]) -> None:
+def start_on_host(
+    folder: RunFolder, number: int, start: dict[str, Any], moved: Compute | None = None
+) -> None:
     """Leaves word of the attempt that is wanted. The mirror sees to it, whenever it has a connection."""
     # A name that is this run's alone lets the mirror ask twice and get one run.
     first = {"name": f"{folder.name[:70]}-{uuid.uuid4().hex[:8]}", "folder": None}
@@ -46,6 +48,8 @@ def start_on_host(folder: RunFolder, number: int, start: dict[str, Any]) -> None
         number = 1
         folder.attempt(1).path.mkdir(parents=True, exist_ok=True)
         folder.attempt(1).stop_request.unlink(missing_ok=True)
+    if moved:
+        write_json(folder.attempt(number).compute, moved.model_dump(mode="json", exclude_unset=True))
     lock = hold_lock(folder.mirror_lock)  # the last attempt's mirror is just ending
     write_json(folder.attempt(number).start, start | {"time": time.time()})
     write_json(
@@ -66,7 +70,7 @@ def _consent(folder: RunFolder) -> Path:
 def revive_mirror(folder: RunFolder) -> None:
     """The mirror ends with this machine, and the run does not."""
     if folder.remote.exists() and not status_of(folder).ended and not is_locked(folder.mirror_lock):
-        if folder.path.parent.resolve() != (home() / "runs").resolve() or not _consent(folder).exists():
+        if not (folder.is_at_home() and _consent(folder).exists()):
             return
         try:
             lock = hold_lock(folder.mirror_lock, wait=False)

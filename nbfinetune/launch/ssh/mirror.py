@@ -88,7 +88,9 @@ class Mirror:
 
     def _start(self, wire: Wire) -> None:
         opened = self._ask(wire, "open")
-        request: dict[str, Any] = {}
+        request: dict[str, Any] = {
+            "compute": self._asked.compute.model_dump(mode="json", exclude_unset=True, exclude={"host"})
+        }
         if not opened["attempts"]:
             if self._state["folder"]:
                 raise RunError(f"The run has been removed from {self._state['folder']}.")

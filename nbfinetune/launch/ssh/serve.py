@@ -12,7 +12,7 @@ from nbfinetune.launch.checks import check_machine, describe_launch
 from nbfinetune.launch.ssh.wire import GREETING, UPLOADS, Wire, grows, stamp
 from nbfinetune.plan.decide import check_before_launch
 from nbfinetune.plan.hardware import Placement, expected_placement
-from nbfinetune.recipe import Recipe
+from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import dump_yaml, load_recipe
 from nbfinetune.runs.failure import Failure
@@ -68,7 +68,7 @@ def _start(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
                 write_text(folder.recipe_file, dump_yaml(request["recipe"]))
             start_attempt(folder, 1, placement)
         elif len(folder.attempts()) < request["attempt"] and status_of(folder).state in ("failed", "stopped"):
-            resume_attempt(folder, len(folder.attempts()) + 1)
+            resume_attempt(folder, len(folder.attempts()) + 1, Compute(**request["compute"]))
         folder.publish()
     finally:
         os.close(turn)
