@@ -27,6 +27,10 @@ SIGNATURES = {
     "Run.gguf": "self output quantization checkpoint",
     "Run.push": "self repo private adapter checkpoint",
     "Run.export_panel": "self name",
+    "Run.results": "self",
+    "distributed": "function name",
+    "log": "step",
+    **dict.fromkeys(("rank", "local_rank", "world_size", "output_dir"), ""),
     "Panel": "recipe",
 }
 FLAGS = {
@@ -38,6 +42,7 @@ FLAGS = {
     "show": "--json",
     "logs": "--rank",
     "rm": "",
+    "doctor": "--json",
     "data": "--model --limit --json",
     "evaluate": "--limit --max-new-tokens --checkpoint --json",
     "merge": "--output --checkpoint --dtype",

@@ -16,10 +16,14 @@ def _sibling(path: Path) -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, data: bytes) -> None:
     partial = _sibling(path)
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
+        with partial.open("wb") as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -29,6 +33,20 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """Makes these files, or folders and all that is in them, last through a power cut."""
+    for path in filter(Path.exists, paths):
+        for each in (*path.rglob("*"), path, path.parent):
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            except OSError:
+                if not each.is_dir():  # some file systems cannot flush a folder
+                    raise
+            finally:
+                os.close(descriptor)
 
 
 def read_json(path: Path) -> Any:

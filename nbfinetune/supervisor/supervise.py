@@ -9,18 +9,22 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hardware import Gpu, place, visible_gpus
 from nbfinetune.plan.plan import STAGED_MODEL, Plan
+from nbfinetune.runs.checkpoints import prune
+from nbfinetune.runs.disk import blaming_the_disk, reserve
 from nbfinetune.runs.events import EventLog, read_events
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.pulse import Patience
 from nbfinetune.runs.status import State, record_end, request_stop
 from nbfinetune.supervisor.devices import Sampler, claim_gpus
+from nbfinetune.supervisor.hangs import HangWatch
 from nbfinetune.supervisor.nodes import Node, listen
 from nbfinetune.supervisor.staging import Stage
 from nbfinetune.supervisor.workers import Ranks, Worker, first_failure, start_preparation
@@ -37,9 +41,11 @@ class _Ended(Exception):
 class Supervisor:
     def __init__(self, folder: RunFolder, attempt: Attempt, node: Node) -> None:
         self._folder, self._attempt, self._node = folder, attempt, node
+        self._own_code = folder.function_file.exists()
         self._log = EventLog(attempt.node_events(node.index))
         self._workers: list[Worker] = []
         self._cleanup = ExitStack()
+        self._hangs: HangWatch | None = None
         self._cursor: dict[str, int] = {}
         self._said: dict[str, dict] = {}  # the latest event of each kind in this attempt
         self._signals: set[int] = set()  # from Slurm
@@ -77,6 +83,12 @@ class Supervisor:
             time.sleep(_ECHO_SECONDS)
             failures = filter(None, [*self._failures_elsewhere(), failure])
             failure = min(failures, key=lambda each: each.time, default=None)
+        if state == "failed":
+            failure = blaming_the_disk(failure, self._folder.path)
+        self._attempt.reserve.unlink(missing_ok=True)
+        if state == "failed" and self._node.count == 1:  # on other nodes a rank may still be writing
+            with suppress(OSError):
+                prune(self._folder, keep=None)
         # SIGTERM reaches every process of the job, so what fails after it is no fault of the run.
         interrupted = (self._signals and state == "stopped") or signal.SIGTERM in self._signals
         if interrupted and state != "finished" and not self._attempt.stop_request.exists():
@@ -88,7 +100,7 @@ class Supervisor:
 
     def _train(self) -> State:
         folder, attempt, node = self._folder, self._attempt, self._node
-        self._compute, start = folder.recipe().compute, read_json(attempt.start)
+        self._compute, start = folder.asked().compute, read_json(attempt.start)
         world_size = start["world_size"]
         gpus = self._claim(world_size) if start["device"] == "cuda" else []
         self._sampler = Sampler(gpus, node)
@@ -99,10 +111,13 @@ class Supervisor:
             started = self._start(ranks, None, **read_json(attempt.rendezvous))
         else:
             claim = {"host": socket.gethostname(), "pid": os.getpid(), "gpus": [gpu.index for gpu in gpus]}
+            reserve(attempt.reserve)
             write_json(attempt.claim, claim | {"turn": node.turn})
             started = self._lead(ranks, gpus, world_size)
         for rank in started:
             rank.go()
+        if not node.index:
+            self._hangs = HangWatch(attempt, Patience.of(folder.asked()), world_size, started, self._log)
         self._watch(lambda: all(rank.done for rank in started))
         if node.index:
             return "finished"
@@ -114,11 +129,13 @@ class Supervisor:
     def _lead(self, ranks: Ranks, gpus: list[Gpu], world_size: int) -> list[Worker]:
         """Prepares the run, opens the rendezvous, and returns this node's ranks, which wait for `go`."""
         self._check_requests()
-        preparation = start_preparation(self._folder, self._attempt, self._node, gpus)
-        self._workers.append(preparation)
+        preparing = (
+            [] if self._own_code else [start_preparation(self._folder, self._attempt, self._node, gpus)]
+        )
+        self._workers += preparing
         # With a core to spare, the ranks do their imports while the data is being prepared.
         if usable_cores() <= world_size or self._node.name or self._compute.stage:
-            self._watch(lambda: preparation.done)
+            self._watch(lambda: all(worker.done for worker in preparing))
         store, address = listen(self._node, world_size)
         with store:
             port = store.getsockname()[1]
@@ -126,7 +143,7 @@ class Supervisor:
                 write_json(self._attempt.rendezvous, {"address": address, "port": port})
             self._stage(ranks)
             started = self._start(ranks, store, address, port)
-        self._watch(lambda: preparation.done)
+        self._watch(lambda: all(worker.done for worker in preparing))
         return started
 
     def _start(self, ranks: Ranks, store: socket.socket | None, address: str, port: int) -> list[Worker]:
@@ -141,7 +158,7 @@ class Supervisor:
         self._cleanup.callback(stage.remove)
         if not self._node.index:
             EventLog(self._attempt.preparation).phase("staging")  # its writer has ended
-        if "model" in self._compute.stage:
+        if "model" in self._compute.stage and not self._own_code:
             ranks.env[STAGED_MODEL] = str(stage.model(Plan.of(self._folder).base_dir(self._folder)))
         ranks.python = stage.environment() if "environment" in self._compute.stage else Path(sys.executable)
 
@@ -180,6 +197,8 @@ class Supervisor:
             if reached:
                 return
             self._check_requests()
+            if self._hangs and (hang := self._hangs.look()):
+                raise _Ended("failed", hang)
             self._sample()
             time.sleep(self._pause)
 
@@ -191,19 +210,25 @@ class Supervisor:
             return
         if self._failures_elsewhere():
             raise _Ended("failed")
-        # Once training has begun the ranks stop themselves, after a checkpoint.
         request = read_json(attempt.stop_request)
-        if request and (request["force"] or not self._latest("start")):
+        if request and (request["force"] or not self._ranks_stop_themselves()):
             raise _Ended("stopped")
         # After the time limit's warning even the first step is awaited: a job must not requeue for ever.
-        if signal.SIGTERM in self._signals and not self._latest("start"):
+        if signal.SIGTERM in self._signals and not self._ranks_stop_themselves():
             raise _Ended("stopped")
         if self._signals and not attempt.interruption.exists():
             attempt.interruption.touch()
             cause = (
                 "is ending the job" if signal.SIGTERM in self._signals else "warns of the job's time limit"
             )
-            self._log.note(f"Slurm {cause}. Saving a checkpoint to go on from.")
+            can_save = not self._own_code or self._ranks_stop_themselves()
+            self._log.note(f"Slurm {cause}." + " Saving a checkpoint to go on from." * can_save)
+
+    def _ranks_stop_themselves(self) -> bool:
+        """Once training has begun they do, after a checkpoint. The user's code does only in a Trainer."""
+        if self._own_code:
+            return (self._latest("phase") or {}).get("phase") in ("training", "stopping")
+        return bool(self._latest("start"))
 
     def _failures_elsewhere(self) -> list[Failure]:
         paths = self._attempt.path.glob("node-*.error.json") if self._node.count > 1 else []
