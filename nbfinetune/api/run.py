@@ -4,7 +4,7 @@ import os
 import time
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from nbfinetune.api.exports import Exports, say
 from nbfinetune.api.ranks import results_of

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import mlflow
@@ -22,6 +23,7 @@ from nbfinetune.tracking.package import Package
 from nbfinetune.tracking.store import Tracking
 
 _IDENTITY = "nbfinetune_model"
+_UNITY_CATALOG = ("databricks-uc", "uc:")
 _EXISTS = ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS")
 _USERS_FAULT = ("DOES_NOT_EXIST", "NOT_FOUND", "PERMISSION", "UNAUTH", "INVALID")
 
@@ -41,9 +43,7 @@ def check_request(registry: str, name: str, alias: str | None, tags: dict[str, s
             f"{name!r} cannot be a registered model's name. Leave out `/`, `:`, `@`, quotes, backslashes, "
             "and spaces at its ends."
         )
-    if registry.startswith(("databricks-uc", "uc:")) and not re.fullmatch(
-        r"([^\s.?#%]{1,255}\.){3}", f"{name}."
-    ):
+    if registry.startswith(_UNITY_CATALOG) and not re.fullmatch(r"([^\s.?#%]{1,255}\.){3}", f"{name}."):
         raise InputError(f"Unity Catalog needs a name of the form catalog.schema.name, not {name!r}.")
     if registry.startswith("uc:") and (alias or tags):
         raise InputError(
@@ -153,28 +153,35 @@ def _version(
         latest = max(int(version.version) for version in versions)
         progress(f"These weights are already version {latest} of {name}.")
         return str(latest)
-    if logged:
-        return str(mlflow.register_model(f"models:/{logged[0]}", name).version)
-    progress(f"Logging {folder.name} to MLflow.")
-    mlflow.set_experiment(experiment_id=experiment)
-    # MLflow stages the model in a temporary folder. Beside the run, that takes links and not copies.
+    with _staging(folder) as staging:
+        if not logged:
+            progress(f"Logging {folder.name} to MLflow.")
+            mlflow.set_experiment(experiment_id=experiment)
+            options = {"name": "model", "run_id": run_id, "step": package.step, "flavor_name": "pyfunc"}
+            # Validating the example would load the whole model.
+            options |= {"tags": {_IDENTITY: package.identity}, "validate_serving_input": False}
+            logged = [Model.log(None, package, **options).model_id]
+        files = None
+        if mlflow.get_registry_uri().startswith(_UNITY_CATALOG):
+            progress("Uploading to Unity Catalog.")
+            package.save_model(files := str(staging / "model"), Model(run_id=run_id, model_id=logged[0]))
+        # The public method takes no local files. Unity Catalog's client would then download the logged
+        # model and delete what it got, which with a store on this disk is the logged model itself.
+        version = client._create_model_version(
+            name, f"models:/{logged[0]}", run_id, local_model_path=files, model_id=logged[0]
+        )
+    return str(version.version)
+
+
+@contextlib.contextmanager
+def _staging(folder: RunFolder) -> Iterator[Path]:
+    """MLflow stages a model in a temporary folder. Beside the run, that takes links and not copies."""
     staging = folder.exports / "staging"
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir()
     tempfile.tempdir = str(staging)
     try:
-        info = Model.log(
-            None,
-            package,
-            registered_model_name=name,
-            run_id=run_id,
-            name="model",
-            step=package.step,
-            tags={_IDENTITY: package.identity},
-            flavor_name="pyfunc",
-            validate_serving_input=False,  # which would load the whole model
-        )
+        yield staging
     finally:
         tempfile.tempdir = None
         shutil.rmtree(staging, ignore_errors=True)
-    return str(info.registered_model_version)

@@ -98,7 +98,7 @@ class Catalog:
 
 
 @pytest.mark.parametrize("store", ["open_source", "databricks"])
-def test_a_model_is_registered_once_and_a_failure_leaves_nothing(tmp_path, run, monkeypatch, store):
+def test_a_model_is_registered_once_and_a_failure_leaves_nothing(tmp_path, run, home, monkeypatch, store):
     from mlflow.models import Model
 
     catalog = Catalog(tmp_path / "storage")
@@ -125,6 +125,7 @@ def test_a_model_is_registered_once_and_a_failure_leaves_nothing(tmp_path, run, 
     assert [version["status"] for version in catalog.versions.values()] == ["READY"]
     assert Model.load(catalog.storage).signature.outputs
     assert (catalog.storage / "model" / "model.safetensors").is_file()
+    assert len(list(home.glob("mlflow-artifacts/**/model.safetensors"))) == 1
     if extras:
         version = {"name": NAME, "version": "2"}
         assert catalog.settings == [
