@@ -6,16 +6,30 @@ TORCH_FOR_CPU := torch==2.13.0
 # The newest releases that Unsloth accepts.
 UNSLOTH_PINS := 'transformers==5.17.0' 'trl==1.15.0' 'datasets<5'
 
-.PHONY: install lab test quick lint smoke
+LABEXTENSION := labextension/dist/package.json
+LABEXTENSION_SOURCES := $(wildcard labextension/src/* labextension/style/* nbfinetune/notebook/static/*)
+NODE_MODULES := labextension/node_modules/.package-lock.json
+
+.PHONY: install labextension lab test quick lint smoke
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+# Installing builds the labextension where there is Node, and copies it into .venv.
+.venv/installed: pyproject.toml labextension/package-lock.json $(LABEXTENSION_SOURCES)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbfinetune needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet $(TORCH_FOR_CPU)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+$(NODE_MODULES): labextension/package-lock.json
+	@command -v npm >/dev/null || { echo "Linting and testing the labextension need Node 20.19 or newer, with npm."; exit 1; }
+	cd labextension && npm ci --ignore-scripts --no-audit --no-fund
+
+labextension: $(LABEXTENSION)
+
+$(LABEXTENSION): $(NODE_MODULES) labextension/package.json $(LABEXTENSION_SOURCES)
+	cd labextension && npm run --silent build
 
 lab: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab $$([ "$$(id -u)" = 0 ] && echo --allow-root) \
@@ -28,14 +42,15 @@ quick: install
 	$(BIN)/ruff check .
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
-lint: install
+lint: install $(NODE_MODULES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cd labextension && npm run --silent lint
 
 # A second environment with the older libraries. It takes torch and all else from the first.
-.venv/pinned/installed: .venv/installed
+.venv/pinned/installed: pyproject.toml | .venv/installed
 	$(BIN)/python -m venv --clear .venv/pinned
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$(.venv/pinned/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"

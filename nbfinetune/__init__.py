@@ -7,11 +7,15 @@ __version__ = "0.1.0"
 
 # Loaded on first use: every worker imports this package, and none of them needs the notebook's side.
 _PUBLIC = {
+    "Comparison": "nbfinetune.api.compare",
     "InputError": "nbfinetune.errors",
     "Panel": "nbfinetune.notebook.panel",
     "Recipe": "nbfinetune.recipe",
     "Run": "nbfinetune.api.run",
     "RunError": "nbfinetune.errors",
+    "Sweep": "nbfinetune.api.sweep",
+    "compare": "nbfinetune.api.compare",
+    "estimate": "nbfinetune.api.estimate",
     "finetune": "nbfinetune.api.finetune",
     "preview": "nbfinetune.api.preview",
 }
@@ -31,3 +35,7 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext nbfinetune`."""
     import_module("nbfinetune.notebook.magic").register(shell)
+
+
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": "nbfinetune.server"}]

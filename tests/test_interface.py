@@ -23,6 +23,13 @@ SIGNATURES = {
     "Run.merge": "self output",
     "Run.register": "self name",
     "Panel": "recipe",
+    "compare": "runs",
+    "estimate": "recipe read_data",
+    "Sweep": "name",
+    "Sweep.wait": "self timeout",
+    "Sweep.stop": "self wait force",
+    "Sweep.resume": "self",
+    "Comparison.figure": "self",
 }
 FLAGS = {
     "run": "--name --detach --dry-run",
@@ -33,6 +40,8 @@ FLAGS = {
     "show": "--json",
     "logs": "--rank",
     "rm": "",
+    "compare": "--json",
+    "estimate": "--json",
     "data": "--model --limit --json",
     "merge": "--output",
     "register": "--as",
@@ -40,7 +49,8 @@ FLAGS = {
 }
 KEYS = {
     "": """model revision trust_remote_code load_in_4bit data task chat_template chat_template_kwargs
-        lora engine""",
+        lora engine register_as sweep""",
+    "samples.": "prompts system max_new_tokens",
     "data.": """source split config revision columns formatting_func sample_by limit eval on_bad_rows
         split_turns""",
     "lora.": """r lora_alpha lora_dropout target_modules modules_to_save use_rslora use_dora init_lora_weights
@@ -58,6 +68,7 @@ KEYS = {
 def test_the_python_interface_keeps_its_names():
     assert {"InputError", "Panel", "Recipe", "Run", "RunError", "finetune", "preview"} <= set(dir(nbfinetune))
     assert {"name", "folder", "recipe", "status", "error", "metrics", "output"} <= set(dir(nbfinetune.Run))
+    assert {"name", "status", "runs", "best", "table"} <= set(dir(nbfinetune.Sweep))
     for name, parameters in SIGNATURES.items():
         owner, _, method = name.partition(".")
         function = getattr(getattr(nbfinetune, owner), method) if method else getattr(nbfinetune, owner)

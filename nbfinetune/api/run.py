@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from nbfinetune.api.results import Answer, ModelVersion
-from nbfinetune.errors import InputError
+from nbfinetune.errors import InputError, RunError
+from nbfinetune.launch.afterwards import register_afterwards, registration_problem
 from nbfinetune.launch.attempt import resume_attempt, stop_attempt
 from nbfinetune.launch.child import call
 from nbfinetune.launch.follower import catch_up, start_follower
@@ -90,6 +91,8 @@ class Run:
         if status.state == "failed":
             error = f"The run {self.name} failed. {status.error}"
             raise Failure(error, status.traceback, status.bad_input).exception()
+        if problem := registration_problem(self._folder):
+            raise RunError(problem)
         if problem := catch_up(self._folder):
             _say(f"MLflow does not have all of {self.name} yet: {problem}. The next wait() sends the rest.")
         return self
@@ -119,6 +122,7 @@ class Run:
         else:
             resume_attempt(self._folder, number)
         start_follower(self._folder)
+        register_afterwards(self._folder)
         return self
 
     def merge(self, output: str | os.PathLike[str] | None = None) -> Path:

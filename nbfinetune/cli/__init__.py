@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nbfinetune.cli import data, exports, runs, training
+from nbfinetune.cli import data, estimate, exports, runs, sweeps, training
 from nbfinetune.errors import InputError, NbfinetuneError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 for command in (
     training.run,
     data.data,
+    estimate.estimate,
     training.wait,
     training.stop,
     training.resume,
@@ -24,6 +25,7 @@ for command in (
     runs.show,
     runs.logs,
     runs.rm,
+    sweeps.compare,
     exports.merge,
     exports.register,
     exports.chat,

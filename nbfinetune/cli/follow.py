@@ -9,23 +9,28 @@ from typing import Any
 import typer
 
 from nbfinetune.api.run import Run
-from nbfinetune.runs.events import Event, History
+from nbfinetune.runs.events import NOT_CURVES, Event, History
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
+from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 
 _FORMATS = {
     "loss": "loss {:.4f}",
     "eval_loss": "eval loss {:.4f}",
     "eval_accuracy": "accuracy {:.3f}",
+    "reward_margin": "margin {:.3f}",
     "learning_rate": "lr {:.2e}",
     "tokens_per_second": "{:,.0f} tokens/s",
 }
-_EVERY_STEP_PHASES = ("training", "evaluating", "saving")
+_EVERY_STEP_PHASES = ("training", "evaluating", "sampling", "saving")
 
 
 def metrics_line(row: dict[str, Any], max_steps: int | None) -> str:
     values = [form.format(row[key]) for key, form in _FORMATS.items() if row.get(key) is not None]
-    return "  ".join([f"step {row['step']}/{max_steps}", *values])
+    if "learning_rate" not in row or "loss" not in row:  # a function's own metrics, or an evaluation's
+        others = [key for key in row if key not in _FORMATS and key not in NOT_CURVES]
+        values += [f"{key} {row[key]:.4g}" for key in others if isinstance(row[key], int | float)]
+    return "  ".join([f"step {row['step']}" + (f"/{max_steps}" if max_steps else ""), *values])
 
 
 def _line(event: Event, history: History) -> str | None:
@@ -34,6 +39,8 @@ def _line(event: Event, history: History) -> str | None:
             return f"warning: {event['text']}" if event["level"] == "warning" else event["text"]
         case "phase" if event["phase"] not in _EVERY_STEP_PHASES:
             return f"{event['phase']} ..."
+        case "samples":
+            return "\n".join(f"> {each['prompt']}\n{each['answer']}" for each in event["answers"])
         case "metrics":
             left = history.seconds_left() if event["step"] == history.step and "loss" in event else None
             eta = f"  {timedelta(seconds=round(left))} left" if left else ""
@@ -49,9 +56,16 @@ def follow(run: Run) -> None:
     events = [e for e in history.first_events if e["attempt"] == attempt and e["kind"] != "hardware"][-30:]
     try:
         ended, detail = False, None
+        warned: set[str] = set()
         while True:
             for line in filter(None, (_line(event, history) for event in events)):
                 print(line, flush=True)
+            for kind, text in (
+                symptoms(history, history.hardware[-HARDWARE_WINDOW:]).items() if events else ()
+            ):
+                if kind not in warned:
+                    warned.add(kind)
+                    print(f"warning: {text}", flush=True)
             if ended:
                 break
             time.sleep(0.1)

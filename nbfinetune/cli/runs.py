@@ -6,15 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
+from nbfinetune.api.remove import remove
+from nbfinetune.api.sweep import Sweep, run_or_sweep
 from nbfinetune.cli.arguments import AsJson, RunName
 from nbfinetune.cli.follow import metrics_line
 from nbfinetune.errors import InputError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.events import History
-from nbfinetune.runs.files import is_locked, read_json
+from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.secrets import redact
 from nbfinetune.runs.status import status_of
+from nbfinetune.runs.summary import summary_of
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
@@ -71,13 +74,13 @@ def show(name: RunName, as_json: AsJson = False) -> None:
 def ls(as_json: AsJson = False) -> None:
     """List the runs, oldest first."""
     keys = ("name", "status", "created", "model", "step", "max_steps")
-    runs = [{key: facts[key] for key in keys} for facts in map(_describe, RunFolder.all())]
+    runs = [{key: facts[key] for key in keys} for facts in map(summary_of, RunFolder.all())]
     if as_json:
         print(json.dumps(runs))
         return
     table = [("NAME", "STATUS", "STEP", "STARTED", "MODEL")]
     for run in runs:
-        step = f"{run['step']}/{run['max_steps']}" if run["max_steps"] else ""
+        step = f"{run['step']}/{run['max_steps']}" if run["max_steps"] else str(run["step"] or "")
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["created"]))
         table.append((run["name"], run["status"], step, started, run["model"] or ""))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
@@ -101,12 +104,9 @@ def logs(name: RunName, rank: Annotated[int | None, typer.Option(help="Only this
 
 
 def rm(name: RunName) -> None:
-    """Remove a run's folder. Its MLflow run and registered models stay."""
-    folder = RunFolder.open(name)
-    if not status_of(folder).ended:
-        raise InputError(f"The run {folder.name} has not ended. First: nbfinetune stop {folder.name}")
-    patience = time.monotonic() + 30
-    while is_locked(folder.tracking_lock) and time.monotonic() < patience:
-        time.sleep(0.1)  # MLflow is getting the last of its metrics
-    folder.remove()
-    print(f"Removed {folder.path}")
+    """Remove a run's folder, or a sweep's. Its MLflow run and registered models stay."""
+    found = run_or_sweep(name)
+    folders = [RunFolder(run.folder) for run in (found.runs if isinstance(found, Sweep) else [found])]
+    remove(folders)
+    for folder in folders:
+        print(f"Removed {folder.path}")

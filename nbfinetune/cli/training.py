@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
-from nbfinetune.api.finetune import default_name, finetune
+from nbfinetune.api.finetune import default_name, finetune, recipes_of
 from nbfinetune.api.run import Run
+from nbfinetune.api.sweep import Sweep, run_or_sweep
 from nbfinetune.cli.arguments import Detach, Overrides, RunName
 from nbfinetune.cli.follow import follow
+from nbfinetune.cli.sweeps import follow_sweep
 from nbfinetune.launch.checks import check_no_secrets, describe_launch
 from nbfinetune.launch.ssh.client import check_on_host
 from nbfinetune.plan.decide import check_before_launch
@@ -33,7 +35,13 @@ def run(
 ) -> None:
     """Train, and wait for the end."""
     loaded = load_recipe(recipe, parse_overrides(overrides or []))
-    if dry_run:
+    if dry_run and loaded.sweep:
+        name = name or default_name(loaded)
+        print(
+            "---\n".join(_dry_run(each, f"{name}.{n}") for n, each in enumerate(recipes_of(loaded), 1)),
+            end="",
+        )
+    elif dry_run:
         print(_dry_run(loaded, name or default_name(loaded)), end="")
     else:
         _attend(finetune(loaded, name), detach)
@@ -55,8 +63,8 @@ def _dry_run(recipe: Recipe, name: str) -> str:
 
 
 def wait(name: RunName) -> None:
-    """Follow a run until it ends."""
-    follow(Run(name))
+    """Follow a run, or a sweep, until it ends."""
+    _attend(run_or_sweep(name), detach=False)
 
 
 def stop(
@@ -64,18 +72,20 @@ def stop(
     force: Annotated[bool, typer.Option("--force", help="At once, with no checkpoint.")] = False,
 ) -> None:
     """End a run, with a checkpoint at the step reached."""
-    stopped = Run(name)
+    stopped = run_or_sweep(name)
     stopped.stop(force=force)
     print(f"{stopped.name}: {stopped.status}")
 
 
 def resume(name: RunName, detach: Detach = False) -> None:
     """Go on with a stopped or failed run, from its last checkpoint."""
-    _attend(Run(name).resume(), detach)
+    _attend(run_or_sweep(name).resume(), detach)
 
 
-def _attend(started: Run, detach: bool) -> None:
+def _attend(started: Run | Sweep, detach: bool) -> None:
     if detach:
         print(started.name)
+    elif isinstance(started, Sweep):
+        follow_sweep(started)
     else:
         follow(started)

@@ -26,5 +26,9 @@ def one_module(entry: str) -> str:
     return "\n".join(sources.values())
 
 
+def plotly_source() -> bytes:
+    return (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
+
+
 def gzipped_plotly() -> bytes:
-    return gzip.compress((files("plotly") / "package_data" / "plotly.min.js").read_bytes(), compresslevel=1)
+    return gzip.compress(plotly_source(), compresslevel=1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbfinetune.runs.events import Event
+from nbfinetune.runs.events import NOT_CURVES, Event
 
 COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899"]
 BLUE, ORANGE, GREEN = COLOURS[:3]
@@ -41,6 +41,10 @@ def smoothed(loss: Line, max_steps: int | None) -> Line:
     return line
 
 
+_DRAWN = {"loss", "learning_rate", "grad_norm", "tokens_per_second"}
+_DRAWN |= {"eval_loss", "eval_accuracy", "eval_macro_f1"}
+_TITLES = {"reward_margin": "Reward margin", "reward_accuracy": "Reward accuracy"}
+_MOST_OWN_METRICS = 24
 _OF_A_GPU = {"GPU memory (GiB)": "memory_gib", "GPU utilisation (%)": "utilization"}
 _OF_A_NODE = {
     "RAM (GiB)": "memory_gib",
@@ -79,15 +83,21 @@ def charts_of(
     """The charts that have something to draw, the loss first. `rows` are in the order of their steps."""
 
     def line(key: str, name: str, colour: str = BLUE) -> Line:
-        have = [row for row in rows if key in row]
+        have = [row for row in rows if isinstance(row.get(key, ""), int | float | None)]
         steps, values = [row["step"] for row in have], [row[key] for row in have]
         return Line(name, colour, steps, values, markers=key.startswith("eval_"))
 
+    logged = dict.fromkeys(key for row in rows for key in row if key not in NOT_CURVES and key not in _DRAWN)
+    own_metrics = list(dict.fromkeys(key.removeprefix("eval_") for key in logged))
     loss = line("loss", "train", PALE_BLUE)
     scores = [line("eval_accuracy", "accuracy", GREEN), line("eval_macro_f1", "macro F1", ORANGE)]
     charts = [
         Chart("Loss", [loss, smoothed(loss, max_steps), line("eval_loss", "eval", ORANGE)]),
         Chart("Eval scores", scores),
+        *(
+            Chart(_TITLES.get(key, key), [line(key, "train"), line(f"eval_{key}", "eval", ORANGE)])
+            for key in own_metrics[:_MOST_OWN_METRICS]
+        ),
         Chart("Learning rate", [line("learning_rate", "learning rate")]),
         Chart("Gradient norm", [line("grad_norm", "gradient norm")]),
         Chart("Tokens/s", [line("tokens_per_second", "tokens/s")]),
@@ -96,3 +106,18 @@ def charts_of(
     for chart in charts:
         chart.lines = [line for line in chart.lines if line.x]
     return [chart for chart in charts if chart.lines]
+
+
+def overlaid(runs: dict[str, list[Chart]]) -> list[Chart]:
+    """A chart for each quantity, with a line for each run. The loss is the smoothed one."""
+    charts: dict[str, Chart] = {}
+    for number, (name, own) in enumerate(runs.items()):
+        for chart in own:
+            for line in chart.lines:
+                if chart.x_unit == "step" and line.colour != PALE_BLUE:
+                    title = chart.title
+                    if line.markers:
+                        title = f"Eval {title.lower() if line.name == 'eval' else line.name}"
+                    drawn = Line(name, COLOURS[number % len(COLOURS)], line.x, line.y, line.markers)
+                    charts.setdefault(title, Chart(title, [])).lines.append(drawn)
+    return list(charts.values())

@@ -6,19 +6,34 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from nbfinetune.api.estimate import count_text
+from nbfinetune.errors import InputError
 from nbfinetune.plan.hardware import visible_gpus
 
-# Instruct models that need no token, smallest first, each with the GPU memory in GiB from which it is the
-# default: over twice its 16-bit weights, to leave room for activations.
+# Instruct models, smallest first: their parameters, their licence, and whether their terms must be accepted.
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("135M", "apache-2.0", False),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": ("362M", "apache-2.0", False),
+    "Qwen/Qwen3-0.6B": ("0.6B", "apache-2.0", False),
+    "meta-llama/Llama-3.2-1B-Instruct": ("1.2B", "llama3.2", True),
+    "Qwen/Qwen2.5-1.5B-Instruct": ("1.5B", "apache-2.0", False),
+    "meta-llama/Llama-3.2-3B-Instruct": ("3.2B", "llama3.2", True),
+    "microsoft/Phi-4-mini-instruct": ("3.8B", "mit", False),
+    "Qwen/Qwen3-4B-Instruct-2507": ("4.0B", "apache-2.0", False),
+    "meta-llama/Llama-3.1-8B-Instruct": ("8.0B", "llama3.1", True),
+    "Qwen/Qwen3-8B": ("8.2B", "apache-2.0", False),
+}
+# Each with the GPU memory in GiB from which it is the default: over twice its 16-bit weights, to leave
+# room for activations.
 _UNGATED = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": 0,
     "HuggingFaceTB/SmolLM2-360M-Instruct": 2,
     "Qwen/Qwen2.5-1.5B-Instruct": 7,
     "Qwen/Qwen3-4B-Instruct-2507": 18,
 }
-MODELS = [*_UNGATED, "meta-llama/Llama-3.2-3B-Instruct", "meta-llama/Llama-3.1-8B-Instruct"]
+_FOUND_AT_MOST = 20
 
-_DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".jsonl.gz", ".csv.gz")
+DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".jsonl.gz", ".csv.gz")
 _MAX_ENTRIES = 2000  # looked at in one folder, as a notebook may sit in a huge one
 
 
@@ -28,7 +43,36 @@ def default_model() -> str:
     return [model for model, needed in _UNGATED.items() if needed <= free][-1]
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def search_models(words: str) -> dict[str, tuple[str, str, bool]]:
+    """On the hub, the most downloaded first. As MODELS."""
+    from huggingface_hub import HfApi
+
+    fields: Any = ["gated", "safetensors", "tags"]
+    try:
+        found = list(
+            HfApi().list_models(
+                search=words,
+                pipeline_tag="text-generation",
+                sort="downloads",
+                limit=_FOUND_AT_MOST,
+                expand=fields,
+            )
+        )
+    except Exception as error:  # the client raises its transport's own, too
+        raise InputError(
+            f"The hub cannot be searched from here ({type(error).__name__}). Type a model's id or folder."
+        ) from None
+    return {
+        model.id: (
+            count_text(model.safetensors.total) if model.safetensors else "",
+            next((tag[8:] for tag in model.tags or [] if tag.startswith("license:")), ""),
+            bool(model.gated),
+        )
+        for model in found
+    }
+
+
+def entries_of(folder: str) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             return [entry for entry in itertools.islice(entries, _MAX_ENTRIES) if entry.name[0] != "."]
@@ -38,10 +82,10 @@ def _entries(folder: str) -> list[os.DirEntry[str]]:
 
 def data_files() -> list[str]:
     """In the current folder and those directly in it."""
-    here = _entries(".")
+    here = entries_of(".")
     folders = [entry.path for entry in here if entry.is_dir()][:20]
-    entries = [*here, *itertools.chain.from_iterable(map(_entries, folders))]
-    return sorted(str(Path(entry.path)) for entry in entries if entry.name.endswith(_DATA_SUFFIXES))[:200]
+    entries = [*here, *itertools.chain.from_iterable(map(entries_of, folders))]
+    return sorted(str(Path(entry.path)) for entry in entries if entry.name.endswith(DATA_SUFFIXES))[:200]
 
 
 def data_variables(namespace: Mapping[str, Any]) -> Iterator[str]:

@@ -1,18 +1,42 @@
 """Follows a run's folder for its views, at a cost that depends on what is new and not on the run's length."""
 
+import base64
+import itertools
+import math
+from array import array
+from collections import deque
 from dataclasses import asdict
 from typing import Any
 
 from nbfinetune.notebook.charts import Chart, charts_of
-from nbfinetune.runs.events import Event, History
+from nbfinetune.runs.events import NOT_CURVES, Event, History
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
+from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 
-# What static/curves.js reads from a metrics event.
-_DRAWN = frozenset(
-    {"step", "step_seconds", "loss", "learning_rate", "grad_norm", "tokens_per_second"}
-    | {"eval_loss", "eval_accuracy", "eval_macro_f1", "eval_confusion"}
-)
+Message = dict[str, Any]
+"""What static/view.js takes."""
+_PACES = 50  # the steps from which the time left is told
+
+
+def _packed(numbers: list[Any]) -> str:
+    """As doubles: printing and parsing half a million numbers would be most of opening a long run."""
+    try:
+        doubles = array("d", numbers)
+    except TypeError:
+        doubles = array("d", [value if isinstance(value, int | float) else math.nan for value in numbers])
+    return base64.b64encode(doubles).decode()
+
+
+def _curves(rows: list[Event]) -> list[Event]:
+    curves = []
+    for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
+        if name not in NOT_CURVES:
+            have = [row for row in rows if name in row]
+            if isinstance(have[-1][name], int | float | None):
+                steps, values = _packed([row["step"] for row in have]), _packed([row[name] for row in have])
+                curves.append({"kind": "curve", "name": name, "steps": steps, "values": values})
+    return curves
 
 
 class Sample:
@@ -23,13 +47,14 @@ class Sample:
         self._kept: list[Event] = []
         self._last: list[Event] = []
 
-    def add(self, item: Event) -> None:
-        self._last = [item]
-        if self._count % self._stride == 0:
-            self._kept.append(self._last.pop())
-        self._count += 1
-        if len(self._kept) > self._limit:
+    def extend(self, items: list[Event]) -> None:
+        if not items:
+            return
+        self._kept += items[-self._count % self._stride :: self._stride]
+        self._count += len(items)
+        while len(self._kept) > self._limit:
             self._kept, self._stride = self._kept[::2], self._stride * 2
+        self._last = [] if self._kept[-1] is items[-1] else items[-1:]
 
     def items(self) -> list[Event]:
         return self._kept + self._last
@@ -42,37 +67,44 @@ class Feed:
         self.history = History(folder)
         # By node, or thinning samples that come in turns would lose a node altogether.
         self._hardware: dict[int, Sample] = {}
+        self._latest_hardware: deque[Event] = deque(maxlen=HARDWARE_WINDOW)
         self._sample_hardware()
-        self._sample_rows()
+        self._restart_sampling()
+        self.symptoms = symptoms(self.history, self._latest_hardware)
 
-    def poll(self) -> dict[str, Any] | None:
-        """A message for the chart module with what is new, or None if nothing is."""
+    @property
+    def state(self) -> str:
+        return self.status.state
+
+    def poll(self) -> Message | None:
+        """A message with what is new, or None if nothing is."""
         # The status first: once it says that the run has ended, every event is already written.
         before, self.status = self.status, status_of(self.folder)
         events = self.history.update()
         self._sample_hardware()
         if any(event.get("kind") == "start" for event in events):
-            self._sample_rows()
+            self._restart_sampling()
         else:
-            for event in events:
-                if event.get("kind") == "metrics":
-                    self._sample_row(event)
+            self._sample_rows([event for event in events if event.get("kind") == "metrics"])
+        if events:
+            self.symptoms = symptoms(self.history, self._latest_hardware)
         return self.message(events) if events or self.status != before else None
 
-    def message(self, events: list[Event]) -> dict[str, Any]:
-        return {"events": events, "status": {"name": self.folder.name, **asdict(self.status)}}
+    def message(self, events: list[Event] | None = None) -> Message:
+        status = {"name": self.folder.name, **asdict(self.status), "symptoms": list(self.symptoms.values())}
+        return {"events": events or [], "status": status}
 
-    def from_start(self) -> dict[str, Any]:
+    def from_start(self) -> Message:
         """A message that brings an empty chart up to the last poll."""
-        history = self.history
+        history, rows = self.history, self._rows()
         events = [
-            {"kind": "start", "step": 0, "max_steps": history.max_steps},
-            *(
-                {"kind": "metrics", **{key: value for key, value in row.items() if key in _DRAWN}}
-                for _, row in sorted(history.rows.items())
-            ),
             {"kind": "start", "step": history.step, "max_steps": history.max_steps},
+            *_curves(rows),
+            # Their numbers are in the curves already. These bring the pace, and the confusion matrix.
+            *({"kind": "metrics", **history.rows[step]} for step in history.evaluated[-1:]),
+            *({"kind": "metrics", **row} for row in rows[-_PACES:]),
             *self._hardware_samples(),
+            *history.samples.values(),
             *history.notes,
             {"kind": "phase", "phase": history.phase},
         ]
@@ -80,31 +112,39 @@ class Feed:
 
     def charts(self) -> list[Chart]:
         """With a bounded number of points."""
-        rows = [*self._training.items(), *self._evaluation.items()]
-        rows.sort(key=lambda row: row["step"])
+        evaluations = [
+            {key: value for key, value in row.items() if key == "step" or key.startswith("eval_")}
+            for row in self._evaluation.items()
+        ]
+        apart = {key for row in evaluations for key in row} - {"step"}
+        training = [{key: row[key] for key in row if key not in apart} for row in self._training.items()]
+        rows = sorted([*training, *evaluations], key=lambda row: row["step"])
         return charts_of(rows, self._hardware_samples(), self.history.max_steps)
 
     def latest_losses(self) -> dict[str, float | None]:
         last = [*self._training.items()[-1:], *self._evaluation.items()[-1:]]
-        return {key: row[key] for row in last for key in ("loss", "eval_loss") if key in row}
+        return {key: row[key] for key in ("loss", "eval_loss") for row in last if key in row}
+
+    def _rows(self) -> list[Event]:
+        rows = self.history.rows
+        return [rows[step] for step in sorted(rows)]
 
     def _sample_hardware(self) -> None:
         # A sample a second adds up over days, so the kernel does not keep them all.
-        for event in self.history.hardware:
-            self._hardware.setdefault(event.get("node", 0), Sample(1000)).add(event)
-        self.history.hardware.clear()
+        new = self.history.hardware
+        for node, samples in itertools.groupby(new, lambda sample: sample.get("node", 0)):
+            self._hardware.setdefault(node, Sample(1000)).extend(list(samples))
+        self._latest_hardware.extend(new[-HARDWARE_WINDOW:])
+        new.clear()
 
     def _hardware_samples(self) -> list[Event]:
         return [event for sample in self._hardware.values() for event in sample.items()]
 
-    def _sample_rows(self) -> None:
+    def _restart_sampling(self) -> None:
         self._training, self._evaluation = Sample(1000), Sample(200)
-        for _, row in sorted(self.history.rows.items()):
-            self._sample_row(row)
+        self._sample_rows(self._rows())
 
-    def _sample_row(self, row: Event) -> None:
+    def _sample_rows(self, rows: list[Event]) -> None:
         # Apart, or thinning the many training rows would lose the few with an evaluation.
-        if "loss" in row:
-            self._training.add({key: row[key] for key in row if not key.startswith("eval_")})
-        if scores := {key: row[key] for key in row if key.startswith("eval_")}:
-            self._evaluation.add({"step": row["step"], **scores})
+        self._training.extend([row for row in rows if "loss" in row or "eval_loss" not in row])
+        self._evaluation.extend([row for row in rows if "eval_loss" in row])

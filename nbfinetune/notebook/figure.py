@@ -1,25 +1,40 @@
 """A run's charts as an ordinary Plotly figure."""
 
+from html import escape
 from typing import Any
 
 from plotly.graph_objects import Figure
 from plotly.subplots import make_subplots
 
+from nbfinetune.api.compare import Comparison
 from nbfinetune.api.run import Run
-from nbfinetune.notebook.charts import charts_of
+from nbfinetune.notebook.charts import Chart, charts_of, overlaid
 from nbfinetune.runs.events import History
 from nbfinetune.runs.folder import RunFolder
 
 _COLUMNS = 3
 
 
+def _charts(run: Run) -> list[Chart]:
+    history = History(RunFolder(run.folder))
+    return charts_of(
+        [history.rows[step] for step in sorted(history.rows)], history.hardware, history.max_steps
+    )
+
+
 def figure(run: Run) -> Figure:
     """Every point logged so far: the loss across the top, and the other charts below it."""
-    history = History(RunFolder(run.folder))
-    rows = [history.rows[step] for step in sorted(history.rows)]
-    charts = charts_of(rows, history.hardware, history.max_steps)
+    return _figure(run.name, _charts(run))
+
+
+def overlay(comparison: Comparison) -> Figure:
+    title = comparison._name or "Comparison"
+    return _figure(title, overlaid({run.name: _charts(run) for run in comparison.runs}))
+
+
+def _figure(title: str, charts: list[Chart]) -> Figure:
     if not charts:
-        return Figure(layout={"title": f"{run.name}: nothing has been logged yet"})
+        return Figure(layout={"title": f"{title}: nothing has been logged yet"})
     places = [(0, 0), *(divmod(_COLUMNS + n, _COLUMNS) for n in range(len(charts) - 1))]
     height = places[-1][0] + 1
     specs: list[list[dict[str, Any] | None]] = [[None] * _COLUMNS for _ in range(height)]
@@ -30,7 +45,7 @@ def figure(run: Run) -> Figure:
         _COLUMNS,
         specs=specs,
         row_heights=[2, *[1] * (height - 1)],
-        subplot_titles=[chart.title for chart in charts],
+        subplot_titles=[escape(chart.title) for chart in charts],
     )
     for chart, (row, column) in zip(charts, places, strict=True):
         place = {"row": row + 1, "col": column + 1}
@@ -41,5 +56,5 @@ def figure(run: Run) -> Figure:
             style = {"mode": mode, "line_color": line.colour, "showlegend": not row}
             result.add_scatter(x=line.x, y=line.y, name=line.name, **style, **place)
     return result.update_layout(
-        title=run.name, height=200 + 220 * height, hovermode="x", template="plotly_white"
+        title=title, height=200 + 220 * height, hovermode="x", template="plotly_white"
     )

@@ -1,7 +1,7 @@
 """The panel's fields. They write into one dict of recipe keys, so keys that have no field are kept."""
 
-import json
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,6 +11,8 @@ import ipywidgets as widgets
 
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.choices import MODELS, data_files, data_variables, default_model
+from nbfinetune.notebook.field import Field, lines
+from nbfinetune.notebook.magic import _options
 from nbfinetune.notebook.values import with_names, with_values
 from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.plan.profiles import profiles, read_profile
@@ -19,12 +21,11 @@ from nbfinetune.recipe.load import (
     RecipeLike,
     dump_yaml,
     given_keys,
-    parse_yaml,
+    parse_keys,
     read_keys,
     with_key,
     with_overrides,
 )
-from nbfinetune.recipe.messages import all_keys
 
 _METHODS = ["LoRA", "QLoRA (4-bit)", "Full fine-tune"]
 _LORA, _QLORA, _FULL = _METHODS
@@ -32,12 +33,32 @@ _TRAINING = {
     "train.num_train_epochs": "Epochs",
     "train.max_steps": "Steps",
     "train.learning_rate": "Learning rate",
+    "data.eval": "Eval data",
+}
+_ADVANCED = {
     "train.per_device_train_batch_size": "Batch size",
     "train.gradient_accumulation_steps": "Accumulation",
     "train.max_length": "Max tokens",
-    "data.eval": "Eval data",
+    "train.packing": "Packing",
+    "train.lr_scheduler_type": "Schedule",
+    "train.warmup_ratio": "Warm-up share",
+    "train.optim": "Optimizer",
+    "train.weight_decay": "Weight decay",
+    "lora.lora_alpha": "LoRA alpha",
+    "lora.lora_dropout": "LoRA dropout",
+    "lora.target_modules": "LoRA layers",
+    "train.eval_steps": "Eval every",
+    "train.save_steps": "Save every",
+    "train.seed": "Seed",
+    "engine": "Engine",
+    "compute.strategy": "Strategy",
+    "compute.max_memory": "Memory cap",
 }
-_LEFT_OUT = {"train.max_steps": "by epochs", "compute.processes": "1", "data.eval": "none"}
+_PARTS = ("prompt", "completion", "system", "messages", "text", "label", "chosen", "rejected")
+_LEFT_OUT = {"train.max_steps": "by epochs", "data.eval": "none", "lora.target_modules": "all-linear"}
+_LEFT_OUT |= {"lora.lora_alpha": "the rank", "compute.max_memory": "none"}
+_SHORT_FORMS = {"data": "source", "samples": "prompts"}
+_FIELD_OF = {"data": "data.source", "samples": "samples.prompts", "data.columns": "data.columns.prompt"}
 
 
 def _without(keys: Mapping[str, Any], dotted: str) -> dict[str, Any]:
@@ -48,59 +69,117 @@ def _without(keys: Mapping[str, Any], dotted: str) -> dict[str, Any]:
     return {**keys, name: inner} if inner else {key: value for key, value in keys.items() if key != name}
 
 
-def _typed(text: str) -> Any:
-    """What YAML makes of a field's text. Anything odd stays text, for the recipe to refuse by its key."""
-    try:
-        return parse_yaml(text)
-    except InputError:
-        return text
+def _is_a_cell(recipe: Any) -> bool:
+    return isinstance(recipe, str) and ("\n" in recipe or recipe.startswith("%%finetune"))
 
 
 def _starting_keys(recipe: RecipeLike | None) -> dict[str, Any]:
     if isinstance(recipe, str | os.PathLike):
-        keys = with_overrides(read_keys(Path(recipe).expanduser()), {})
-    elif isinstance(recipe, Recipe | Mapping | None):
-        keys = {key: given_keys(value) for key, value in given_keys(recipe or {}).items()}
-    else:
+        return with_overrides(read_keys(Path(recipe).expanduser()), {})
+    if not isinstance(recipe, Recipe | Mapping | None):
         raise InputError(f"A Panel starts from a Recipe, a dict or a path, not a {type(recipe).__name__}.")
-    if "data" in keys and type(keys["data"]) is not dict:
-        keys["data"] = {"source": keys["data"]}
-    return keys
+    return _long_forms({key: given_keys(value) for key, value in given_keys(recipe or {}).items()})
+
+
+def _long_forms(keys: dict[str, Any]) -> dict[str, Any]:
+    short = [key for key in _SHORT_FORMS if keys.get(key) is not None and type(keys[key]) is not dict]
+    return keys | {key: {_SHORT_FORMS[key]: keys[key]} for key in short}
 
 
 class Form:
     def __init__(self, recipe: RecipeLike | None, namespace: Mapping[str, Any]) -> None:
         self.on_change: Callable[[], None] = lambda: None
+        self.fields: dict[str, Field] = {}
         self._namespace = namespace
         self._unnamed: dict[str, Any] = {}
-        self._help = dict(all_keys(Recipe))
-        self._keys: dict[str, Any] = with_names(_starting_keys(recipe), namespace, self._unnamed)
+        self._keys: dict[str, Any] = {}
+        self._variable, self._waits, self._filling = "run", False, False
 
         # The default is a placeholder, as browsers offer only the options that contain the field's text.
-        self.model = self._field("model", "Base model", str, options=MODELS, placeholder=default_model())
-        self.data = self._field("data.source", "Dataset", str, placeholder="File, hub id or $variable")
-        self.name = widgets.Text(description="Run name", placeholder="automatic")
-        self.method = widgets.Dropdown(description="Method", options=_METHODS, value=self._given_method())
-        self.rank = self._field("lora.r", "LoRA rank")
-        self.processes = self._field("compute.processes", "CPU ranks")
-        self.training = [self._field(key, label) for key, label in _TRAINING.items()]
-
-        self.nodes = self._field("compute.nodes", "Nodes")
-        chosen = self._get("compute.profile")
-        places = {"This machine": None} | {name: name for name in [*profiles(), chosen] if name}
-        self.profile = widgets.Dropdown(description="Run on", options=places, value=chosen)
-        self.gpus = widgets.Dropdown(description="GPUs")
-        self._offer_gpus(self._get("compute.gpus"))
-        # With no profile to choose from, a laptop's user is spared the fields of a cluster.
-        cluster = [self.profile, self.nodes] if len(places) > 1 else []
-        self.where = [*cluster, self.gpus, self.processes]
+        self.model = self._add("model", "Base model", str, options=list(MODELS), placeholder=default_model())
+        self.data = self._add("data.source", "Dataset", str, placeholder="File, hub id or $variable")
+        self.name = self._own("name", widgets.Text(description="Run name", placeholder="automatic"))
+        self.method = self._own("method", widgets.Dropdown(description="Method", options=_METHODS))
+        self.rank = self._add("lora.r", "LoRA rank")
+        self.profile = self._own("compute.profile", widgets.Dropdown(description="Run on"))
+        self.nodes = self._add("compute.nodes", "Nodes")
+        self.gpus = self._own("compute.gpus", widgets.Dropdown(description="GPUs"))
+        self.processes = self._add("compute.processes", "CPU ranks", placeholder="1")
+        self.training = [self._add(key, label) for key, label in _TRAINING.items()]
+        self.advanced = [self._add(key, label) for key, label in _ADVANCED.items()]
+        self.columns = [
+            self._add(f"data.columns.{part}", f"{part.title()} column", str, placeholder="")
+            for part in _PARTS
+        ]
+        self.split = self._add("data.split", "Split", str, placeholder="train")
+        self.samples = self._add("samples.prompts", "Sample prompts", lines, placeholder="One on each line")
+        self.sweep = self._add("sweep", "Sweep", placeholder="{lora.r: [8, 16]}")
+        self.register_as = self._add("register_as", "Register as", str, placeholder="not registered")
 
         self.profile.observe(lambda change: self._choose_profile(change.new), "value")
         self.gpus.observe(lambda change: self._set("compute.gpus", change.new), "value")
         for widget in (self.name, self.method):
             widget.observe(lambda _: self._changed(), "value")
         self.offer_data(data_files())
+        if _is_a_cell(recipe):
+            self.take_cell(str(recipe))
+        else:
+            self._fill(with_names(_starting_keys(recipe), namespace, self._unnamed))
+
+    def take_cell(self, cell: str) -> None:
+        """Replaces the form with a `%%finetune` cell, or with a recipe's YAML."""
+        magic = re.match(r"\s*%%finetune\b(.*)", cell)
+        options = _options(magic[1] if magic else "")
+        if options.base:
+            raise InputError("A cell with --from holds only a part of its recipe. Leave --from out.")
+        keys = with_overrides(parse_keys(cell[magic.end() if magic else 0 :], "the cell"), {})
+        if options.gpus is not None:
+            keys = with_key(
+                _without(keys, "compute.processes") if options.gpus else keys, "compute.gpus", options.gpus
+            )
+        self._variable, self._waits, self.name.value = options.variable, options.wait, options.name or ""
+        self._fill(keys)
+
+    def take_changes(self, changes: Mapping[str, Any]) -> None:
+        keys = self.keys()
+        for key, value in changes.items():
+            keys = _without(keys, key) if value is None or key == "lora" else with_key(keys, key, value)
+        self._fill(keys)
+
+    def _fill(self, keys: dict[str, Any]) -> None:
+        """The controls show the keys, and write none back: their text can be poorer than a value."""
+        self._keys, self._filling = _long_forms(keys), True
+        try:
+            chosen = self._get("compute.profile")
+            self.profile.options = {"This machine": None} | {n: n for n in [*profiles(), chosen] if n}
+            self.profile.value = chosen
+            self.method.value = self._given_method()
+            for field in self.fields.values():
+                if field.key:
+                    field.show(self._get(field.key))
+            self._offer_gpus(self._get("compute.gpus"))
+        finally:
+            self._filling = False
         self._changed()
+
+    def boxes(self, *controls: Any) -> list[widgets.Box]:
+        return [
+            field.box for control in controls for field in self.fields.values() if field.control is control
+        ]
+
+    def complain(self, problems: str) -> str:
+        """Puts each line beside the field whose key it starts with, and returns the lines that have none."""
+        beside: dict[str, list[str]] = {key: [] for key in ["", *self.fields]}
+        key = ""
+        for line in problems.splitlines():
+            if named := re.match(r"([a-z_][\w.]*): (.*)", line):
+                key = _FIELD_OF.get(named[1], named[1])
+                key = key if key in self.fields else ""
+                line = named[2] if key else line
+            beside[key].append(line)
+        for key, field in self.fields.items():
+            field.complain("\n".join(beside[key]))
+        return "\n".join(beside[""])
 
     def _compute(self, key: str) -> Any:
         """The form's value of a `compute` key, or else the profile's."""
@@ -130,6 +209,8 @@ class Form:
         self._keys = with_key(self._keys, "compute.gpus", asked)
 
     def _choose_profile(self, name: str | None) -> None:
+        if self._filling:
+            return
         self._keys = _without(self._keys, "compute.gpus")
         self.nodes.value = ""
         self._set("compute.profile", name)
@@ -145,25 +226,34 @@ class Form:
     def _given_method(self) -> str:
         return _FULL if self._get("lora") is False else _QLORA if self._get("load_in_4bit") else _LORA
 
-    def _field(self, key: str, label: str, read: Callable[[str], Any] = _typed, **traits: Any) -> Any:
-        about, value = self._help[key], self._get(key)
-        default = "automatic" if about.default is None else str(about.default).removesuffix(".0")
-        widget = (widgets.Combobox if read is str else widgets.Text)(
-            value="" if value is None else value if isinstance(value, str) else json.dumps(value),
-            description=label,
-            tooltip=f"{key}: {about.description}",
-            **{"placeholder": _LEFT_OUT.get(key, default), **traits},
-        )
-        widget.observe(lambda change: self._set(key, read(change.new.strip())), "value")
-        return widget
+    def _add(self, key: str, label: str, *read: Callable[[str], Any], **traits: Any) -> Any:
+        traits |= {"placeholder": _LEFT_OUT[key]} if key in _LEFT_OUT else {}
+        self.fields[key] = field = Field.of(key, label, *read, **traits)
+        field.control.observe(lambda _: self._set(key, field.value), "value")
+        return field.control
+
+    def _own(self, name: str, control: Any) -> Any:
+        """A control that is no plain key."""
+        self.fields[name] = Field(control)
+        return control
 
     def _set(self, key: str, value: Any) -> None:
-        self._keys = _without(self._keys, key) if value in (None, "") else with_key(self._keys, key, value)
-        self._changed()
+        if not self._filling:
+            self._keys = (
+                _without(self._keys, key) if value in (None, "") else with_key(self._keys, key, value)
+            )
+            self._changed()
 
     def _changed(self) -> None:
-        self.rank.disabled = self.method.value == _FULL
+        if self._filling:
+            return
+        for key, field in self.fields.items():
+            field.control.disabled = key.startswith("lora.") and self.method.value == _FULL
         self.processes.disabled = self.gpus.value != 0
+        # With no profile to choose from, a laptop's user is spared the fields of a cluster.
+        has_cluster = len(self.profile.options) > 1 or self._get("compute.slurm") is not None
+        for field_box in self.boxes(self.profile, self.nodes):
+            field_box.layout.display = None if has_cluster else "none"
         self.on_change()
 
     def offer_data(self, files: list[str]) -> None:
@@ -180,8 +270,9 @@ class Form:
             del keys["lora"]
         if self.processes.disabled:
             keys = _without(keys, "compute.processes")
-        if data := keys.pop("data", None):
-            keys["data"] = data["source"] if list(data) == ["source"] else data
+        for key, alone in _SHORT_FORMS.items():
+            if section := keys.pop(key, None):
+                keys[key] = section[alone] if list(section) == [alone] else section
         order = {key: place for place, key in enumerate(Recipe.model_fields)}
         return dict(sorted(keys.items(), key=lambda item: order.get(item[0], len(order))))
 
@@ -193,4 +284,4 @@ class Form:
 
     def cell(self) -> str:
         option = f" --name {shlex.quote(name)}" if (name := self.run_name()) else ""
-        return f"%%finetune run{option}\n{dump_yaml(self.keys())}"
+        return f"%%finetune {self._variable}{option}{' --wait' * self._waits}\n{dump_yaml(self.keys())}"

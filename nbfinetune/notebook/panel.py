@@ -3,7 +3,6 @@
 import threading
 import uuid
 import weakref
-from html import escape
 from typing import Any
 
 import anywidget
@@ -12,23 +11,28 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
-from nbfinetune.api.finetune import finetune
+from nbfinetune.api.finetune import finetune, recipes_of
 from nbfinetune.api.preview import preview
 from nbfinetune.api.run import Run
-from nbfinetune.errors import InputError, NbfinetuneError
+from nbfinetune.api.sweep import Sweep
+from nbfinetune.errors import InputError
 from nbfinetune.notebook.assets import one_module, static_text
 from nbfinetune.notebook.choices import data_files
+from nbfinetune.notebook.field import alert, box, message_of
+from nbfinetune.notebook.forecast import Forecast
 from nbfinetune.notebook.form import Form
+from nbfinetune.notebook.pickers import DataPicker, ModelPicker
 from nbfinetune.notebook.still import placeholder_bundle
 from nbfinetune.notebook.view import LiveView, view_of
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
+from nbfinetune.runs.folder import check_name
 
 _forms: weakref.WeakSet[Form] = weakref.WeakSet()
 
 
 class _Cell(anywidget.AnyWidget):
-    """Text with a Copy button. It also brings the panel's style sheet to the page."""
+    """The form as a cell. It also brings the panel's style sheet to the page."""
 
     _esm = one_module("cell.js")
     _css = static_text("chart.css") + static_text("panel.css")
@@ -36,13 +40,8 @@ class _Cell(anywidget.AnyWidget):
     key = traitlets.Unicode().tag(sync=True)
 
 
-def _box(css_class: str, *children: widgets.Widget) -> widgets.Box:
-    return widgets.Box(children, _dom_classes=css_class.split())
-
-
-def _problem(error: Exception) -> str:
-    text = str(error) if isinstance(error, NbfinetuneError) else f"{type(error).__name__}: {error}"
-    return f'<pre class="nbf-error" role="alert">{escape(text)}</pre>'
+def _holds(parent: widgets.Widget, child: widgets.Widget) -> bool:
+    return parent is child or any(_holds(inner, child) for inner in getattr(parent, "children", ()))
 
 
 def _offer_new_data(result: Any) -> None:
@@ -51,50 +50,78 @@ def _offer_new_data(result: Any) -> None:
         form.offer_data(files)
 
 
-class Panel(widgets.VBox):
-    """A form for a recipe, with Start and Stop, the run's live view, and the equivalent `%%finetune` cell.
+class _Fold:
+    """A button, and the part of the form that it shows. An Accordion cannot be opened by keyboard."""
 
-    `recipe` fills the form in: a Recipe, a YAML file, or a dict with any of a recipe's keys.
+    def __init__(self, label: str, *children: widgets.Widget) -> None:
+        self.button = widgets.ToggleButton(description=label, icon="caret-right")
+        self.body = box("nbf-fold", *children)
+        self.body.layout.display = "none"
+        self.button.observe(self._toggle, "value")
+
+    def _toggle(self, change: Any) -> None:
+        self.body.layout.display = None if change.new else "none"
+        self.button.icon = "caret-down" if change.new else "caret-right"
+
+
+class Panel(widgets.VBox):
+    """A form for a recipe, with whether it fits, the run's live view, and the equivalent `%%finetune` cell.
+
+    `recipe` fills the form in: a Recipe, a YAML file, a cell's text, or a dict with any of a recipe's keys.
     """
 
     def __init__(self, recipe: RecipeLike | None = None) -> None:
         shell = get_ipython()
         self._form = form = Form(recipe, shell.user_ns if shell else {})
-        self._run: Run | None = None
+        self._run: Run | Sweep | None = None
         self._view: LiveView | None = None
         self._cell = _Cell(text=form.cell(), key=uuid.uuid4().hex)
         self._start = widgets.Button(description="Start", button_style="primary", icon="play")
-        self._stop = widgets.Button(description="Stop", icon="stop", disabled=True)
         self._preview = widgets.Button(description="Preview data", icon="table")
-        self._message = widgets.HTML()
+        self._message, self._examples = widgets.HTML(), widgets.HTML()
+        self._forecast = Forecast(form.take_changes, self._complain)
         self._view_slot = widgets.VBox()
-        settings = _box(
+        self._data_picker = DataPicker(form)
+        more = box("nbf-fields nbf-long", *form.boxes(form.samples, form.sweep))
+        self._folds = [
+            _Fold("Models", ModelPicker(form.model).box),
+            _Fold("Data and columns", self._data_picker.box),
+            _Fold("Advanced", box("nbf-fields", *form.boxes(*form.advanced)), more),
+        ]
+        where = form.profile, form.nodes, form.gpus, form.processes
+        settings = box(
             "nbf nbf-panel",
-            _box("nbf-fields nbf-long", form.model, form.data, form.name),
-            _box("nbf-fields", form.method, form.rank, *form.where, *form.training),
-            _box("nbf-buttons", self._start, self._stop, self._preview),
+            box("nbf-fields nbf-long", *form.boxes(form.model, form.data, form.name, form.register_as)),
+            box("nbf-fields", *form.boxes(form.method, form.rank, *where, *form.training)),
+            box("nbf-buttons nbf-folds", *(fold.button for fold in self._folds)),
+            *(fold.body for fold in self._folds),
+            self._forecast.box,
+            box("nbf-buttons", self._start, self._preview),
             self._message,
+            self._examples,
             self._cell,
         )
         super().__init__([settings, self._view_slot])
-        form.on_change = self._show_cell
+        form.on_change = self._on_change
         self._start.on_click(self._on_start)
-        self._stop.on_click(self._on_stop)
         self._preview.on_click(self._on_preview)
+        self._cell.on_msg(self._on_edit)
+        self._folds[1].button.observe(lambda change: self._data_picker.watch(change.new), "value")
         if shell:
             _forms.add(form)
             shell.events.register("post_run_cell", _offer_new_data)  # a second time changes nothing
+        self._on_change()
 
     @property
     def recipe(self) -> Recipe:
         """The form as it stands. Raises InputError if it is incomplete or wrong."""
         if not self._form.data.value.strip():
-            raise InputError("Choose a dataset in the panel: a file, a hub id, or a $variable.")
+            raise InputError("data: Choose a dataset in the panel: a file, a hub id, or a $variable.")
         return load_recipe(self._form.resolved_keys())
 
     @property
-    def run(self) -> Run | None:
-        """The run that Start last started."""
+    def run(self) -> Run | Sweep | None:
+        """The run, or the sweep, that Start last started."""
         return self._run
 
     def _ipython_display_(self) -> None:
@@ -107,22 +134,54 @@ class Panel(widgets.VBox):
         if self._view:
             self._view.draw_still_in(self._cell.key)
 
-    def _show_cell(self) -> None:
-        self._cell.text = self._form.cell()
+    def _complain(self, problems: str, reveal: bool = False) -> None:
+        self._message.value = alert(self._form.complain(problems))
+        for fold in self._folds if reveal else []:
+            if any(
+                field.error.value and _holds(fold.body, field.box) for field in self._form.fields.values()
+            ):
+                fold.button.value = True
+
+    def _checked(self) -> Recipe:
+        try:
+            check_name(self._form.run_name() or "automatic")
+        except InputError as error:
+            raise InputError(f"name: {error}") from None
+        recipes_of(recipe := self.recipe)
+        return recipe
+
+    def _on_change(self) -> None:
+        self._cell.text, recipe = self._form.cell(), None
+        try:
+            if self._form.data.value.strip():
+                recipe = self._checked()
+            else:  # nobody is scolded for a form that they have not filled in yet
+                load_recipe(self._form.resolved_keys(), {"data.source": "to come"})
+            self._complain("")
+        except InputError as error:
+            self._complain(str(error), reveal=True)
+        if getattr(get_ipython(), "kernel", None):
+            self._forecast.ask(recipe)
+
+    def _on_edit(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        try:
+            self._form.take_cell(message["cell"])
+            self._cell.send({})
+        except Exception as error:
+            self._cell.send({"problem": message_of(error)})
 
     def _on_start(self, _: Any) -> None:
         if self._start.disabled:  # the second half of a double click
             return
         try:
-            self._run = finetune(self.recipe, name=self._form.run_name())
+            self._run = started = finetune(self._checked(), name=self._form.run_name())
         except Exception as error:  # raised from a click, it would reach only the browser's log
-            self._message.value = _problem(error)
-            return
+            return self._complain(message_of(error), reveal=True)
         if self._view:
             self._view.unobserve(self._show_state, "state")
             self._view.release_still(self._cell.key)
-        self._message.value = ""
-        self._view = view_of(self._run)
+        self._complain("")
+        self._view = view_of(started)
         self._view.observe(self._show_state, "state")
         self._view.draw_still_in(self._cell.key)
         self._view_slot.children = [self._view]
@@ -130,28 +189,26 @@ class Panel(widgets.VBox):
 
     def _show_state(self, _: Any = None) -> None:
         going = self._view is not None and self._view.state in ("queued", "running")
-        self._start.disabled, self._stop.disabled = going, not going
-
-    def _on_stop(self, _: Any) -> None:
-        self._stop.disabled = True
-        if self._run:
-            self._run.stop(wait=False)
+        self._start.disabled = going
 
     def _on_preview(self, _: Any) -> None:
         try:
-            recipe = self.recipe
+            recipe = self._checked()
         except InputError as error:
-            self._message.value = _problem(error)
-            return
+            return self._complain(str(error), reveal=True)
         self._preview.disabled = True
-        self._message.value = '<p role="status">Reading and tokenising the first rows…</p>'
+        self._examples.value = '<p role="status">Reading and tokenising the rows…</p>'
         threading.Thread(target=self._show_preview, args=[recipe], daemon=True).start()
 
     def _show_preview(self, recipe: Recipe) -> None:
         try:
-            html = preview(recipe)._repr_html_()
-            self._message.value = f"<details open><summary>Data preview</summary>{html}</details>"
+            found = preview(recipes_of(recipe)[0])
+            self._examples.value = (
+                f"<details open><summary>Data preview</summary>{found._repr_html_()}</details>"
+            )
+            self._forecast.learn(recipe, found.to_dict())
         except Exception as error:
-            self._message.value = _problem(error)
+            self._examples.value = ""
+            self._complain(message_of(error), reveal=True)
         finally:
             self._preview.disabled = False

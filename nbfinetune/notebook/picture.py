@@ -16,6 +16,7 @@ from nbfinetune.notebook.charts import PALE_BLUE, Chart, Line
 WIDTH = 900
 _SCALE = 2  # drawn larger and then reduced, as Pillow does not smooth lines
 _TOP_HEIGHT, _ROW_HEIGHT, _MARGIN = 240, 130, 10
+_MOST_IN_A_ROW = 6
 _INK, _DIM, _GRID = "#222222", "#666666", "#e4e4e4"
 
 
@@ -96,21 +97,26 @@ class _Plot:
         x, y = self.right, self.corner[1]
         for line in reversed(self.chart.lines):
             text = f"{line.name} {_label(line.y[-1])}"
+            if x - _font().getlength(text) / _SCALE < self.left + 40:
+                break  # a sweep can have more lines than there is room to name
             self.text(x, y, text, "ra")
             x -= _font().getlength(text) / _SCALE + 32
             self.stroke([(x + 15, y + 8), (x + 27, y + 8)], line.colour, 3 * _SCALE)
 
 
 def picture(charts: list[Chart]) -> bytes:
-    """The first chart across the top, and the others in a row below it."""
+    """The first chart across the top, and the others in rows below it."""
     main, *others = charts
-    height = _TOP_HEIGHT + (_ROW_HEIGHT if others else 0)
+    rows = math.ceil(len(others) / _MOST_IN_A_ROW)
+    height = _TOP_HEIGHT + rows * _ROW_HEIGHT
     image = Image.new("RGB", (WIDTH * _SCALE, height * _SCALE), "white")
     pen = ImageDraw.Draw(image)
     _Plot(pen, main, (_MARGIN, _MARGIN, WIDTH, _TOP_HEIGHT), main=True).draw()
     for n, chart in enumerate(others):
-        width = (WIDTH - _MARGIN) / len(others)
-        box = _MARGIN + n * width, _TOP_HEIGHT + 4, _MARGIN + (n + 1) * width, height
+        columns = math.ceil(len(others) / rows)
+        width, (row, column) = (WIDTH - _MARGIN) / columns, divmod(n, columns)
+        left, top = _MARGIN + column * width, _TOP_HEIGHT + row * _ROW_HEIGHT
+        box = left, top + 4, left + width, top + _ROW_HEIGHT
         _Plot(pen, chart, box, main=False).draw()
     file = io.BytesIO()
     image.reduce(_SCALE).quantize(64, Image.Quantize.MAXCOVERAGE).save(file, "PNG")

@@ -3,7 +3,9 @@
 import base64
 from html import escape
 
+from nbfinetune.api import standings
 from nbfinetune.notebook.feed import Feed
+from nbfinetune.notebook.joint_feed import JointFeed
 from nbfinetune.notebook.picture import WIDTH, picture
 
 _BAR = 20
@@ -11,7 +13,8 @@ _MAX_TEXT = 4000
 
 # Once its kernel is gone, the widget above this output is only a "model not found" message.
 _HIDE_DEAD_WIDGET = (
-    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbf-still):not(:has(.nbf)){display:none}</style>"
+    "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbf-still)"
+    ":not(:has(.nbf,.nbf-host)){display:none}</style>"
 )
 
 
@@ -22,8 +25,10 @@ def progress_line(feed: Feed) -> str:
     if feed.status.detail:
         parts.append(feed.status.detail)
     if history.max_steps:
-        bar = "#" * (_BAR * history.step // history.max_steps)
+        bar = "#" * (_BAR * min(history.step, history.max_steps) // history.max_steps)
         parts.append(f"[{bar:.<{_BAR}}] step {history.step:,} of {history.max_steps:,}")
+    elif history.step:
+        parts.append(f"step {history.step:,}")
     if running and (seconds := history.seconds_left()):
         parts.append(f"about {seconds:.0f} s left" if seconds < 90 else f"about {seconds / 60:.0f} min left")
     for key, value in feed.latest_losses().items():
@@ -31,13 +36,16 @@ def progress_line(feed: Feed) -> str:
     return "  ".join(parts)
 
 
-def as_text(feed: Feed) -> str:
+def as_text(feed: Feed | JointFeed) -> str:
+    if isinstance(feed, JointFeed):
+        return standings.as_text(feed.standings)[: 4 * _MAX_TEXT]
     warnings = dict.fromkeys(note["text"] for note in feed.history.notes if note.get("level") == "warning")
+    warnings |= dict.fromkeys(feed.symptoms.values())
     lines = [progress_line(feed), feed.status.error, *(f"Warning: {text}" for text in warnings)]
     return "\n".join(filter(None, lines))[:_MAX_TEXT]
 
 
-def still_bundle(feed: Feed, key: str) -> dict[str, str]:
+def still_bundle(feed: Feed | JointFeed, key: str) -> dict[str, str]:
     charts = feed.charts()
     return _bundle(as_text(feed), key, base64.b64encode(picture(charts)).decode() if charts else None)
 

@@ -1,13 +1,15 @@
 """A run's live view in a cell: a widget that a thread keeps up to date, with a still picture behind it.
 
 They are two outputs. JupyterLab shows only the richest form of one output, which would be a dead widget
-in a reopened notebook, and it builds the widget anew whenever that output is updated.
+in a reopened notebook, and it builds the widget anew whenever that output is updated. Where our
+labextension is, it draws the first output itself, from the server, and needs no kernel.
 """
 
 import sys
 import threading
 import time
 import uuid
+from functools import cached_property
 from typing import Any, ClassVar
 
 import anywidget
@@ -15,83 +17,121 @@ import traitlets
 from IPython import get_ipython
 from IPython.display import display
 
+from nbfinetune.api.compare import Comparison
 from nbfinetune.api.run import Run
+from nbfinetune.api.sweep import Sweep
+from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.notebook.assets import gzipped_plotly, one_module, static_text
 from nbfinetune.notebook.feed import Feed
+from nbfinetune.notebook.joint_feed import JointFeed
 from nbfinetune.notebook.still import as_text, still_bundle
+from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 
-POLL_SECONDS = 0.5
+POLL_SECONDS = 0.4
+MIME_TYPE = "application/vnd.nbfinetune.view+json"
 _ENDED_POLL_SECONDS = 2.0  # an ended run can be resumed
 _HEARTBEAT_SECONDS = 5.0
 _STILL_SECONDS = 3.0
 
-_views: dict[tuple[str, int], "LiveView"] = {}
+_views: dict[str, "LiveView"] = {}
+
+
+def _feed_of(shown: Run | Comparison) -> Feed | JointFeed:
+    if isinstance(shown, Run):
+        return Feed(RunFolder(shown.folder))
+    return JointFeed([RunFolder(run.folder) for run in shown.runs], shown._name)
+
+
+def _subject(shown: Run | Comparison) -> dict[str, Any]:
+    """What the server is asked for. With the times, since a removed run's name can be used again."""
+    runs = [shown] if isinstance(shown, Run) else shown._runs
+    infos = [info for run in runs if (info := read_json(RunFolder(run.folder).info))]
+    if not infos:
+        raise InputError(f"The run {runs[0].name} has been removed.")
+    return {
+        "kind": "run" if isinstance(shown, Run) else "sweep" if isinstance(shown, Sweep) else "compare",
+        "names": [shown.name] if isinstance(shown, Sweep) else [run.name for run in runs],
+        "created": [info["created"] for info in infos],
+    }
 
 
 class LiveView(anywidget.AnyWidget):
-    """One per run and kernel, however often it is displayed. Get it from `view_of`."""
+    """One for a run or a comparison in a kernel, however often it is displayed. Get it from `view_of`."""
 
     _esm = one_module("widget.js")
     _css = static_text("chart.css")
     key = traitlets.Unicode().tag(sync=True)
+    subject = traitlets.Dict().tag(sync=True)
     state = traitlets.Unicode()
-    """The run's status, for the kernel's side to observe."""
+    """The status, for the kernel's side to observe."""
     _plotly_sent: ClassVar[bool] = False
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._feed = Feed(RunFolder(run.folder))
+    def __init__(self, shown: Run | Comparison) -> None:
+        self._shown = shown
         self._lock = threading.RLock()
-        self._still_ids: set[str] = set()
+        self._stills: dict[str, dict[str, Any]] = {}  # by display id: what else that output holds
         self._still_is_stale = False
         self._polled = self._sent = self._drawn = time.monotonic()
-        super().__init__(key=uuid.uuid4().hex, state=self._feed.status.state)
+        super().__init__(key=uuid.uuid4().hex, subject=_subject(shown))
         self.on_msg(self._answer)
+
+    @cached_property
+    def _feed(self) -> Feed | JointFeed:
+        feed = _feed_of(self._shown)
         # Unasked, because the kernel hears no request while it runs a cell, and Run All keeps it busy.
-        self.send(self._feed.from_start())
+        self.send(feed.from_start())
         if not LiveView._plotly_sent:
             self._send_plotly()
+        return feed
 
     def show(self) -> None:
         with self._lock:
-            self.refresh()
             widget = {"version_major": 2, "version_minor": 1, "model_id": self.model_id}
-            display({"application/vnd.jupyter.widget-view+json": widget, "text/plain": ""}, raw=True)
+            live = {MIME_TYPE: {"subject": self.subject, "hides": self.key}, "text/plain": ""}
+            # Before the run is read, so that the server reads it meanwhile.
+            display({**live, "application/vnd.jupyter.widget-view+json": widget}, raw=True)
+            self.refresh()
             display(still_bundle(self._feed, self.key), raw=True, display_id=self.key)
-            self._still_ids.add(self.key)
+            self._stills[self.key] = {}
 
     def draw_still_in(self, display_id: str) -> None:
         """Keeps another output, one that is already displayed, filled with this run's picture."""
         with self._lock:
-            self._still_ids.add(display_id)
+            # Where the widget is gone and the server is not, this output shows the run live.
+            self._stills[display_id] = {MIME_TYPE: {"subject": self.subject, "stands_in_for": self.key}}
+            self.state = self._feed.state
             self._draw_still()
 
     def release_still(self, display_id: str) -> None:
         with self._lock:
-            self._still_ids.discard(display_id)
+            self._stills.pop(display_id, None)
 
     def refresh(self, now: bool = False) -> None:
         """Sends what is new, when it is due or `now`."""
         with self._lock:
             moment = time.monotonic()
-            if self._feed.status.ended and not now and moment - self._polled < _ENDED_POLL_SECONDS:
+            if self._ended and not now and moment - self._polled < _ENDED_POLL_SECONDS:
                 return
             self._polled = moment
             message = self._feed.poll()
-            ended = self._feed.status.ended
+            ended = self._ended
             self._still_is_stale |= message is not None
             if message or (not ended and moment - self._sent > _HEARTBEAT_SECONDS):
-                self.send(message or self._feed.message([]))
+                self.send(message or self._feed.message())
                 self._sent = moment
             if self._still_is_stale and (now or ended or moment - self._drawn > _STILL_SECONDS):
                 self._draw_still()
-            self.state = self._feed.status.state
+            self.state = self._feed.state
+
+    @property
+    def _ended(self) -> bool:
+        return self._feed.state not in ("queued", "running")
 
     def _draw_still(self) -> None:
         bundle = still_bundle(self._feed, self.key)
-        for display_id in self._still_ids:
-            display(bundle, raw=True, display_id=display_id, update=True)
+        for display_id, more in self._stills.items():
+            display(bundle | more, raw=True, display_id=display_id, update=True)
         self._still_is_stale, self._drawn = False, time.monotonic()
 
     def _send_plotly(self) -> None:
@@ -105,22 +145,29 @@ class LiveView(anywidget.AnyWidget):
                 self.send(self._feed.from_start())
         if wanted.get("plotly"):
             self._send_plotly()
-        if message.get("stop"):
-            self._run.stop(wait=False)
+        if (action := message.get("action")) and isinstance(self._shown, Run | Sweep):
+            try:
+                self._shown.stop(wait=False) if action == "stop" else self._shown.resume()
+            except (NbfinetuneError, OSError) as error:
+                self.send({"refused": str(error)})
+            self.refresh(now=True)
 
 
 def _refresh_all(now: bool = False) -> None:
     for identity, view in list(_views.items()):
         try:
-            if view.comm and _identity(view._run) == identity:
+            if view.comm and _identity(view._shown) == identity:
                 view.refresh(now)
                 continue
-        except FileNotFoundError:
+        except (FileNotFoundError, InputError):
             pass
         except OSError:
             continue  # a network file system can fail for a moment
         except Exception as error:  # one thread serves every view, so it must go on
-            print(f"nbfinetune: the view of {view._run.name} no longer updates: {error!r}", file=sys.stderr)
+            print(
+                f"nbfinetune: the view of {view.subject['names'][0]} no longer updates: {error!r}",
+                file=sys.stderr,
+            )
         _views.pop(identity, None)  # the widget was closed, or the run removed
 
 
@@ -138,15 +185,17 @@ def _after_cell(result: Any) -> None:
 _follower = threading.Thread(target=_follow, name="nbfinetune live views", daemon=True)
 
 
-def _identity(run: Run) -> tuple[str, int]:
-    # With the time, since a removed run's name can be used again.
-    return str(run.folder), RunFolder(run.folder).info.stat().st_mtime_ns
+def _identity(shown: Run | Comparison) -> str:
+    """It changes when a run is removed. A comparison goes on with those that are left."""
+    if isinstance(shown, Run):
+        return repr((shown.folder, _subject(shown)))
+    return str(id(shown))  # its view holds it, so the id is not used again
 
 
-def view_of(run: Run) -> LiveView:
-    identity = _identity(run)
+def view_of(shown: Run | Comparison) -> LiveView:
+    identity = _identity(shown)
     if identity not in _views or not _views[identity].comm:
-        _views[identity] = LiveView(run)
+        _views[identity] = LiveView(shown)
     if _follower.ident is None:
         _follower.start()
         if shell := get_ipython():
@@ -154,9 +203,9 @@ def view_of(run: Run) -> LiveView:
     return _views[identity]
 
 
-def show(run: Run) -> None:
-    """Displays the run's live view, or its state as text where there is no kernel."""
+def show(shown: Run | Comparison) -> None:
+    """Displays the live view, or the state as text where there is no kernel."""
     if getattr(get_ipython(), "kernel", None) is None:
-        print(as_text(Feed(RunFolder(run.folder))))
+        print(as_text(_feed_of(shown)))
     else:
-        view_of(run).show()
+        view_of(shown).show()

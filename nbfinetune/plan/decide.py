@@ -99,3 +99,18 @@ def _activations_fit(
     frees = [gpu.free_bytes for gpu in placement.candidates] or [free_host_memory() // placement.ranks]
     free = min(*frees, recipe.compute.max_memory or math.inf)
     return weights * (number if recipe.lora else 18) + activations < 0.7 * free
+
+
+def checkpoints_activations(
+    recipe: Recipe,
+    placement: Placement,
+    config: dict[str, Any],
+    precision: Precision,
+    longest: int,
+    task: str,
+) -> bool:
+    if recipe.train.gradient_checkpointing is not None:
+        return recipe.train.gradient_checkpointing
+    return not _activations_fit(
+        recipe, placement, config, precision, longest * (2 if task == "prefer" else 1)
+    )

@@ -1,9 +1,11 @@
 """Finds a model's files: in a folder, in an earlier run, or on the Hugging Face Hub."""
 
 import hashlib
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
@@ -74,6 +76,26 @@ def fetch_model(name: str, revision: str | None = None) -> ModelFiles:
     if not (folder / "config.json").is_file():
         raise InputError(f"model: {name} has no config.json. Give a model in the Transformers format.")
     return ModelFiles(name, commit, folder, folder, None, folder)
+
+
+def fetch_config(name: str, revision: str | None = None) -> tuple[dict[str, Any], Path | None]:
+    """The model's config.json alone; and where its weights will go, if they are still to be downloaded."""
+    check_model_name(name)
+    if run := earlier_run(name):
+        plan = Plan.read(run)
+        return fetch_config(str(plan.base_dir(run)) if plan else run.recipe().model)[0], None
+    local = Path(name).expanduser()
+    folder = local if local.is_dir() else _download(name, revision, ["config.json", "adapter_config.json"])
+    try:
+        if adapter := read_json(folder / "adapter_config.json"):
+            return fetch_config(adapter["base_model_name_or_path"], adapter.get("revision"))
+        config = read_json(folder / "config.json")
+    except json.JSONDecodeError:
+        config = None
+    if not isinstance(config, dict):
+        raise InputError(f"model: {name} has no config.json. Give a model in the Transformers format.")
+    config = config if "hidden_size" in config else config.get("text_config") or config
+    return config, None if folder == local or _has_weights(folder) else folder
 
 
 def _from_run(run: RunFolder) -> ModelFiles:

@@ -45,6 +45,8 @@ class Plan(BaseModel):
     gradient_checkpointing: bool
     trained_token_ids: list[int] = []
     """Stop tokens that the base model never learned, whose own weights the adapter trains."""
+    memory_gib: dict[str, float] | None = None
+    """Of a rank, on its GPU or the host: the estimated `peak`, the `least` it can do with, and `free`."""
 
     def base_dir(self, folder: RunFolder) -> Path:
         """The weights that the run's adapter belongs to, or that its full fine-tune starts from."""

@@ -1,6 +1,7 @@
 """The recipe: every key, its type and its default."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
@@ -8,6 +9,7 @@ from pydantic import Field, JsonValue, ValidationError, field_validator, model_v
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.compute import Compute
 from nbfinetune.recipe.data import Data, is_section
+from nbfinetune.recipe.grid import checked_grid
 from nbfinetune.recipe.messages import explain
 from nbfinetune.recipe.section import Count, Names, Number, Section
 from nbfinetune.recipe.train import Train
@@ -57,6 +59,15 @@ class Lora(Section):
         return self
 
 
+class Samples(Section):
+    prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=32)]
+    """What to ask."""
+    system: str | None = None
+    """A system message to put before each prompt."""
+    max_new_tokens: Count = 64
+    """Answers are cut to this many tokens."""
+
+
 class Recipe(Section):
     """What to train, on what, and how. `Recipe(model=..., data=...)` takes the same keys as the YAML."""
 
@@ -84,6 +95,12 @@ class Recipe(Section):
     """Length, batch size, learning rate and the like."""
     compute: Compute = Compute()
     """Where to train."""
+    samples: Samples | None = None
+    """Prompts to answer before training and at each evaluation; a list is short for `{prompts: ...}`."""
+    register_as: str | None = None
+    """Once the run has finished, merge it and register it in MLflow under this name."""
+    sweep: dict[str, list[Any]] = {}
+    """Values to try for dotted keys, such as `{lora.r: [8, 16]}`. Each combination is a run."""
 
     def __init__(self, /, **keys: Any) -> None:
         try:
@@ -107,8 +124,31 @@ class Recipe(Section):
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None or value is True else value
 
+    @field_validator("samples", mode="before")
+    @classmethod
+    def _prompts_alone(cls, value: Any) -> Any:
+        if isinstance(value, str | list | tuple):
+            return {"prompts": [value] if isinstance(value, str) else value} if value else None
+        return value
+
+    @field_validator("register_as")
+    @classmethod
+    def _model_name(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"\w([\w .-]*\w)?", value):
+            raise ValueError("must be a name such as support, or main.default.support in Unity Catalog")
+        return value
+
+    @field_validator("sweep", mode="before")
+    @classmethod
+    def _grid(cls, value: Any) -> Any:
+        return checked_grid(value)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.sweep and self.register_as:
+            raise ValueError("`register_as` would register every run of the sweep. Use sweep.best.register()")
+        if self.samples and self.task == "classify":
+            raise ValueError("a classifier answers no prompts. Remove `samples`")
         if self.load_in_4bit and self.lora is False:
             raise ValueError("4-bit weights cannot be trained. Remove `load_in_4bit` or `lora: false`")
         return self

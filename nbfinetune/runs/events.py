@@ -6,6 +6,7 @@ Each has `kind` and `time`. The kinds:
     note        text, and level: info or warning
     start       step: where this attempt begins; max_steps
     metrics     step, and loss, learning_rate, tokens_per_second, ... or eval_loss, ...
+    samples     step, answers: [{prompt, answer}]
     checkpoint  step
     end         state: finished or stopped
     hardware    cpu_percent, memory_gib, gpus: [{index, utilization, memory_gib, total_gib}];
@@ -18,11 +19,17 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from nbfinetune.runs.folder import RunFolder
 
 Event = dict[str, Any]
 Cursor = dict[str, int]
 """How many bytes of each file have been read. Start with an empty one."""
+NOT_CURVES = frozenset(
+    {"kind", "attempt", "time", "step", "epoch", "tokens", "step_seconds", "eval_runtime", "peak_memory_gib"}
+)
+"""What a metrics event holds beside the values that are worth a chart. static/curves.js has the same."""
 
 
 class EventLog:
@@ -45,12 +52,29 @@ class EventLog:
         self.write("note", text=text, level=level)
 
 
+def parse_lines(whole: bytes) -> list[Event]:
+    """The events in whole lines of a file."""
+    try:
+        # As one array, which is several times quicker than line by line.
+        values = from_json(b"[" + whole.rstrip().replace(b"\n", b",") + b"]")
+    except ValueError:
+        values = []
+        for line in whole.splitlines():
+            try:
+                values.append(json.loads(line))
+            except ValueError:
+                continue  # a power cut can leave a block of zeros
+    return [value for value in values if type(value) is dict]
+
+
 def read_events(folder: RunFolder, cursor: Cursor) -> tuple[list[Event], Cursor]:
     """The events after `cursor`, attempt by attempt, each with its `attempt`; and the next cursor."""
     events, cursor = [], dict(cursor)
     for attempt in folder.attempts():
-        for path in (attempt.preparation, attempt.events, *sorted(attempt.path.glob("node-*.jsonl"))):
-            key = f"{attempt.number}/{path.name}"
+        number = attempt.number
+        nodes = sorted(attempt.path.glob("node-*.jsonl"))
+        for path in (attempt.preparation, attempt.events, *nodes, attempt.afterwards):
+            key = f"{number}/{path.name}"
             try:
                 with path.open("rb") as file:
                     file.seek(cursor.get(key, 0))
@@ -59,11 +83,9 @@ def read_events(folder: RunFolder, cursor: Cursor) -> tuple[list[Event], Cursor]
                 continue
             whole = new[: new.rfind(b"\n") + 1]  # the last line may be half written
             cursor[key] = cursor.get(key, 0) + len(whole)
-            for line in whole.splitlines():
-                try:
-                    events.append({**json.loads(line), "attempt": attempt.number})
-                except (ValueError, TypeError):
-                    continue  # a power cut can leave a block of zeros
+            for event in parse_lines(whole):
+                event["attempt"] = number
+                events.append(event)
     return events, cursor
 
 
@@ -73,6 +95,8 @@ class History:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.rows: dict[int, dict[str, Any]] = {}  # by step: training and eval metrics together
+        self.evaluated: list[int] = []  # the steps whose rows have an eval loss
+        self.samples: dict[int, Event] = {}  # by step
         self.hardware: list[Event] = []
         self.notes: list[Event] = []
         self.phase: str | None = None
@@ -91,10 +115,16 @@ class History:
                     # An earlier attempt may have run on past the checkpoint that this one starts from.
                     self.step, self.max_steps = event["step"], event["max_steps"]
                     self.rows = {step: row for step, row in self.rows.items() if step <= self.step}
+                    self.samples = {step: said for step, said in self.samples.items() if step <= self.step}
+                    self.evaluated = [step for step in self.evaluated if step <= self.step]
                 case "metrics":
-                    self.step = event["step"]
-                    values = {key: value for key, value in event.items() if key not in ("kind", "attempt")}
-                    self.rows[self.step] = values | self.rows.get(self.step, {})
+                    self.step, row = event["step"], event.copy()
+                    del row["kind"], row["attempt"]
+                    if "eval_loss" in row and self.evaluated[-1:] != [self.step]:
+                        self.evaluated.append(self.step)
+                    self.rows[self.step] = row | self.rows[self.step] if self.step in self.rows else row
+                case "samples":
+                    self.samples[event["step"]] = event
                 case "hardware":
                     self.hardware.append(event)
                 case "note":

@@ -45,6 +45,7 @@ class Attempt:
     claim = _File("claim.json")  # written by the supervisor once it has its devices
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
+    afterwards = _File("afterwards.jsonl")  # written by the process that registers the result
     exit = _File("exit.json")  # written by the supervisor
     script = _File("launch.sh")
     job = _File("job.json")  # which Slurm job this is
@@ -87,11 +88,13 @@ class RunFolder:
     checkpoints = _File("checkpoints")
     output = _File("output")
     exports = _File("exports")
+    sweep = _File("sweep.json")  # only in a run of a sweep
     tensorboard = _File("tensorboard")
     tracking = _File("mlflow.json")
     tracking_lock = _File("mlflow.lock")
     tracking_log = _File("mlflow.log")
     requeue_request = _File("requests/requeue")  # from the first node to the job's script
+    registering = _File("register.lock")  # held from launch until `register_as` has been seen to
     remote = _File("remote.json")  # only in the mirror of a run on another host: how that run stands
     mirror_lock = _File("mirror.lock")
     mirror_log = _File("mirror.log")

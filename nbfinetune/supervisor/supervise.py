@@ -23,6 +23,7 @@ from nbfinetune.runs.status import State, record_end, request_stop
 from nbfinetune.supervisor.devices import Sampler, claim_gpus
 from nbfinetune.supervisor.nodes import Node, listen
 from nbfinetune.supervisor.staging import Stage
+from nbfinetune.supervisor.turn import wait_for_turn
 from nbfinetune.supervisor.workers import Ranks, Worker, first_failure, start_preparation
 from nbfinetune.system import usable_cores
 
@@ -90,6 +91,8 @@ class Supervisor:
         folder, attempt, node = self._folder, self._attempt, self._node
         self._compute, start = folder.recipe().compute, read_json(attempt.start)
         world_size = start["world_size"]
+        if not wait_for_turn(folder, attempt, self._log):
+            return "stopped"
         gpus = self._claim(world_size) if start["device"] == "cuda" else []
         self._sampler = Sampler(gpus, node)
         ranks = Ranks(folder, attempt, node, gpus, world_size // node.count)

@@ -2,16 +2,21 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 from nbfinetune.runs.files import hold_lock, read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.secrets import redact_output
+from nbfinetune.runs.status import status_of
 
 if __name__ == "__main__":
     redact_output()
     folder = RunFolder(Path(sys.argv[1]))
     hold_lock(folder.tracking_lock)
+    # MLflow takes 200 MB, which the many runs in a sweep's queue must not each hold.
+    while folder.sweep.exists() and status_of(folder).state == "queued":
+        time.sleep(1)
     if (read_json(folder.tracking) or {}).get("attempts_logged") != len(folder.attempts()):
         os.nice(5)  # on a small machine training comes first
         # We retry ourselves. MLflow's own retries would hide for minutes that the server is down.

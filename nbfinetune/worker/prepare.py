@@ -87,7 +87,9 @@ def plan_for(
     units = len(epoch_units(Rows(folder.data / "train.arrow").lengths, recipe.train.packing, max_length))
     plan = decide(recipe, placement, model, config, data, units)
     check_adapter(recipe, model, plan)
-    return plan
+    from nbfinetune.worker.forecast import with_forecast
+
+    return with_forecast(plan, recipe, placement, config, Rows(folder.data / "train.arrow").lengths)
 
 
 def _announce(log: EventLog, recipe: Recipe, plan: Plan) -> None:
@@ -97,7 +99,9 @@ def _announce(log: EventLog, recipe: Recipe, plan: Plan) -> None:
         f"Data: {data['train_rows']:,} rows ({data['format']}), {data['tokens']:,} tokens{held_out}. "
         f"{plan.max_steps:,} steps of {plan.global_batch} {'packs' if recipe.train.packing else 'rows'}."
     )
-    for warning in data["warnings"]:
+    from nbfinetune.worker.forecast import shortage
+
+    for warning in filter(None, [*data["warnings"], shortage(plan)]):
         log.note(warning, "warning")
 
 

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+from filelock import FileLock
 from playwright.sync_api import expect, sync_playwright
 
 from tests.notebook.kernel import Kernel
 from tests.notebook.lab import PATIENCE_MS, Lab
 
+_LABEXTENSION = Path(__file__).parents[2] / "labextension"
 _CHROMIUM_FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
 _SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -41,21 +43,29 @@ def _end(server: subprocess.Popen[bytes]) -> None:
     server.wait()
 
 
+def _link(variable: str, name: str, target: Path) -> None:
+    path = Path(os.environ[variable], name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    path.symlink_to(target)
+
+
 @contextlib.contextmanager
-def jupyter_lab(root: Path, token: str) -> Iterator[str]:
+def jupyter_lab(root: Path, token: str, base_url: str = "/") -> Iterator[str]:
     """Yields the address of a server whose kernels start in `root`."""
     for plugin, values in _SETTINGS.items():
         path = Path(os.environ["JUPYTER_CONFIG_DIR"], "lab/user-settings", f"{plugin}.jupyterlab-settings")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(values))
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
-    options += ["--LabApp.extension_manager=readonly"]
+    options += ["--LabApp.extension_manager=readonly", f"--ServerApp.base_url={base_url}"]
+    _link("JUPYTER_CONFIG_DIR", "jupyter_server_config.d/nbfinetune.json", _LABEXTENSION / "server.json")
     log = root.parent / "jupyter.log"
     with log.open("w") as output:
         server = subprocess.Popen(
             [sys.executable, "-m", "jupyterlab", *options],
             cwd=root,
-            env={**os.environ, "JUPYTER_TOKEN": token},
+            env={**os.environ, "JUPYTER_TOKEN": token, "JUPYTER_PREFER_ENV_PATH": "0"},
             stdout=output,
             stderr=output,
         )
@@ -69,12 +79,12 @@ def jupyter_lab(root: Path, token: str) -> Iterator[str]:
         _end(server)
 
 
-@pytest.fixture
-def lab(tmp_path: Path, need_program: Callable[[str, str], str]) -> Iterator[Lab]:
-    chromium, token, root = need_program("chromium", "chromium"), secrets.token_hex(), tmp_path / "notebooks"
+@contextlib.contextmanager
+def open_lab(root: Path, chromium: str, base_url: str = "/") -> Iterator[Lab]:
+    token = secrets.token_hex()
     root.mkdir()
     expect.set_options(timeout=PATIENCE_MS)
-    with jupyter_lab(root, token) as url, sync_playwright() as playwright:
+    with jupyter_lab(root, token, base_url) as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=_CHROMIUM_FLAGS)
         context = browser.new_context(viewport={"width": 1280, "height": 1400})
         context.grant_permissions(["clipboard-read", "clipboard-write"])
@@ -83,6 +93,32 @@ def lab(tmp_path: Path, need_program: Callable[[str, str], str]) -> Iterator[Lab
         browser.close()
     assert lab.script_errors == []
     assert [address for address in lab.requests if not address.startswith((url, "blob:", "data:"))] == []
+
+
+def link_labextension() -> None:
+    """This checkout's, whichever is installed."""
+    with FileLock(_LABEXTENSION / ".build.lock"):
+        subprocess.run(["make", "--silent", "labextension"], cwd=_LABEXTENSION.parent, check=True)
+    _link("JUPYTER_DATA_DIR", "labextensions/nbfinetune", _LABEXTENSION / "dist")
+
+
+@pytest.fixture
+def lab(tmp_path: Path, need_program: Callable[[str, str], str]) -> Iterator[Lab]:
+    """With our labextension, and under a base_url as on JupyterHub."""
+    need_program("npm", "nodejs, 20.19 or newer")
+    link_labextension()
+    with open_lab(tmp_path / "notebooks", need_program("chromium", "chromium"), "/user/ada/") as lab:
+        yield lab
+
+
+@pytest.fixture
+def plain_lab(tmp_path: Path, need_program: Callable[[str, str], str]) -> Iterator[Lab]:
+    """With widgets alone, as other front ends have."""
+    settings = Path(os.environ["JUPYTER_CONFIG_DIR"], "labconfig/page_config.json")
+    settings.parent.mkdir(parents=True)
+    settings.write_text(json.dumps({"disabledExtensions": {"nbfinetune": True}}))
+    with open_lab(tmp_path / "notebooks", need_program("chromium", "chromium")) as lab:
+        yield lab
 
 
 @pytest.fixture

@@ -19,16 +19,20 @@ class Lab:
     def __init__(self, page: Page, url: str, token: str, root: Path) -> None:
         self.page, self.root, self._url, self._token = page, root, url, token
         self.script_errors: list[str] = []
+        self.console_errors: list[str] = []
         self.requests: list[str] = []
         self.large_messages = 0
         page.set_default_timeout(PATIENCE_MS)
         page.on("pageerror", self._note_error)
+        page.on("console", lambda said: said.type == "error" and self.console_errors.append(said.text))
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("websocket", lambda socket: socket.on("framereceived", self._note_frame))
         page.on("dialog", lambda dialog: dialog.accept())
 
     def _note_error(self, error: Any) -> None:
-        if "blob:" in (error.stack or ""):  # our modules and plotly.js are loaded from blobs
+        self.console_errors.append(error.stack or error.message)
+        # The widgets' modules and plotly.js are loaded from blobs.
+        if any(ours in (error.stack or "") for ours in ("blob:", "/extensions/nbfinetune/")):
             self.script_errors.append(error.stack)
 
     def _note_frame(self, payload: bytes | str) -> None:
@@ -49,6 +53,20 @@ class Lab:
         self.page.goto(self._address)
         self.page.locator(".jp-Notebook .jp-Cell").first.wait_for()
         self.page.evaluate("window.jupyterapp.restored.then(() => window.jupyterapp.shell.collapseLeft())")
+
+    def open_launcher(self) -> None:
+        self.page.goto(f"{self._url}lab?token={self._token}")
+        self.page.locator(".jp-Launcher").wait_for()
+
+    def show_sidebar(self) -> Locator:
+        self.command("nbfinetune:show-runs")
+        return self.page.get_by_role("region", name="Fine-tuning runs")
+
+    def row(self, name: str) -> Locator:
+        return self.page.locator(".nbf-row", has=self.page.get_by_role("button", name=name, exact=True))
+
+    def sources(self) -> list[str]:
+        return self.page.evaluate(f"{_NOTEBOOK}.model.sharedModel.cells.map((cell) => cell.getSource())")
 
     def command(self, name: str, **arguments: Any) -> None:
         self.page.evaluate("([n, a]) => { window.jupyterapp.commands.execute(n, a) }", [name, arguments])

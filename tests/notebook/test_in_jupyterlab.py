@@ -83,7 +83,10 @@ def test_the_panel_trains_on_two_ranks_and_the_registered_model_answers(lab, tin
     assert reply["usage"]["completion_tokens"] > 0
 
 
-def test_after_a_kernel_restart_the_run_shows_its_whole_curve_and_goes_on(no_mlflow, lab, tiny_model, chats):
+def test_after_a_kernel_restart_the_run_shows_its_whole_curve_and_goes_on(
+    no_mlflow, plain_lab, tiny_model, chats
+):
+    lab = plain_lab
     recipe = f"model: {tiny_model}\ndata: {chats}\ntrain: {{max_steps: 1000000}}"
     lab.open(LOAD, f"%%finetune --name long\n{recipe}", "nbfinetune.Run('long')")
     lab.run(0)
@@ -106,7 +109,8 @@ def test_after_a_kernel_restart_the_run_shows_its_whole_curve_and_goes_on(no_mlf
     assert lab.line()["y"] == [metrics.loss[step - 1] for step in drawn]
 
 
-def test_a_view_updates_in_a_busy_kernel_is_saved_as_a_picture_and_survives_a_reload(lab):
+def test_a_view_updates_in_a_busy_kernel_is_saved_as_a_picture_and_survives_a_reload(plain_lab):
+    lab = plain_lab
     run, other = WrittenRun("shown"), WrittenRun("other")
     run.train(10, gpus=2)
     other.end()
@@ -188,7 +192,8 @@ def test_a_long_run_draws_few_points_keeps_its_spike_and_fits_a_narrow_dark_pane
     assert overflow == [0, 0]
 
 
-def test_a_run_on_a_cluster_shows_its_place_in_the_queue_and_every_node(lab):
+def test_a_run_on_a_cluster_shows_its_place_in_the_queue_and_every_node(plain_lab):
+    lab = plain_lab
     run = WrittenRun("nodes")
     run.train(3)
     run.attempt.node_events(0).unlink()

@@ -73,7 +73,8 @@ def test_start_shows_what_is_wrong_as_text_and_starts_nothing(home):
         _ = panel.recipe
     panel._form.data.value, panel._form.rank.value = "chats.jsonl", "<b>"
     panel._start.click()
-    assert "lora.r: must be" in panel._message.value and "<b>" not in panel._message.value
+    beside = panel._form.fields["lora.r"].error.value
+    assert "must be" in beside and "<b>" not in beside and not panel._message.value
     assert panel.run is None and not list(home.glob("runs/*"))
 
 
@@ -83,5 +84,5 @@ def test_stop_stops_the_run_that_start_started(tiny_model, chats, no_mlflow):
     panel._start.click()
     panel._start.click()  # a double click starts one run
     assert [path.name for path in panel.run.folder.parent.iterdir()] == [panel.run.name]
-    panel._stop.click()
+    panel._view._answer(None, {"action": "stop"}, [])
     assert Run(panel.run.name).wait().status == "stopped"

@@ -13,7 +13,7 @@ from nbfinetune.runs.folder import RunFolder
 
 
 class WrittenRun:
-    def __init__(self, name: str, max_steps: int = 100) -> None:
+    def __init__(self, name: str, max_steps: int | None = 100) -> None:
         self.folder = RunFolder.create(name)
         self.name, self.max_steps = self.folder.name, max_steps
         self._rng = random.Random(0)
@@ -35,7 +35,7 @@ class WrittenRun:
         noise = self._rng.random
         with self.attempt.events.open("a") as events, self.attempt.node_events(0).open("a") as node:
             for self.step in range(self.step + 1, self.step + steps + 1):  # noqa: B020
-                done, now = self.step / self.max_steps, time.time() + self.step
+                done, now = self.step / (self.max_steps or 100), time.time() + self.step
                 metrics = {
                     "loss": 0.5 + 2 * math.exp(-5 * done) + 0.3 * noise(),
                     "learning_rate": 2e-4 * (1 - done),

@@ -1,10 +1,10 @@
-// The panel's equivalent %%finetune cell, with a button that copies it.
+// The panel's equivalent %%finetune cell, to copy, to insert, or to edit.
 
-import { element, hideStill } from "./dom.js";
+import { element, hideStill, page, setText } from "./dom.js";
 
 function render({ model, el }) {
   const code = element("pre", "");
-  const copy = element("button", "nbf-copy", "Copy");
+  const copy = element("button", "nbf-button", "Copy");
   const update = () => {
     code.textContent = model.get("text");
     copy.textContent = "Copy";
@@ -19,13 +19,42 @@ function render({ model, el }) {
       copy.textContent = document.execCommand("copy") ? "Copied" : "Selected";
     }
   };
+  const editor = element("textarea", "");
+  const edit = element("button", "nbf-button", "Edit");
+  const problem = element("pre", "nbf-error");
+  const setEditing = (on) => {
+    [editor.hidden, code.hidden, edit.textContent] = [!on, on, on ? "Apply" : "Edit"];
+    setText(problem, "");
+  };
+  editor.setAttribute("aria-label", "The cell");
+  editor.spellcheck = false;
+  problem.setAttribute("role", "alert");
+  edit.title = "Change the cell, or paste another. The form follows.";
+  edit.onclick = () => {
+    if (!editor.hidden) return model.send({ cell: editor.value });
+    editor.value = code.textContent;
+    editor.rows = editor.value.split("\n").length + 1;
+    setEditing(true);
+    editor.focus();
+  };
+  const answered = (answer) => (answer.problem ? setText(problem, answer.problem) : setEditing(false));
+  const buttons = element("div", "", copy, edit);
+  if (page.lab) {
+    const insert = buttons.appendChild(element("button", "nbf-button", "Insert below"));
+    insert.onclick = () => page.lab.insertCell(code.textContent);
+  }
   const title = element("summary", "", "The same as a cell");
-  const details = element("details", "", title, element("div", "nbf-cell", code, copy));
+  const details = element("details", "", title, element("div", "nbf-cell", code, editor, buttons), problem);
   details.open = true;
   el.append(details, hideStill(model.get("key")));
   model.on("change:text", update);
+  model.on("msg:custom", answered);
   update();
-  return () => model.off("change:text", update);
+  setEditing(false);
+  return () => {
+    model.off("change:text", update);
+    model.off("msg:custom", answered);
+  };
 }
 
 export default { render };

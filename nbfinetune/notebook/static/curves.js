@@ -1,9 +1,18 @@
 // What a run's events add up to. No DOM and no transport, so that any host can feed it.
 
 const BUCKETS = 500;
-const METRICS = [
-  "loss", "eval_loss", "learning_rate", "grad_norm", "tokens_per_second", "eval_accuracy", "eval_macro_f1",
-];
+// As in runs/events.py.
+const NOT_CURVES = new Set([
+  "kind", "attempt", "time", "step", "epoch", "tokens", "step_seconds", "eval_runtime", "peak_memory_gib",
+]);
+
+function unpacked(base64) {
+  if (Uint8Array.fromBase64) return new Float64Array(Uint8Array.fromBase64(base64).buffer);
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < bytes.length; i++) bytes[i] = text.charCodeAt(i);
+  return new Float64Array(bytes.buffer);
+}
 
 /** A line that keeps every point, and gives a bounded number to draw: each stretch's lowest and highest. */
 export class Series {
@@ -15,8 +24,13 @@ export class Series {
   add(x, y) {
     const index = this.x.push(x) - 1;
     this.y.push(y);
-    const point = [index, index];
-    this.#buckets.push(index % this.#width ? this.#join(this.#buckets.pop(), point) : point);
+    if (index % this.#width) {
+      const last = this.#buckets.at(-1); // as in #join, in place: a long run comes through here at once
+      if ((y ?? Infinity) < (this.y[last[0]] ?? Infinity)) last[0] = index;
+      if ((y ?? -Infinity) > (this.y[last[1]] ?? -Infinity)) last[1] = index;
+      return;
+    }
+    this.#buckets.push([index, index]);
     if (this.#buckets.length > BUCKETS) {
       const old = this.#buckets;
       this.#buckets = old.flatMap((pair, i) => (i % 2 ? [] : [this.#join(pair, old[i + 1] ?? pair)]));
@@ -58,7 +72,12 @@ export class Series {
 
 /** A run as far as it has been seen. The event kinds are those of runs/events.py. */
 export class Curves {
-  series = new Map();
+  /** By the metric's name, which a function's own run chooses freely. */
+  metrics = new Map();
+  smoothed = new Series();
+  /** By the quantity; for one line of several, also its colour's number and its name: `cpu/0/node1`. */
+  hardware = new Map();
+  samples = [];
   notes = [];
   phase = null;
   step = 0;
@@ -72,6 +91,8 @@ export class Curves {
     for (const event of events) {
       if (event.kind === "start") this.#start(event);
       else if (event.kind === "metrics") this.#metrics(event);
+      else if (event.kind === "curve") this.#extend(event.name, unpacked(event.steps), unpacked(event.values));
+      else if (event.kind === "samples") this.samples = [...this.samples.filter((old) => old.step < event.step), event];
       else if (event.kind === "hardware") this.#hardware(event);
       else if (event.kind === "phase") this.phase = event.phase;
       else if (event.kind === "note" && !this.notes.some((note) => note.text === event.text)) {
@@ -89,39 +110,51 @@ export class Curves {
   #start({ step, max_steps }) {
     [this.step, this.maxSteps] = [step, max_steps];
     // An earlier attempt may have run on past the checkpoint that this one starts from.
-    this.series.delete("smoothed");
-    this.#mean = { sum: 0, weight: 0 };
-    for (const name of METRICS) {
-      const old = this.series.get(name);
-      this.series.delete(name);
-      old?.x.forEach((x, i) => x <= step && this.#metric(name, x, old.y[i]));
-    }
+    const earlier = this.metrics;
+    [this.metrics, this.smoothed, this.#mean] = [new Map(), new Series(), { sum: 0, weight: 0 }];
+    for (const [name, { x, y }] of earlier) this.#extend(name, x.filter((at) => at <= step), y);
+    this.samples = this.samples.filter((sample) => sample.step <= step);
   }
 
   #metrics(event) {
     this.step = event.step;
-    for (const name of METRICS) if (name in event) this.#metric(name, event.step, event[name]);
+    for (const [name, value] of Object.entries(event)) {
+      if (!NOT_CURVES.has(name) && (value === null || typeof value === "number")) {
+        this.#extend(name, [event.step], [value]);
+      }
+    }
     if (event.eval_confusion) this.confusion = event.eval_confusion;
     if (event.step_seconds && this.#paces.push(event.step_seconds) > 50) this.#paces.shift();
   }
 
-  #metric(name, step, value) {
-    const previous = this.series.get(name)?.x.at(-1) ?? -1;
-    if (step <= previous) return; // a resumed attempt measures its first step again
-    this.#add(name, step, value);
-    if (name !== "loss") return;
-    // The same mean as `smoothed` in charts.py.
-    const keep = (1 - 1 / Math.min(Math.max((this.maxSteps ?? 0) / 25, 3), 200)) ** (step - previous);
-    const { sum, weight } = this.#mean;
-    if (value !== null) this.#mean = { sum: sum * keep + value, weight: weight * keep + 1 };
-    this.#add("smoothed", step, value === null ? null : this.#mean.sum / this.#mean.weight);
+  #extend(name, steps, values) {
+    if (!steps.length) return;
+    if (!this.metrics.has(name)) this.metrics.set(name, new Series());
+    const series = this.metrics.get(name);
+    for (let i = 0; i < steps.length; i++) {
+      const previous = series.x.at(-1) ?? -1;
+      if (steps[i] <= previous) continue; // a resumed attempt measures its first step again
+      const value = Number.isFinite(values[i]) ? values[i] : null;
+      series.add(steps[i], value);
+      if (name === "loss") this.#smooth(steps[i], steps[i] - previous, value);
+    }
+  }
+
+  // The same mean as `smoothed` in charts.py.
+  #smooth(step, gap, value) {
+    const mean = this.#mean;
+    if (value !== null) {
+      const keep = (1 - 1 / Math.min(Math.max((this.maxSteps ?? 0) / 25, 3), 200)) ** gap;
+      mean.sum = mean.sum * keep + value;
+      mean.weight = mean.weight * keep + 1;
+    }
+    this.smoothed.add(step, value === null ? null : mean.sum / mean.weight);
   }
 
   #hardware(event) {
     this.#began ??= event.time;
     // A MIG slice, for one, reports no utilisation.
     const add = (name, value) => value != null && this.#add(name, (event.time - this.#began) / 60, value);
-    // A key is the quantity, and for one line of several its colour's number and its name.
     for (const gpu of event.gpus ?? []) {
       const number = (event.node ?? 0) * event.gpus.length + gpu.index;
       const line = `${number}/${event.host ? `${event.host} ` : ""}GPU ${gpu.index}`;
@@ -141,7 +174,7 @@ export class Curves {
   }
 
   #add(name, x, y) {
-    if (!this.series.has(name)) this.series.set(name, new Series());
-    this.series.get(name).add(x, y ?? null);
+    if (!this.hardware.has(name)) this.hardware.set(name, new Series());
+    this.hardware.get(name).add(x, y);
   }
 }

@@ -14,6 +14,9 @@ export function setText(node, text) {
 
 /** For as long as this style is on the page, the output that stands in for a widget (still.py) is hidden. */
 export function hideStill(key) {
-  const still = `.nbf-still-${key}`;
+  const still = `.nbf-still-${CSS.escape(key)}`;
   return element("style", "", `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`);
 }
+
+/** What the page's widgets and the labextension share: one plotly.js, and `lab` where the extension is. */
+export const page = (globalThis[Symbol.for("nbfinetune")] ??= {});

@@ -2,45 +2,10 @@
 
 import { element, setText } from "./dom.js";
 
-const COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899"];
-const [BLUE, ORANGE, GREEN] = COLOURS;
-const digits = (n) => (value) => value.toLocaleString("en-US", { maximumSignificantDigits: n });
-const percent = (value) => `${Math.round(value)}%`;
-const gib = (value) => `${value.toFixed(1)} GiB`;
-const rate = (value) => `${value.toFixed(1)} MiB/s`;
-
-// Keyed by series. `gpu_memory` stands for `gpu_memory/0/GPU 0`, `gpu_memory/1/GPU 1` and so on.
-const PLOTS = [
-  {
-    title: "Loss",
-    wide: true,
-    lines: {
-      loss: { name: "train", colour: "#3b82f666", width: 1 },
-      smoothed: { name: "smoothed", colour: BLUE, width: 2 },
-      eval_loss: { name: "eval", colour: ORANGE, width: 2, markers: true },
-    },
-    format: digits(4),
-  },
-  {
-    title: "Eval scores",
-    wide: true,
-    lines: {
-      eval_accuracy: { name: "accuracy", colour: GREEN, width: 2, markers: true },
-      eval_macro_f1: { name: "macro F1", colour: ORANGE, width: 2, markers: true },
-    },
-    format: digits(3),
-  },
-  { title: "Learning rate", lines: { learning_rate: {} }, format: (value) => value.toExponential(1), ticks: ".1~e" },
-  { title: "Gradient norm", lines: { grad_norm: {} }, format: digits(3) },
-  { title: "Tokens/s", lines: { tokens_per_second: {} }, format: digits(3), ticks: "~s" },
-  { title: "GPU memory", lines: { gpu_memory: {} }, format: gib, byTime: true, worst: Math.max },
-  { title: "GPU utilisation", lines: { gpu_utilization: {} }, format: percent, byTime: true, worst: Math.min },
-  { title: "RAM", lines: { memory: { colour: GREEN } }, format: gib, byTime: true, worst: Math.max },
-  { title: "CPU", lines: { cpu: { colour: GREEN } }, format: percent, byTime: true, worst: Math.max },
-  { title: "Disk", lines: { disk: {} }, format: rate, byTime: true, worst: Math.max },
-  { title: "Network", lines: { network: {} }, format: rate, byTime: true, worst: Math.max },
-];
 const CONFIG = { displayModeBar: false, doubleClick: "autosize", showTips: false };
+
+// plotly.js reads a line's name as markup, and `%{` in it as a variable.
+const asText = (name) => name.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
 
 class Plot {
   #spec;
@@ -48,34 +13,23 @@ class Plot {
   #values = element("span", "nbf-values");
   #canvas = element("div", "nbf-canvas");
   #zoom = null;
-  #curves = null;
   #drawn = [];
 
-  constructor(spec, plotly) {
-    [this.#spec, this.#plotly] = [spec, plotly];
-    const caption = element("figcaption", "", element("span", "nbf-title", spec.title), this.#values);
-    this.node = element("figure", spec.wide ? "nbf-plot nbf-wide" : "nbf-plot", caption, this.#canvas);
-    this.node.setAttribute("aria-label", spec.title);
-  }
-
-  #lines(curves) {
-    return Object.entries(this.#spec.lines).flatMap(([wanted, style]) =>
-      [...curves.series].flatMap(([key, series]) => {
-        const [name, number, label] = key.split("/");
-        const own = label ? { name: label, colour: COLOURS[number % COLOURS.length] } : style;
-        return name === wanted ? [{ name: "", colour: BLUE, width: 1.5, ...own, series }] : [];
-      }),
-    );
+  constructor(title, plotly) {
+    this.#plotly = plotly;
+    const caption = element("figcaption", "", element("span", "nbf-title", title), this.#values);
+    this.node = element("figure", "nbf-plot", caption, this.#canvas);
+    this.node.setAttribute("aria-label", title);
   }
 
   /** Before any plot draws: one that appears changes the width of the others. */
-  place(curves) {
-    this.#curves = curves;
-    this.node.hidden = !this.#lines(curves).length;
+  place(spec) {
+    this.#spec = spec;
+    this.node.className = `nbf-plot nbf-${spec.size}`;
   }
 
   draw() {
-    const lines = this.#lines(this.#curves);
+    const { lines } = this.#spec;
     const size = { width: this.#canvas.clientWidth, height: this.#canvas.clientHeight };
     const state = [size.width, this.#zoom, ...lines.flatMap(({ series }) => [series, series.x.length])];
     if (!size.width || state.every((part, i) => part === this.#drawn[i])) return;
@@ -89,10 +43,11 @@ class Plot {
   #caption(lines) {
     const latest = lines.map(({ series }) => series.y.at(-1));
     const show = (value) => (value === null ? "NaN" : this.#spec.format(value));
-    if (!this.#spec.wide) {
+    if (this.#spec.overlay) return; // the table below is its legend
+    if (this.#spec.size !== "wide") {
       // Of several GPUs, the one that matters: the fullest, or the idlest.
       this.#values.title = lines.map(({ name }, i) => `${name} ${show(latest[i])}`).join("\n");
-      return setText(this.#values, show(latest.length > 1 ? this.#spec.worst(...latest) : latest[0]));
+      return setText(this.#values, show(this.#spec.worst && latest.length > 1 ? this.#spec.worst(...latest) : latest[0]));
     }
     const keys = lines.map(({ name, colour }, i) => {
       const key = element("span", "nbf-key", `${name} `, element("b", "", show(latest[i])));
@@ -102,26 +57,27 @@ class Plot {
     this.#values.replaceChildren(...keys);
   }
 
-  #trace({ name, colour, width, markers, series }) {
+  #trace({ name, colour, width = 1.5, dash, markers, series }) {
     const dots = series.x.length === 1 || (markers && series.x.length <= 60);
     return {
       ...series.points(this.#zoom),
       name,
       mode: dots ? "lines+markers" : "lines",
-      line: { color: colour, width },
+      line: { color: colour, width, dash },
       marker: { size: 6 },
-      hovertemplate: `${name} %{y:.4~g}<extra></extra>`,
+      hovertemplate: `${asText(name)} %{y:.4~g}<extra></extra>`,
     };
   }
 
   #layout(size) {
-    const { wide, byTime, ticks } = this.#spec;
+    const { byTime, ticks, lines } = this.#spec;
+    const wide = this.#spec.size !== "small";
     const axis = { zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 4 };
-    const last = this.#curves.step;
+    const last = Math.max(...lines.map(({ series }) => series.x.at(-1)));
     const x = byTime
       ? { ticksuffix: " min", showticksuffix: "last", hoverformat: ".1f" }
       : { tickformat: last < 10000 ? "d" : "~s", hoverformat: ",d", dtick: last < (wide ? 10 : 4) ? 1 : null };
-    const y = wide ? { nticks: 7, rangemode: "nonnegative" } : { nticks: 4, rangemode: "tozero" };
+    const y = wide ? { nticks: 7 } : { nticks: 4, rangemode: "tozero" };
     return {
       ...size,
       margin: { l: 40, r: 10, t: 8, b: 24 },
@@ -144,25 +100,54 @@ class Plot {
 
   dispose() {
     this.#plotly.purge(this.#canvas);
+    this.node.remove();
   }
 }
 
-export function createPlots(plotly) {
-  return PLOTS.map((spec) => new Plot(spec, plotly));
-}
+/** The plots of one view. Each is made when it first has a line. */
+export class Plots {
+  node = element("div", "nbf-plots");
+  #plots = new Map();
+  #plotly;
+  #observers;
+  #inSight = true;
+  #frame = null;
 
-/** A table and not a heatmap: plotly.js reads labels as markup. */
-export function confusionTable({ labels, counts }) {
-  const heading = (label) => element("th", "", String(label));
-  const rows = counts.map((row, i) => {
-    const total = row.reduce((sum, count) => sum + count, 0) || 1;
-    const cells = row.map((count, j) => {
-      const cell = element("td", "", String(count));
-      const colour = i === j ? BLUE : ORANGE;
-      cell.style.background = `color-mix(in srgb, ${colour} ${(60 * count) / total}%, transparent)`;
-      return cell;
+  constructor(plotly) {
+    this.#plotly = plotly;
+    this.#observers = [
+      new ResizeObserver(() => this.#drawSoon()),
+      new IntersectionObserver((entries) => {
+        this.#inSight = entries.at(-1).isIntersecting;
+        this.#drawSoon();
+      }),
+    ];
+    for (const observer of this.#observers) observer.observe(this.node);
+  }
+
+  /** `specs` come from lines.js. */
+  show(specs) {
+    const old = this.#plots;
+    this.#plots = new Map(specs.map(({ id, title }) => [id, old.get(id) ?? new Plot(title, this.#plotly)]));
+    for (const spec of specs) this.#plots.get(spec.id).place(spec);
+    for (const [id, plot] of old) if (!this.#plots.has(id)) plot.dispose();
+    const nodes = [...this.#plots.values()].map((plot) => plot.node);
+    if (nodes.some((node, i) => this.node.children[i] !== node)) this.node.replaceChildren(...nodes);
+    this.#drawSoon();
+  }
+
+  // Drawing is the costly part, and the browser may share its cores with the run.
+  #drawSoon() {
+    if (!this.#inSight) return;
+    this.#frame ??= requestAnimationFrame(() => {
+      this.#frame = null;
+      for (const plot of this.#plots.values()) plot.draw();
     });
-    return element("tr", "", heading(labels[i]), ...cells);
-  });
-  return element("table", "", element("tr", "", ...["true ↓  predicted →", ...labels].map(heading)), ...rows);
+  }
+
+  dispose() {
+    cancelAnimationFrame(this.#frame);
+    for (const observer of this.#observers) observer.disconnect();
+    for (const plot of this.#plots.values()) plot.dispose();
+  }
 }

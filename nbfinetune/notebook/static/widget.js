@@ -1,83 +1,88 @@
 // Hosts the chart module in anywidget. All data comes as messages, which a saved notebook never holds.
 
-import { Curves, RunChart } from "./chart.js";
-import { hideStill } from "./dom.js";
+import { hideStill, page } from "./dom.js";
+import { News, View, loadPlotly } from "./view.js";
 
 const SILENCE_MS = 20_000;
 
-// One plotly.js for the page, however many runs and kernels it shows.
-const page = (globalThis[Symbol.for("nbfinetune")] ??= { plotly: null, asked: 0, loading: false });
-page.ready ??= new Promise((resolve) => (page.resolve = resolve));
+// A kernel sends plotly.js once, to whichever of its widgets is first.
+page.sent ??= new Promise((resolve) => (page.receivePlotly = resolve));
 
-async function loadPlotly(gzipped) {
-  if (page.loading) return;
-  page.loading = true;
-  const stream = new Blob([gzipped]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const source = await new Response(stream).blob();
-  // Given a `module`, the bundle exports to it, whatever loader the page has.
-  const parts = ["const module = { exports: {} };\n", source, "\n;export default module.exports;"];
-  const url = URL.createObjectURL(new Blob(parts, { type: "text/javascript" }));
-  page.plotly = (await import(url)).default;
-  URL.revokeObjectURL(url);
-  page.resolve();
+async function sentPlotly() {
+  const stream = new Blob([await page.sent]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).blob();
 }
 
 export default () => {
-  let curves = null;
-  let status = null;
+  const news = new News();
   let notice = "";
   const views = new Set();
   const refresh = () => views.forEach((draw) => draw());
 
   function initialize({ model }) {
     let timer;
-    const ask = () => {
-      const plotly = !page.loading && Date.now() - page.asked > SILENCE_MS;
-      if (plotly) page.asked = Date.now();
-      if (plotly || !curves) model.send({ want: { plotly, events: !curves } });
-    };
     const receive = (message, buffers) => {
-      if (message.plotly) return loadPlotly(buffers[0]);
-      if (message.from_start) curves = new Curves();
-      if (!curves) return;
-      curves.take(message.events);
-      [status, notice] = [message.status, ""];
+      if (message.plotly) {
+        page.hasPlotly = true;
+        return page.receivePlotly(buffers[0]);
+      }
+      notice = message.refused ?? "";
+      if (!message.refused) news.take(message);
       clearTimeout(timer);
-      if (status.state === "running") timer = setTimeout(warnOfSilence, SILENCE_MS);
+      if (news.status?.state === "running") timer = setTimeout(warnOfSilence, SILENCE_MS);
       refresh();
     };
     const warnOfSilence = () => {
-      notice = `No word from the kernel. The run does not need it: nbfinetune.Run("${status.name}") shows it again.`;
+      const { kind, names } = model.get("subject");
+      const call = `${{ run: "Run", sweep: "Sweep", compare: "compare" }[kind]}("${names.join('", "')}")`;
+      notice = `No word from the kernel. Training does not need it: nbfinetune.${call} shows it again.`;
       refresh();
     };
     model.on("msg:custom", receive);
-    // A new widget is sent all it needs unasked, since a busy kernel cannot answer. This is for a reload.
-    const asking = setTimeout(ask, 300);
-    page.ready.then(refresh);
     return () => {
       model.off("msg:custom", receive);
-      clearTimeout(asking);
       clearTimeout(timer);
     };
   }
 
-  function render({ model, el }) {
-    let chart = null;
+  function fromKernel(model, el) {
+    let plotly = null;
+    let view = null;
     const draw = () => {
-      if (!curves || !page.plotly) return;
-      if (!chart) {
-        chart = new RunChart(el, page.plotly, { onStop: () => model.send({ stop: true }) });
+      if (!news.status || !plotly) return;
+      if (!view) {
+        view = new View(el, plotly, (action) => model.send({ action }));
         // The still picture stays in sight until now, and so wherever the live view cannot work.
         el.append(hideStill(model.get("key")));
       }
-      chart.show(curves, status, notice);
+      view.show(news, notice);
     };
     views.add(draw);
-    draw();
+    Promise.race([page.sent, page.plotly ?? page.sent]).then(async () => {
+      plotly = await loadPlotly(sentPlotly);
+      if (views.has(draw)) draw();
+    });
+    // A new widget is sent all it needs unasked, since a busy kernel cannot answer. This is for a reload.
+    const asking = setTimeout(() => {
+      const lacks = !page.hasPlotly && !page.plotly && Date.now() - (page.asked ?? 0) > SILENCE_MS;
+      if (lacks) page.asked = Date.now();
+      if (lacks || !news.runs) model.send({ want: { plotly: lacks, events: !news.runs } });
+    }, 1000);
     return () => {
+      clearTimeout(asking);
       views.delete(draw);
-      chart?.dispose();
+      view?.dispose();
     };
+  }
+
+  function render({ model, el }) {
+    if (!page.lab) return fromKernel(model, el);
+    // From the server if it has the run: then Stop works in a busy kernel, and the view outlives it.
+    let leave = page.lab.follow(el, model.get("subject"), {
+      shown: () => el.append(hideStill(model.get("key"))),
+      unavailable: () => (leave = fromKernel(model, el)),
+    });
+    return () => leave();
   }
 
   return { initialize, render };

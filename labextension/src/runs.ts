@@ -1,0 +1,50 @@
+// The list of runs, kept up to date for the sidebar, the status bar and the notifications.
+
+import { Poll } from "@lumino/polling";
+import { Signal } from "@lumino/signaling";
+
+import { Client, Gone, Summary, isGoing, messageOf } from "./client";
+
+const GOING_MS = 1500;
+const IDLE_MS = 3000;
+const FAILING_MS = 60_000;
+
+export class Runs {
+  all: Summary[] = [];
+  home = "";
+  trouble = "";
+  readonly changed = new Signal<this, void>(this);
+  readonly ended = new Signal<this, Summary>(this);
+  // Also in a hidden tab, where a notification is most wanted.
+  private readonly poll = new Poll({
+    factory: () => this.fetch(),
+    frequency: { interval: IDLE_MS, max: FAILING_MS },
+    standby: "never",
+  });
+
+  constructor(private readonly client: Client) {}
+
+  async refresh(): Promise<void> {
+    await this.poll.refresh();
+    await this.poll.tick;
+  }
+
+  private async fetch(): Promise<void> {
+    const before = this.home ? new Map(this.all.map((run) => [run.name, run.status])) : null;
+    try {
+      ({ home: this.home, runs: this.all } = await this.client.runs());
+      this.trouble = "";
+    } catch (error) {
+      this.trouble = error instanceof Gone ? error.message : `The runs cannot be listed: ${messageOf(error)}`;
+      throw error;
+    } finally {
+      this.changed.emit();
+    }
+    const interval = this.all.some((run) => isGoing(run.status)) ? GOING_MS : IDLE_MS;
+    this.poll.frequency = { ...this.poll.frequency, interval };
+    for (const run of before ? this.all : []) {
+      // A run that is new and has ended already failed quickly.
+      if (!isGoing(run.status) && isGoing(before!.get(run.name) ?? "queued")) this.ended.emit(run);
+    }
+  }
+}

@@ -1,0 +1,95 @@
+"""A handle on a sweep. Like a Run it holds no state: its runs queue by themselves."""
+
+import time
+from typing import Self
+
+from nbfinetune.api.compare import Comparison
+from nbfinetune.api.run import Run
+from nbfinetune.errors import InputError, NbfinetuneError
+from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.memory import HOST_OF_A_GPU_RANK
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.folder import home
+from nbfinetune.runs.status import State
+from nbfinetune.runs.sweeps import joint_state, members
+from nbfinetune.system import free_host_memory
+
+
+class Sweep(Comparison):
+    """`Sweep(name)` attaches to the runs that a recipe with `sweep:` started."""
+
+    def __init__(self, name: str) -> None:
+        if not (folders := members(home() / "runs", name)):
+            raise InputError(
+                f"There is no sweep named {name!r} in {home()}. `nbfinetune ls` lists a sweep's runs as "
+                "NAME.1, NAME.2 and so on."
+            )
+        super().__init__([Run(folder.path) for folder in folders.values()])
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        assert self._name
+        return self._name
+
+    @property
+    def status(self) -> State:
+        """As a Run's. It is `failed` only if every run has failed."""
+        return joint_state(run.status for run in self.runs)
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Returns when every run has ended. Raises only if all of them failed."""
+        began, failures = time.monotonic(), []
+        for run in self.runs:
+            try:
+                run.wait(None if timeout is None else max(timeout - (time.monotonic() - began), 0))
+            except NbfinetuneError as error:
+                failures.append(error)
+            except TimeoutError:
+                raise TimeoutError(f"The sweep {self.name} is still going after {timeout} s.") from None
+            except KeyboardInterrupt as interrupt:
+                interrupt.__notes__ = [
+                    f"The sweep goes on. To stop it: nbfinetune.Sweep({self.name!r}).stop()"
+                ]
+                raise
+        if failures and len(failures) == len(self.runs):
+            raise failures[0]
+        return self
+
+    def stop(self, wait: bool = True, force: bool = False) -> None:
+        """Stops every run, each with a checkpoint if it has begun."""
+        # The last first, or the next in the queue would take the place of one that stops.
+        for run in reversed(self.runs):
+            run.stop(wait=False, force=force)
+        for run in self.runs if wait else []:
+            run.stop(force=force)
+
+    def resume(self) -> Self:
+        """Goes on with the runs that were stopped or have failed."""
+        if not (unfinished := [run for run in self.runs if run.status in ("stopped", "failed")]):
+            raise InputError(f"The sweep {self.name} is {self.status}, and has no run to resume.")
+        for run in unfinished:
+            run.resume()
+        return self
+
+
+def run_or_sweep(name: str) -> Run | Sweep:
+    try:
+        return Run(name)
+    except InputError:
+        if members(home() / "runs", name):
+            return Sweep(name)
+        raise
+
+
+def runs_at_once(recipes: list[Recipe]) -> int | None:
+    """How many of a sweep's runs this machine has room for. None where others do the queueing."""
+    computes = [recipe.compute for recipe in recipes]
+    if all(compute.slurm is not None or compute.host for compute in computes):
+        return None
+    gpus = visible_gpus()
+    # On a CPU one run takes every core. Named GPUs are shared, and offloading fills the host's memory.
+    if any(c.processes or c.gpus == 0 or isinstance(c.gpus, list) or c.offload for c in computes) or not gpus:
+        return 1
+    ranks = max(c.gpus if isinstance(c.gpus, int) else 1 for c in computes)
+    return max(min(len(gpus), free_host_memory() // HOST_OF_A_GPU_RANK) // ranks, 1)

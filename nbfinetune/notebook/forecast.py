@@ -1,0 +1,68 @@
+"""The panel's "will it fit": worked out in a thread, once the typing has paused."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ipywidgets as widgets
+
+from nbfinetune.api.estimate import estimate_with
+from nbfinetune.notebook.field import box, message_of
+from nbfinetune.recipe import Recipe
+
+_PAUSE_SECONDS = 0.7
+
+
+def _tokenised_by(recipe: Recipe) -> str:
+    """What a preview's lengths depend on. A notebook's table counts by its identity."""
+    source = recipe.data.source
+    data = recipe.data.model_copy(update={"source": source if isinstance(source, str) else id(source)})
+    return repr((data, recipe.model, recipe.task, recipe.chat_template, recipe.train.max_length))
+
+
+class Forecast:
+    def __init__(self, apply: Callable[[Mapping[str, Any]], None], complain: Callable[[str], None]) -> None:
+        self._complain = complain
+        self._text = widgets.HTML()
+        self._apply = widgets.Button(description="Make that change", icon="magic")
+        self._apply.on_click(lambda _: apply(self._change or {}))
+        self.box = box("nbf-forecast", self._text, box("nbf-buttons", self._apply))
+        self._recipe: Recipe | None = None
+        self._timer: threading.Timer | None = None
+        self._data: dict[str, dict[str, Any]] = {}
+        self._show("", None)
+
+    def ask(self, recipe: Recipe | None) -> None:
+        """With None, while the form is incomplete, nothing is shown."""
+        self._recipe = recipe
+        if self._timer:
+            self._timer.cancel()
+        if recipe is None:
+            return self._show("", None)
+        self.box.add_class("nbf-stale")
+        self._apply.disabled = True
+        self._timer = threading.Timer(_PAUSE_SECONDS, self._work_out, [recipe])
+        self._timer.daemon = True
+        self._timer.start()
+
+    def learn(self, recipe: Recipe, data: dict[str, Any]) -> None:
+        """What a preview found of the recipe's rows makes the estimate exact."""
+        self._data = {_tokenised_by(recipe): data}
+        self.ask(self._recipe)
+
+    def _work_out(self, recipe: Recipe) -> None:
+        data = self._data.get(_tokenised_by(recipe))
+        try:
+            found, problem = estimate_with(recipe, data, advice="Preview data measures them."), ""
+        except Exception as error:
+            found, problem = None, message_of(error)
+        if recipe is self._recipe:  # or the form has changed while the hub was asked
+            self._show(found._repr_html_() if found else "", found.change if found else None)
+            if problem:
+                self._complain(problem)
+
+    def _show(self, html: str, change: dict[str, Any] | None) -> None:
+        self._text.value, self._change, self._apply.disabled = html, change, False
+        self.box.children[1].layout.display = None if change else "none"
+        self.box.layout.display = None if html else "none"
+        self.box.remove_class("nbf-stale")

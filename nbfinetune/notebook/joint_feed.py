@@ -1,0 +1,64 @@
+"""Follows several runs for one view: a comparison, or a sweep."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbfinetune.api.standings import as_cells, settings_of, standings
+from nbfinetune.notebook.charts import Chart, overlaid
+from nbfinetune.notebook.feed import Feed, Message
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.sweeps import joint_state
+
+_OVERLAID = ("start", "curve", "metrics")
+
+
+class JointFeed:
+    def __init__(self, folders: Sequence[RunFolder], sweep: str | None) -> None:
+        self._sweep = sweep
+        self._feeds = [Feed(folder) for folder in folders]
+        self._settings: dict[tuple[RunFolder, bool], dict[str, Any]] = {}
+        self._rank()
+
+    @property
+    def state(self) -> str:
+        return joint_state(feed.status.state for feed in self._feeds)
+
+    def poll(self) -> Message | None:
+        count, self._feeds = len(self._feeds), [feed for feed in self._feeds if feed.folder.info.exists()]
+        news = [feed.poll() for feed in self._feeds]
+        if len(self._feeds) == count and not any(news):
+            return None
+        self._rank()
+        return self.message(news) if len(self._feeds) == count else self.from_start()
+
+    def message(self, news: Sequence[Message | None] = ()) -> Message:
+        table, states = self.standings, [feed.state for feed in self._feeds]
+        return {
+            "runs": [[e for e in new["events"] if e.get("kind") in _OVERLAID] if new else [] for new in news],
+            "status": {
+                "name": self._sweep or "Comparison",
+                "state": self.state,
+                "is_sweep": self._sweep is not None,
+                "states": states,
+                "errors": [row["error"] for row in table["rows"]],
+                "cells": as_cells(table),
+                "settings": len(table["settings"]),
+                "best": table["best"],
+                "verdict": table["verdict"],
+            },
+        }
+
+    def from_start(self) -> Message:
+        return {**self.message([feed.from_start() for feed in self._feeds]), "from_start": True}
+
+    def charts(self) -> list[Chart]:
+        return overlaid({feed.folder.name: feed.charts() for feed in self._feeds})
+
+    def _rank(self) -> None:
+        self.standings = standings([(f.history, f.status, self._settings_of(f.folder)) for f in self._feeds])
+
+    def _settings_of(self, folder: RunFolder) -> dict[str, Any]:
+        # They change once, when the plan is made.
+        if (key := (folder, folder.plan_file.exists())) not in self._settings:
+            self._settings[key] = settings_of(folder)
+        return self._settings[key]

@@ -1,0 +1,91 @@
+// Which plots there are, and which lines each has: for one run, and for several overlaid.
+
+export const COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899"];
+export const [BLUE, ORANGE, GREEN] = COLOURS;
+const DASHES = ["solid", "dash", "dot", "dashdot"];
+const MOST_OWN_METRICS = 24;
+
+const digits = (n) => (value) =>
+  value && Math.abs(value) < 1e-4 ? value.toExponential(1) : value.toLocaleString("en-US", { maximumSignificantDigits: n });
+const percent = (value) => `${Math.round(value)}%`;
+const gib = (value) => `${value.toFixed(1)} GiB`;
+const rate = (value) => `${value.toFixed(1)} MiB/s`;
+
+const SCORES = { eval_accuracy: ["accuracy", GREEN], eval_macro_f1: ["macro F1", ORANGE] };
+const TITLES = new Map([["reward_margin", "Reward margin"], ["reward_accuracy", "Reward accuracy"]]);
+const TRAINING = {
+  learning_rate: { title: "Learning rate", format: (value) => value.toExponential(1), ticks: ".1~e" },
+  grad_norm: { title: "Gradient norm", format: digits(3) },
+  tokens_per_second: { title: "Tokens/s", format: digits(3), ticks: "~s" },
+};
+const HARDWARE = {
+  gpu_memory: { title: "GPU memory", format: gib, worst: Math.max },
+  gpu_utilization: { title: "GPU utilisation", format: percent, worst: Math.min },
+  memory: { title: "RAM", format: gib, worst: Math.max },
+  cpu: { title: "CPU", format: percent, worst: Math.max },
+  disk: { title: "Disk", format: rate, worst: Math.max },
+  network: { title: "Network", format: rate, worst: Math.max },
+};
+const KNOWN = new Set(["loss", "eval_loss", ...Object.keys(SCORES), ...Object.keys(TRAINING)]);
+
+/** The metrics of a task or of a user's function. `x` and `eval_x` share a plot. */
+function ownMetrics({ metrics }) {
+  const names = [...metrics.keys()].filter((name) => !KNOWN.has(name)).map((name) => name.replace(/^eval_/, ""));
+  return [...new Set(names)].slice(0, MOST_OWN_METRICS);
+}
+
+function hardwareLines({ hardware }, quantity) {
+  return [...hardware].flatMap(([key, series]) => {
+    const [name, number, label] = key.split("/");
+    if (name !== quantity) return [];
+    return [label ? { name: label, colour: COLOURS[number % COLOURS.length], series } : { name: "", colour: GREEN, series }];
+  });
+}
+
+export function plotsOfRun(curves) {
+  const line = (key, name, colour, more) => ({ name, colour, series: curves.metrics.get(key), ...more });
+  const evaluated = { width: 2, markers: true };
+  const loss = [
+    line("loss", "train", "#3b82f666", { width: 1 }),
+    { name: "smoothed", colour: BLUE, width: 2, series: curves.smoothed },
+    line("eval_loss", "eval", ORANGE, evaluated),
+  ];
+  const scores = Object.entries(SCORES).map(([key, [name, colour]]) => line(key, name, colour, evaluated));
+  const plots = [
+    { title: "Loss", size: "wide", format: digits(4), lines: loss },
+    { title: "Eval scores", size: "wide", format: digits(3), lines: scores },
+    ...ownMetrics(curves).map((key) => ({
+      id: `own ${key}`,
+      title: TITLES.get(key) ?? key,
+      size: "half",
+      format: digits(4),
+      lines: [line(key, "train", BLUE), line(`eval_${key}`, "eval", ORANGE, evaluated)],
+    })),
+    ...Object.entries(TRAINING).map(([key, spec]) => ({ ...spec, lines: [line(key, "", BLUE)] })),
+    ...Object.entries(HARDWARE).map(([key, spec]) => ({ ...spec, byTime: true, lines: hardwareLines(curves, key) })),
+  ];
+  return plots
+    .map((plot) => ({ id: plot.title, size: "small", ...plot, lines: plot.lines.filter(({ series }) => series?.x.length) }))
+    .filter((plot) => plot.lines.length);
+}
+
+export function styleOfRun(number) {
+  return { colour: COLOURS[number % COLOURS.length], dash: DASHES[Math.floor(number / COLOURS.length) % DASHES.length] };
+}
+
+/** A plot for each quantity, with a line for each run. The loss is the smoothed one. */
+export function plotsOfRuns(runs, names) {
+  const plots = new Map();
+  runs.forEach((curves, number) => {
+    for (const plot of plotsOfRun(curves).filter(({ byTime }) => !byTime)) {
+      for (const line of plot.lines.filter(({ series }) => series !== curves.metrics.get("loss"))) {
+        const title = line.markers ? `Eval ${line.name === "eval" ? plot.title.toLowerCase() : line.name}` : plot.title;
+        const size = plot.size === "small" ? "small" : "half";
+        if (!plots.has(title)) plots.set(title, { ...plot, id: title, title, size, overlay: true, lines: [] });
+        plots.get(title).lines.push({ ...line, ...styleOfRun(number), name: names[number] });
+      }
+    }
+  });
+  const small = (plot) => Number(plot.size === "small");
+  return [...plots.values()].sort((a, b) => small(a) - small(b));
+}

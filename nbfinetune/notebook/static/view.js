@@ -1,0 +1,66 @@
+// The chart module, as a host uses it. It knows nothing of where the messages (feed.py) come from.
+//
+//   const news = new News();
+//   news.take(message);
+//   const view = new View(parent, await loadPlotly(getSource), (action) => ...);
+//   view.show(news);
+//   view.dispose();
+
+import { RunChart } from "./chart.js";
+import { ComparisonChart } from "./comparison.js";
+import { Curves } from "./curves.js";
+import { page } from "./dom.js";
+
+/** One plotly.js for the page, however many runs and kernels it shows. `getSource` gives it as a Blob. */
+export function loadPlotly(getSource) {
+  const load = async () => {
+    // Given a `module`, the bundle exports to it, whatever loader the page has.
+    const parts = ["const module = { exports: {} };\n", await getSource(), "\n;export default module.exports;"];
+    const url = URL.createObjectURL(new Blob(parts, { type: "text/javascript" }));
+    const { default: plotly } = await import(/* webpackIgnore: true */ url);
+    URL.revokeObjectURL(url);
+    return plotly;
+  };
+  return (page.plotly ??= load().catch((error) => {
+    page.plotly = null;
+    throw error;
+  }));
+}
+
+/** What the messages about a run, or about several, add up to. */
+export class News {
+  runs = null;
+  status = null;
+
+  take(message) {
+    const events = message.runs ?? [message.events];
+    if (message.from_start) this.runs = events.map(() => new Curves());
+    if (!this.runs) return;
+    events.forEach((own, i) => this.runs[i].take(own));
+    this.status = message.status;
+  }
+}
+
+export class View {
+  #chart = null;
+  #make;
+
+  /** `act` is called with "stop" or "resume". */
+  constructor(parent, plotly, act) {
+    this.#make = (Chart) => {
+      const chart = new Chart(plotly, act);
+      parent.append(chart.node);
+      return chart;
+    };
+  }
+
+  /** `notice` is the host's own warning, such as a lost connection. */
+  show({ runs, status }, notice = "") {
+    this.#chart ??= this.#make(status.cells ? ComparisonChart : RunChart);
+    this.#chart.show(runs, status, notice);
+  }
+
+  dispose() {
+    this.#chart?.dispose();
+  }
+}

@@ -1,0 +1,50 @@
+"""How many tokens a rank holds at once, at the run's heaviest moment."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+from typing import Any, Self
+
+from nbfinetune.recipe import Recipe
+
+_DRAWS = 20_000  # rows
+
+
+@dataclass(frozen=True)
+class Tokens:
+    step: int
+    """A rank's share of the heaviest step, with no padding."""
+    batch: int
+    """The largest batch, with its padding."""
+    longest: int
+    trained_share: float = 1.0
+
+    @classmethod
+    def at_most(cls, recipe: Recipe, max_length: int) -> Self:
+        """Before the data is read: as if every row were as long as a row may be."""
+        train = recipe.train
+        batch = train.per_device_train_batch_size * max_length * (2 if recipe.task == "prefer" else 1)
+        return cls(batch * train.gradient_accumulation_steps, batch, max_length)
+
+    @classmethod
+    def of(cls, recipe: Recipe, data: dict[str, Any], steps: int, step: int | None = None) -> Self:
+        """`data` is what preparing it found. Unless `step` gives the heaviest step, that is estimated."""
+        train, longest = recipe.train, min(data["longest"], recipe.train.max_length)
+        share = data["trained_tokens"] / data["tokens"] if data.get("trained_tokens") else 1.0
+        sides = 2 if data["task"] == "prefer" else 1
+        size, accumulation = train.per_device_train_batch_size, train.gradient_accumulation_steps
+        if train.packing:
+            batch = min(size * train.max_length, data["train_rows"] * longest)
+            return cls(step or min(batch * accumulation, data["tokens"]), batch, longest, share)
+        rows = min(size * accumulation, data["train_rows"]) * sides
+        step = step or _heaviest(data["histogram"], longest, rows, steps)
+        return cls(step, min(size, data["train_rows"]) * sides * longest, longest, share)
+
+
+def _heaviest(histogram: dict[str, list[int]], longest: int, rows: int, steps: int) -> int:
+    """The median of the heaviest of `steps` steps, from steps drawn at random."""
+    edges, draw = histogram["edges"], random.Random(0)
+    lengths = [min((low + high) / 2, longest) for low, high in itertools.pairwise(edges)]
+    sums = sorted(sum(draw.choices(lengths, histogram["counts"], k=rows)) for _ in range(_DRAWS // rows + 20))
+    return max(math.ceil(sums[min(int(len(sums) * 0.5 ** (1 / steps)), len(sums) - 1)]), longest)

@@ -1,0 +1,35 @@
+"""Holds a run of a sweep back until there is room for it. No process owns the sweep, so none can be lost."""
+
+import time
+
+from nbfinetune.runs.events import EventLog
+from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.status import status_of
+from nbfinetune.runs.sweeps import Member, members
+
+
+def wait_for_turn(folder: RunFolder, attempt: Attempt, log: EventLog) -> bool:
+    """False if the run was stopped while it waited."""
+    member, waiting = Member.of(folder), False
+    if member is None or member.at_once is None:
+        return True
+    while not attempt.stop_request.exists():
+        if (ahead := _ahead(folder, member)) < member.at_once:
+            return True
+        if not waiting:
+            waiting = True
+            log.phase("waiting for its turn")
+        # Those far back in the queue look less often: each look reads the status of every other run.
+        for _ in range(2 + 4 * (ahead - member.at_once)):
+            if not attempt.stop_request.exists():
+                time.sleep(0.25)
+    return False
+
+
+def _ahead(folder: RunFolder, member: Member) -> int:
+    count = 0
+    for number, other in members(folder.path.parent, member.sweep).items():
+        state = status_of(other).state
+        # A later run is training if this one has been resumed.
+        count += state == "running" or (state == "queued" and number < member.number)
+    return count
