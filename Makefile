@@ -10,7 +10,7 @@ LABEXTENSION := labextension/dist/package.json
 LABEXTENSION_SOURCES := $(wildcard labextension/src/* labextension/style/* nbfinetune/notebook/static/*)
 NODE_MODULES := labextension/node_modules/.package-lock.json
 
-.PHONY: install labextension lab test quick lint smoke
+.PHONY: install labextension lab test quick lint smoke soak
 
 install: .venv/installed
 
@@ -48,6 +48,9 @@ lint: install $(NODE_MODULES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	cd labextension && npm run --silent lint
+
+soak: install
+	SOAK_KILLS=50 $(BIN)/pytest tests/faults/test_soak.py
 
 # A second environment with the older libraries. It takes torch and all else from the first.
 .venv/pinned/installed: pyproject.toml | .venv/installed

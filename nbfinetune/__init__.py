@@ -16,7 +16,9 @@ _PUBLIC = {
     "Sweep": "nbfinetune.api.sweep",
     "compare": "nbfinetune.api.compare",
     "estimate": "nbfinetune.api.estimate",
+    "distributed": "nbfinetune.api.distributed",
     "finetune": "nbfinetune.api.finetune",
+    **dict.fromkeys(("local_rank", "log", "output_dir", "rank", "world_size"), "nbfinetune.runs.inside"),
     "preview": "nbfinetune.api.preview",
 }
 __all__ = list(_PUBLIC)

@@ -4,7 +4,7 @@ import { JupyterFrontEnd } from "@jupyterlab/application";
 import { INotebookTracker, NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
 
 const LOAD = "%load_ext nbfinetune\nimport nbfinetune";
-export const MAGIC = /^\s*%%finetune(\s|$)/;
+export const MAGIC = /^\s*%%finetune(?!.*\s--python\b)(\s|$)/;
 export const RECIPE_CELL = `%%finetune run
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -15,7 +15,7 @@ const suiting = (text: string) => (MAGIC.test(text) ? RECIPE : OTHER);
 function yamlInTheMagic(source: string): Extension {
   const slot = new Compartment();
   const switching = EditorState.transactionExtender.of(({ startState, newDoc }) => {
-    const wanted = suiting(newDoc.sliceString(0, 80));
+    const wanted = suiting(newDoc.sliceString(0, 300));
     return slot.get(startState) === wanted ? null : { effects: slot.reconfigure(wanted) };
   });
   return [slot.of(suiting(source)), switching];

@@ -1,7 +1,7 @@
 """A handle on a sweep. Like a Run it holds no state: its runs queue by themselves."""
 
 import time
-from typing import Self
+from typing import Any, Self
 
 from nbfinetune.api.compare import Comparison
 from nbfinetune.api.run import Run
@@ -64,12 +64,12 @@ class Sweep(Comparison):
         for run in self.runs if wait else []:
             run.stop(force=force)
 
-    def resume(self) -> Self:
-        """Goes on with the runs that were stopped or have failed."""
+    def resume(self, **compute: Any) -> Self:
+        """Goes on with the runs that were stopped or have failed. `compute` is as in Run.resume."""
         if not (unfinished := [run for run in self.runs if run.status in ("stopped", "failed")]):
             raise InputError(f"The sweep {self.name} is {self.status}, and has no run to resume.")
         for run in unfinished:
-            run.resume()
+            run.resume(**compute)
         return self
 
 

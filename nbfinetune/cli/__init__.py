@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nbfinetune.cli import data, estimate, exports, runs, sweeps, training
+from nbfinetune.cli import data, doctor, estimate, exports, runs, sweeps, training
 from nbfinetune.errors import InputError, NbfinetuneError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for command in (
     runs.logs,
     runs.rm,
     sweeps.compare,
+    doctor.doctor,
     exports.merge,
     exports.register,
     exports.chat,

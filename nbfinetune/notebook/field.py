@@ -60,7 +60,7 @@ class Field:
             values = typing.get_args(about.annotation) or (False, True)
             options = {_as_text(value): None if value == about.default else value for value in values}
             return cls(widgets.Dropdown(options=options, value=None, **traits), key)
-        default = "automatic" if about.default is None else _as_text(about.default).removesuffix(".0")
+        default = "automatic" if about.default is None else str(about.default).removesuffix(".0")
         kind = widgets.Textarea if read is lines else widgets.Combobox if read is str else widgets.Text
         return cls(kind(**{"placeholder": default, **traits}), key, read)
 

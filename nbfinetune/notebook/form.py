@@ -12,7 +12,7 @@ import ipywidgets as widgets
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.choices import MODELS, data_files, data_variables, default_model
 from nbfinetune.notebook.field import Field, lines
-from nbfinetune.notebook.magic import _options
+from nbfinetune.notebook.magic import _compute_overrides, _options
 from nbfinetune.notebook.values import with_names, with_values
 from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.plan.profiles import profiles, read_profile
@@ -130,12 +130,14 @@ class Form:
         """Replaces the form with a `%%finetune` cell, or with a recipe's YAML."""
         magic = re.match(r"\s*%%finetune\b(.*)", cell)
         options = _options(magic[1] if magic else "")
-        if options.base:
-            raise InputError("A cell with --from holds only a part of its recipe. Leave --from out.")
+        if options.base or options.python:
+            raise InputError("The panel takes a whole recipe, and so no cell with --from or --python.")
         keys = with_overrides(parse_keys(cell[magic.end() if magic else 0 :], "the cell"), {})
-        if options.gpus is not None:
-            keys = with_key(
-                _without(keys, "compute.processes") if options.gpus else keys, "compute.gpus", options.gpus
+        for key, value in _compute_overrides(options).items():
+            keys = (
+                with_key(keys, f"compute.{key}", value)
+                if value is not None
+                else _without(keys, f"compute.{key}")
             )
         self._variable, self._waits, self.name.value = options.variable, options.wait, options.name or ""
         self._fill(keys)

@@ -13,7 +13,9 @@ from typing import Any, Self
 from nbfinetune import __version__
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import load_recipe
+from nbfinetune.runs.disk import check_room
 from nbfinetune.runs.files import read_json, write_json
 
 FORMAT_VERSION = 1
@@ -41,12 +43,14 @@ class Attempt:
     path: Path
 
     start = _File("start.json")
+    compute = _File("compute.json")  # only if a resume has changed it, for this attempt and later ones
     alive = _File("alive.lock")  # held by the supervisor
     claim = _File("claim.json")  # written by the supervisor once it has its devices
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
     afterwards = _File("afterwards.jsonl")  # written by the process that registers the result
     exit = _File("exit.json")  # written by the supervisor
+    reserve = _File("reserve")  # room for exit.json on a full disk
     script = _File("launch.sh")
     job = _File("job.json")  # which Slurm job this is
     queue = _File("queue.json")  # Slurm's latest answer: a cache, which any reader may replace
@@ -61,8 +65,19 @@ class Attempt:
     def stop_request(self) -> Path:
         return self.path.parent.parent / "requests" / f"stop-{self.number}"
 
+    def asked_to_end(self) -> bool:
+        """By the user, or by Slurm."""
+        return self.stop_request.exists() or self.interruption.exists()
+
     def node_events(self, node: int) -> Path:
         return self.path / f"node-{node}.jsonl"
+
+    def pulse(self, rank: int) -> Path:
+        return self.path / f"rank-{rank}.pulse.json"
+
+    def stack(self, rank: int) -> Path:
+        """Written by a rank that has stopped answering, at the supervisor's signal."""
+        return self.path / f"rank-{rank}.stack"
 
     def log(self, process: str) -> Path:
         """The output of `supervisor`, `fetch`, `prepare` or `rank-R`."""
@@ -78,6 +93,9 @@ class RunFolder:
 
     info = _File("run.json")
     recipe_file = _File("recipe.yaml")
+    function_file = _File("function.json")  # in place of a recipe, in a run of the user's own code
+    code = _File("function.pkl")
+    results = _File("results")
     plan_file = _File("plan.json")
     inputs = _File("inputs")  # notebook values, frozen at launch
     data = _File("data")  # the tokens that the run trains on
@@ -103,8 +121,27 @@ class RunFolder:
     def name(self) -> str:
         return self.path.name
 
+    def is_at_home(self) -> bool:
+        return self.path.parent.resolve() == (home() / "runs").resolve()
+
     def recipe(self) -> Recipe:
-        return load_recipe(self.recipe_file)
+        if self.function_file.exists():
+            raise InputError(f"The run {self.name} ran your own code, and has no recipe.")
+        return load_recipe(self.recipe_file, self._moved())
+
+    def function(self) -> Function | None:
+        fields = read_json(self.function_file)
+        return Function(**fields | self._moved()) if fields else None
+
+    def _moved(self) -> dict[str, Any]:
+        changes = (read_json(attempt.compute) for attempt in reversed(self.attempts()))
+        return next(({"compute": keys} for keys in changes if keys), {})
+
+    def asked(self) -> Recipe | Function:
+        return self.function() or self.recipe()
+
+    def result(self, rank: int) -> Path:
+        return self.results / f"rank-{rank}.pkl"
 
     def slurm_log(self, job: str) -> Path:
         return self.path / f"slurm-{job}.log"
@@ -123,6 +160,7 @@ class RunFolder:
         runs = home() / "runs"
         try:
             runs.mkdir(parents=True, exist_ok=True)
+            check_room(runs)
             for n in itertools.count(1):
                 folder = cls(runs / (name if n == 1 else f"{name}-{n}"))
                 try:
@@ -137,8 +175,10 @@ class RunFolder:
         return folder
 
     def publish(self) -> None:
-        """Makes the folder a run that others can find."""
-        write_json(self.info, {"format": FORMAT_VERSION, "created": time.time(), "nbfinetune": __version__})
+        """Makes the folder a run that others can find. It comes before any process of the run is started."""
+        if not self.info.exists():
+            info = {"format": FORMAT_VERSION, "created": time.time(), "nbfinetune": __version__}
+            write_json(self.info, info)
 
     def remove(self) -> None:
         self.info.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Checks a recipe on its host, and keeps the run's mirror going."""
 
+import hashlib
 import os
 import time
 import uuid
@@ -9,10 +10,11 @@ from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.launch.ssh.connection import ask_once
-from nbfinetune.launch.ssh.uploads import keys_for_host
-from nbfinetune.recipe import Recipe
-from nbfinetune.runs.files import hold_lock, read_json, write_json
-from nbfinetune.runs.folder import RunFolder
+from nbfinetune.launch.ssh.uploads import function_for_host, keys_for_host
+from nbfinetune.recipe import Compute, Recipe
+from nbfinetune.recipe.function import Function
+from nbfinetune.runs.files import hold_lock, is_locked, read_json, write_json
+from nbfinetune.runs.folder import RunFolder, home
 from nbfinetune.runs.status import Status, status_of
 from nbfinetune.supervisor.processes import module_command, start_detached
 
@@ -26,7 +28,13 @@ def check_on_host(recipe: Recipe, name: str, dry_run: bool = False) -> dict[str,
     return ask_once(recipe.compute, do="check", name=name, recipe=keys, dry_run=dry_run)
 
 
-def start_on_host(folder: RunFolder, number: int, start: dict[str, Any]) -> None:
+def check_function_on_host(function: Function, name: str) -> dict[str, Any]:
+    return ask_once(function.compute, do="check", name=name, function=function_for_host(function))
+
+
+def start_on_host(
+    folder: RunFolder, number: int, start: dict[str, Any], moved: Compute | None = None
+) -> None:
     """Leaves word of the attempt that is wanted. The mirror sees to it, whenever it has a connection."""
     # A name that is this run's alone lets the mirror ask twice and get one run.
     first = {"name": f"{folder.name[:70]}-{uuid.uuid4().hex[:8]}", "folder": None}
@@ -40,17 +48,30 @@ def start_on_host(folder: RunFolder, number: int, start: dict[str, Any]) -> None
         number = 1
         folder.attempt(1).path.mkdir(parents=True, exist_ok=True)
         folder.attempt(1).stop_request.unlink(missing_ok=True)
+    if moved:
+        write_json(folder.attempt(number).compute, moved.model_dump(mode="json", exclude_unset=True))
     lock = hold_lock(folder.mirror_lock)  # the last attempt's mirror is just ending
     write_json(folder.attempt(number).start, start | {"time": time.time()})
     write_json(
         folder.remote, state | {"attempt": number, "started": False, "status": asdict(Status("queued"))}
     )
+    _consent(folder).parent.mkdir(exist_ok=True)
+    _consent(folder).touch()
+    folder.publish()
     _start_mirror(folder, lock)
+
+
+def _consent(folder: RunFolder) -> Path:
+    """A mirror logs in and runs compute.setup. Looking at a folder that somebody sent must not do that."""
+    compute = folder.asked().compute
+    return home() / "hosts" / hashlib.sha256(repr((compute.host, compute.setup)).encode()).hexdigest()
 
 
 def revive_mirror(folder: RunFolder) -> None:
     """The mirror ends with this machine, and the run does not."""
-    if folder.remote.exists() and not status_of(folder).ended:
+    if folder.remote.exists() and not status_of(folder).ended and not is_locked(folder.mirror_lock):
+        if not (folder.is_at_home() and _consent(folder).exists()):
+            return
         try:
             lock = hold_lock(folder.mirror_lock, wait=False)
         except (BlockingIOError, PermissionError):
