@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nbfinetune.api.exports import Exports, say
 from nbfinetune.api.ranks import results_of
-from nbfinetune.errors import InputError
+from nbfinetune.errors import InputError, RunError
+from nbfinetune.launch.afterwards import register_afterwards, registration_problem
 from nbfinetune.launch.attempt import resume_attempt, stop_attempt
 from nbfinetune.launch.checks import check_no_secrets
 from nbfinetune.launch.follower import catch_up, start_follower
@@ -90,6 +91,8 @@ class Run(Exports):
         if status.state == "failed":
             error = f"The run {self.name} failed. {status.error}"
             raise Failure(error, status.traceback, status.bad_input).exception()
+        if problem := registration_problem(self._folder):
+            raise RunError(problem)
         if problem := catch_up(self._folder):
             say(f"MLflow does not have all of {self.name} yet: {problem}. The next wait() sends the rest.")
         return self
@@ -124,6 +127,7 @@ class Run(Exports):
         else:
             resume_attempt(self._folder, number, moved)
         start_follower(self._folder)
+        register_afterwards(self._folder)
         return self
 
     def _await_result(self, of_a_checkpoint: bool) -> None:

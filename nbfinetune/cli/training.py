@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
-from nbfinetune.api.finetune import default_name, finetune
+from nbfinetune.api.finetune import default_name, finetune, recipes_of
 from nbfinetune.api.run import Run
+from nbfinetune.api.sweep import Sweep, run_or_sweep
 from nbfinetune.cli.arguments import Detach, Overrides, RunName
 from nbfinetune.cli.follow import follow
+from nbfinetune.cli.sweeps import follow_sweep
 from nbfinetune.errors import InputError
 from nbfinetune.launch.checks import check_no_secrets, describe_launch
 from nbfinetune.launch.ssh.client import check_on_host
@@ -34,7 +36,13 @@ def run(
 ) -> None:
     """Train, and wait for the end."""
     loaded = load_recipe(recipe, parse_overrides(overrides or []))
-    if dry_run:
+    if dry_run and loaded.sweep:
+        name = name or default_name(loaded)
+        print(
+            "---\n".join(_dry_run(each, f"{name}.{n}") for n, each in enumerate(recipes_of(loaded), 1)),
+            end="",
+        )
+    elif dry_run:
         print(_dry_run(loaded, name or default_name(loaded)), end="")
     else:
         _attend(finetune(loaded, name), detach)
@@ -56,8 +64,8 @@ def _dry_run(recipe: Recipe, name: str) -> str:
 
 
 def wait(name: RunName) -> None:
-    """Follow a run until it ends."""
-    follow(Run(name))
+    """Follow a run, or a sweep, until it ends."""
+    _attend(run_or_sweep(name), detach=False)
 
 
 def stop(
@@ -65,7 +73,7 @@ def stop(
     force: Annotated[bool, typer.Option("--force", help="At once, with no checkpoint.")] = False,
 ) -> None:
     """End a run, with a checkpoint at the step reached."""
-    stopped = Run(name)
+    stopped = run_or_sweep(name)
     stopped.stop(force=force)
     print(f"{stopped.name}: {stopped.status}")
 
@@ -75,11 +83,13 @@ def resume(name: RunName, overrides: Overrides = None, detach: Detach = False) -
     keys = with_overrides({}, parse_overrides(overrides or []))
     if keys.keys() - {"compute"} or not isinstance(compute := keys.get("compute", {}), dict):
         raise InputError("A resume can change only where the run trains, as in compute.gpus=4.")
-    _attend(Run(name).resume(**compute), detach)
+    _attend(run_or_sweep(name).resume(**compute), detach)
 
 
-def _attend(started: Run, detach: bool) -> None:
+def _attend(started: Run | Sweep, detach: bool) -> None:
     if detach:
         print(started.name)
+    elif isinstance(started, Sweep):
+        follow_sweep(started)
     else:
         follow(started)
