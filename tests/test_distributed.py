@@ -11,7 +11,7 @@ import nbfinetune
 from nbfinetune import InputError, RunError
 from nbfinetune.api.distributed import start_function
 from nbfinetune.recipe import Compute
-from nbfinetune.runs.pickles import pack, unpack
+from nbfinetune.recipe.pickles import pack, unpack
 from tests.cells import TRAINER
 from tests.training import cli, curve, notes, wait_for_step
 

@@ -8,8 +8,8 @@ from nbfinetune.runs import checkpoints
 from nbfinetune.runs.events import EventLog, History, read_events
 from nbfinetune.runs.files import hold_lock, whole_folder, write_json
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.secrets import redact
 from nbfinetune.runs.status import status_of
+from nbfinetune.secrets import redact
 
 
 @pytest.fixture

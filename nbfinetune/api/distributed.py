@@ -21,9 +21,9 @@ from nbfinetune.plan.hardware import expected_placement
 from nbfinetune.plan.profiles import written_out
 from nbfinetune.recipe import Compute
 from nbfinetune.recipe.function import PYTHON, Function, compute_for_function
+from nbfinetune.recipe.pickles import Packed, is_installed, pack
 from nbfinetune.runs.files import write_bytes, write_json
 from nbfinetune.runs.folder import RunFolder, check_name, home
-from nbfinetune.runs.pickles import Packed, is_installed, pack
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -20,7 +20,7 @@ from nbfinetune.plan.hardware import driver_trouble, visible_gpus
 from nbfinetune.plan.profiles import profiles, read_profile
 from nbfinetune.runs.disk import is_full
 from nbfinetune.runs.folder import home
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 from nbfinetune.system import free_host_memory, usable_cores
 
 _GIB = 2**30
@@ -160,7 +160,7 @@ def _extension() -> Iterator[Finding]:
         .items()
     ):
         yield Finding(
-            "warning", "The server extension is off.", "jupyter server extension enable nbfinetune.server"
+            "warning", "The server extension is off.", "jupyter server extension enable nbfinetune"
         )
     else:
         yield Finding("ok", f"nbfinetune {json.loads(built.read_bytes())['version']}, enabled")

@@ -50,7 +50,6 @@ def finetune(recipe: RecipeLike, name: str | None = None) -> Any:
     except BaseException:
         folder.remove()
         raise
-    folder.publish()
     start_follower(folder)
     register_afterwards(folder)
     return Run(folder.path)
@@ -100,7 +99,6 @@ def _start_sweep(recipes: list[Recipe], wanted: str) -> Sweep:
             _write_recipe(folders[-1], recipe)
         for folder, start in zip(folders, starts, strict=True):
             start(folder, 1)
-            folder.publish()
     except BaseException:
         for folder in reversed(folders):
             if folder.info.exists():

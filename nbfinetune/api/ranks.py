@@ -4,14 +4,13 @@ import os
 from typing import Any
 
 from nbfinetune.errors import InputError, RunError
+from nbfinetune.recipe.pickles import unpack
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 
 
 def results_of(folder: RunFolder) -> list[Any]:
-    from nbfinetune.runs.pickles import unpack
-
     if not folder.function():
         raise InputError(f"The run {folder.name} trained a recipe. Its result is run.output.")
     if status_of(folder).state != "finished":

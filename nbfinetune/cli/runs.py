@@ -15,9 +15,9 @@ from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.events import History
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.secrets import redact
 from nbfinetune.runs.status import status_of
 from nbfinetune.runs.summary import summary_of
+from nbfinetune.secrets import redact
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:

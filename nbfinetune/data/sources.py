@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import pickle
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from nbfinetune.data.rows import BadRow, Notes, Row
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.data import FROZEN_PREFIX, Source
 from nbfinetune.recipe.freeze import plain_value
+from nbfinetune.recipe.pickles import unpack
 
 
 class Reader:
@@ -103,7 +103,7 @@ def _bounds(cut: str, count: int) -> tuple[int, int]:
 
 def _load_function(path: str) -> Callable[[Any], Any]:
     try:
-        return pickle.loads(Path(path).read_bytes())
+        return unpack(Path(path).read_bytes())
     except Exception as error:
         raise InputError(
             f"data.formatting_func could not be loaded in the run ({type(error).__name__}: {error}). "

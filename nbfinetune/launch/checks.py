@@ -12,7 +12,7 @@ from nbfinetune.plan.hardware import Placement, visible_gpus
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.secrets import is_secret_name, redact
+from nbfinetune.secrets import is_secret_name, redact
 
 
 def check_no_secrets(compute: Compute) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbfinetune.errors import RunError
 from nbfinetune.runs.failure import Failure
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 from nbfinetune.supervisor.processes import child_environment, module_command
 from nbfinetune.system import usable_cores
 

@@ -5,14 +5,13 @@ import glob
 import itertools
 import json
 import re
-import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.data import FROZEN_PREFIX, Source
+from nbfinetune.recipe.pickles import pack
 from nbfinetune.recipe.schema import Recipe
 
 TEMPLATE_NAMES = ("chatml", "plain")
@@ -155,23 +154,12 @@ def _write_rows(rows: Iterable[Any], path: Path) -> Path:
 
 
 def _write_function(function: Any, path: Path) -> Path:
-    import cloudpickle
-
-    # A module beside the notebook may be edited, or out of reach, by the time the run needs it.
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    file = getattr(module, "__file__", None)
-    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-    by_value = module is not None and file is not None and not file.startswith(installed)
     try:
-        if by_value:
-            cloudpickle.register_pickle_by_value(module)
-        path.with_suffix(".pkl").write_bytes(cloudpickle.dumps(function))
+        packed = pack(function, getattr(function, "__module__", None), with_source=False)
     except Exception as error:
         raise InputError(
             f"data.formatting_func cannot be sent to the run: {error}. "
             "Open files, connections and locks inside the function, not outside it."
         ) from None
-    finally:
-        if by_value:
-            cloudpickle.unregister_pickle_by_value(module)
+    path.with_suffix(".pkl").write_bytes(packed.data)
     return path.with_suffix(".pkl")

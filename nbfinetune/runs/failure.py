@@ -1,6 +1,5 @@
 """The file in which a process says why it failed."""
 
-import re
 import time
 import traceback
 from dataclasses import asdict, dataclass
@@ -8,18 +7,9 @@ from pathlib import Path
 from typing import Self
 
 from nbfinetune.errors import InputError, NbfinetuneError, RunError
+from nbfinetune.recipe.pickles import with_cell_names
 from nbfinetune.runs.files import read_json, write_json
-from nbfinetune.runs.secrets import redact
-
-CELL_NAMES: dict[str, str] = {}
-"""`In[3]`, by the temporary file's name, for each cell whose code has been sent to this process."""
-
-
-def with_cell_names(stack: str) -> str:
-    """A traceback that names the notebook's cells, and begins at the first of them."""
-    for name, label in CELL_NAMES.items():
-        stack = stack.replace(f'File "{name}"', f"Cell {label}")
-    return re.sub(r"(?m)(?<=:\n)(?:  File .*\n(?:    .*\n)*)+(?=  Cell )", "", stack)
+from nbfinetune.secrets import redact
 
 
 def log_tail(path: Path, lines: int | None = None, size: int = 3000) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 
 _MOST_BYTES = 200_000
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from nbfinetune.runs.files import hold_lock, read_json
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.secrets import redact_output
 from nbfinetune.runs.status import status_of
+from nbfinetune.secrets import redact_output
 
 if __name__ == "__main__":
     redact_output()

@@ -9,8 +9,8 @@ from mlflow.entities import Metric, Param
 
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.events import History
-from nbfinetune.runs.secrets import redact
 from nbfinetune.runs.status import status_of
+from nbfinetune.secrets import redact
 from nbfinetune.tracking.store import Tracking
 
 _METRICS_PER_CALL = 1000  # MLflow's limits

@@ -4,7 +4,7 @@ import os
 
 from mlflow import MlflowClient
 
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 from nbfinetune.tracking.store import default_uri
 
 

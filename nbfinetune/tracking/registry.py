@@ -17,7 +17,7 @@ from mlflow.models import Model
 from nbfinetune.errors import InputError, NbfinetuneError, RunError
 from nbfinetune.runs.files import hold_lock, write_json
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 from nbfinetune.tracking.follow import Follower
 from nbfinetune.tracking.package import Package
 from nbfinetune.tracking.store import Tracking

@@ -10,7 +10,7 @@ from mlflow.entities import Metric
 
 from nbfinetune.runs.files import hold_lock
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 from nbfinetune.tracking.follow import Follower
 from nbfinetune.tracking.store import Tracking
 

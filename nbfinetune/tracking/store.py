@@ -10,7 +10,7 @@ from mlflow.exceptions import MlflowException
 from nbfinetune.errors import InputError
 from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.folder import RunFolder, home
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 
 _RUN_TAG = "nbfinetune.run"
 

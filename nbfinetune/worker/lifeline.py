@@ -9,8 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from nbfinetune.runs.failure import Failure, with_cell_names
-from nbfinetune.runs.secrets import redact_output
+from nbfinetune.recipe.pickles import with_cell_names
+from nbfinetune.runs.failure import Failure
+from nbfinetune.secrets import redact_output
 from nbfinetune.system import die_with_parent
 
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
-from nbfinetune.runs.failure import with_cell_names
+from nbfinetune.recipe.pickles import with_cell_names
 from nbfinetune.runs.folder import Attempt
 from nbfinetune.runs.pulse import Patience, Pulse
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 from nbfinetune.worker.compat import collectives_entered
 
 _FRAMES_SHOWN = 12

@@ -163,7 +163,7 @@ def test_a_kill_between_the_last_checkpoint_and_the_output_trains_no_further(fau
     run = faults.start().wait()
     (run.folder / "attempts/1/exit.json").unlink()
     run.output.rename(run.folder / ".output.partial")
-    assert run.status == "failed"
+    wait_until(lambda: run.status == "failed", 30)
     faults.check_ends_well(run)
 
 

@@ -9,7 +9,7 @@ from nbfinetune import __version__
 from nbfinetune.recipe.load import dump_yaml
 from nbfinetune.runs.events import History
 from nbfinetune.runs.files import read_json, write_text
-from nbfinetune.runs.secrets import redact
+from nbfinetune.secrets import redact
 from nbfinetune.worker.export.result import Result
 
 _LIBRARIES = ("torch", "transformers", "peft", "trl")

@@ -11,11 +11,11 @@ import torch
 
 from nbfinetune.errors import RunError
 from nbfinetune.recipe.function import Function
+from nbfinetune.recipe.pickles import pack, unpack
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import read_json, write_bytes
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.inside import Inside, local_rank, rank, world_size
-from nbfinetune.runs.pickles import pack, unpack
 from nbfinetune.worker.group import limit_gpu_memory, open_store
 from nbfinetune.worker.own.stopping import Stopped, Stopping
 from nbfinetune.worker.own.trainers import watch_trainers

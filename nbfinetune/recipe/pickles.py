@@ -20,10 +20,11 @@ from typing import Any
 import cloudpickle
 
 from nbfinetune.errors import InputError
-from nbfinetune.runs.failure import CELL_NAMES
-from nbfinetune.runs.secrets import secrets_in_environment, secrets_in_text
+from nbfinetune.secrets import secrets_in_environment, secrets_in_text
 
 _CAPTURED = "NBFINETUNE_CAPTURED_"
+_CELL_NAMES: dict[str, str] = {}
+"""`In[3]`, by the temporary file's name, for each cell whose code has been sent to this process."""
 
 
 def is_installed(path: str) -> bool:
@@ -37,14 +38,15 @@ def _code_from(filename: str, make: Any, fields: tuple[Any, ...]) -> CodeType:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, with_source: bool) -> None:
         super().__init__(file)
+        self._with_source = with_source
         self.known = secrets_in_environment()
         self.used: set[str] = set()
         self.files: set[str] = set()
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not CodeType:
+        if type(value) is not CodeType or not self._with_source:
             return super().reducer_override(value)
         self.files.add(value.co_filename)
         return _code_from, (value.co_filename, *self.dispatch_table[CodeType](value))
@@ -116,10 +118,13 @@ def _by_value(module_name: str | None) -> Iterator[None]:
         cloudpickle.unregister_pickle_by_value(module)
 
 
-def pack(value: Any, own_module: str | None = None) -> Packed:
-    """Raises whatever pickling raises. `own_module` travels whole, unless it is installed."""
+def pack(value: Any, own_module: str | None = None, with_source: bool = True) -> Packed:
+    """Raises whatever pickling raises. `own_module` travels whole, unless it is installed.
+
+    Without the source, the same function gives the same bytes from any kernel.
+    """
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file, with_source)
     with _by_value(own_module):
         pickler.dump(value)
     pickler.dump({name: (_label(name), linecache.getlines(name)) for name in pickler.files})
@@ -144,5 +149,12 @@ def unpack(data: bytes, missing: str | None = None) -> Any:
     for name, (label, lines) in unpickler.load().items():
         if lines and name not in linecache.cache:
             linecache.cache[name] = (len(lines), None, lines, name)  # with no time, it is never checked
-        CELL_NAMES.update({name: label} if label else {})
+        _CELL_NAMES.update({name: label} if label else {})
     return value
+
+
+def with_cell_names(stack: str) -> str:
+    """A traceback that names the notebook's cells, and begins at the first of them."""
+    for name, label in _CELL_NAMES.items():
+        stack = stack.replace(f'File "{name}"', f"Cell {label}")
+    return re.sub(r"(?m)(?<=:\n)(?:  File .*\n(?:    .*\n)*)+(?=  Cell )", "", stack)
