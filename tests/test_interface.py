@@ -52,6 +52,7 @@ FLAGS = {
     "compare": "--json",
     "estimate": "--json",
     "doctor": "--json",
+    "lab": "--folder --copy-only",
     "data": "--model --limit --json",
     "evaluate": "--limit --max-new-tokens --checkpoint --json",
     "merge": "--output --checkpoint --dtype",

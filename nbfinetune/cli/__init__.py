@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nbfinetune.cli import data, doctor, estimate, exports, runs, sweeps, training
+from nbfinetune.cli import data, doctor, estimate, exports, lab, runs, sweeps, training
 from nbfinetune.errors import InputError, NbfinetuneError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ for command in (
     runs.rm,
     sweeps.compare,
     doctor.doctor,
+    lab.lab,
     exports.evaluate,
     exports.merge,
     exports.register,

@@ -1,5 +1,30 @@
 """What the example notebooks need: data that they generate for themselves, and a model to start from."""
 
-from nbfinetune.notebook.choices import default_model
+import os
+from typing import Literal
 
-__all__ = ["default_model"]
+from filelock import FileLock
+
+from nbfinetune.errors import InputError
+from nbfinetune.launch.child import call
+from nbfinetune.notebook import choices
+from nbfinetune.runs.folder import home
+
+__all__ = ["default_model", "toy_model"]
+
+
+def default_model() -> str:
+    """The one in NBFINETUNE_EXAMPLE_MODEL, or else an ungated instruct model that suits this machine."""
+    return os.environ.get("NBFINETUNE_EXAMPLE_MODEL") or choices.default_model()
+
+
+def toy_model(family: Literal["llama", "phi3", "mixtral"]) -> str:
+    """The folder of a tiny model with random weights. It tries out a recipe's machinery, and knows nothing."""
+    if family not in ("llama", "phi3", "mixtral"):
+        raise InputError(f"There is no toy model of the family {family!r}. Choose llama, phi3 or mixtral.")
+    folder = home() / "cache" / f"toy-{family}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.is_dir():
+            call("nbfinetune.worker.toy:write_toy", folder=folder, model_type=family)
+    return str(folder)
