@@ -19,7 +19,7 @@ def default_model() -> str:
 
 
 def toy_model(family: Literal["llama", "phi3", "mixtral"]) -> str:
-    """The folder of a tiny model with random weights. It tries out a recipe's machinery, and knows nothing."""
+    """The folder of a tiny model with random weights. It knows nothing, and tries a recipe out."""
     if family not in ("llama", "phi3", "mixtral"):
         raise InputError(f"There is no toy model of the family {family!r}. Choose llama, phi3 or mixtral.")
     folder = home() / "cache" / f"toy-{family}"

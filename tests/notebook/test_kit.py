@@ -1,4 +1,4 @@
-"""The workshop's lessons and the recipe notebooks. benchmarks/workshop.py runs the lessons on a real model."""
+"""The workshop and the recipe notebooks. benchmarks/workshop.py runs the lessons on a real model."""
 
 import os
 import re
