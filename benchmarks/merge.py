@@ -22,6 +22,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+from nbfinetune.worker.compat import hide_deepspeed
 from nbfinetune.worker.export.fold import fold
 
 SHAPE = {
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--arm", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    hide_deepspeed()
     if options.arm:
         return measure(options.arm, options.folder)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:

@@ -10,7 +10,7 @@ from typing import Any
 from nbfinetune.errors import RunError
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.secrets import redact
-from nbfinetune.supervisor.processes import child_environment, module_command
+from nbfinetune.supervisor.processes import child_environment, kill_group, module_command
 from nbfinetune.system import usable_cores
 
 
@@ -55,7 +55,11 @@ def replies(function: str, /, **arguments: Any) -> Generator[str, None, Any]:
             for line in child.stdout:
                 match json.loads(line):
                     case {"progress": text}:
-                        yield text
+                        try:
+                            yield text
+                        except GeneratorExit:
+                            kill_group(child)  # a fork of the kernel may be holding its input open
+                            raise
                     case {"result": result}:
                         return result
                     case {"failure": fields}:

@@ -5,7 +5,7 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.worker.export.models import base_and_tuned, tokenizer_of
 from nbfinetune.worker.export.result import Result
-from nbfinetune.worker.export.served import generate, prompt_tokens
+from nbfinetune.worker.export.served import BadPrompt, generate, prompt_tokens
 
 
 def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) -> list[tuple[str, str]]:
@@ -20,7 +20,10 @@ def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) 
         rows = [prompt_tokens(tokenizer, f"{system}\n\n{text}" if system else text) for text in prompts]
 
     def answers(model: Any, _: str) -> list[str]:
-        found = generate(model, rows, result.stops, max_new_tokens)
+        try:
+            found = generate(model, rows, result.stops, max_new_tokens)
+        except BadPrompt as error:
+            raise InputError(str(error)) from None
         return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in found]
 
     return list(zip(*base_and_tuned(result, answers), strict=True))

@@ -1,5 +1,6 @@
 """Writes a run's result as a plain Transformers folder."""
 
+import contextlib
 import glob
 import shutil
 import time
@@ -26,12 +27,12 @@ def merged_folder(result: Result, dtype: str | None = None, output: Path | None 
     exports = result.folder.exports
     target = output or exports / f"merged{result.suffix}{f'-{dtype}' if dtype else ''}"
     stamp = exports / f"{target.name}.json"
-    with FileLock(exports / "merged.lock"):
+    with contextlib.nullcontext() if output else FileLock(exports / "merged.lock"):
         made = None if output or not target.is_dir() else read_json(stamp)
         if made and made.get("digest") == result.digest:
             write_card(result, target, made["drift"])  # there may be scores by now
         else:
-            for left in [] if output else exports.glob(f".{glob.escape(target.name)}.*.partial"):
+            for left in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
                 shutil.rmtree(left)  # by a merge that was killed
             with whole_folder(target) as draft:
                 made = {"digest": result.digest, "drift": _write_merged(result, dtype, draft)}

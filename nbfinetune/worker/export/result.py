@@ -1,6 +1,8 @@
 """What a run has trained: its output, or one of its checkpoints."""
 
+import contextlib
 import sys
+import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -35,7 +37,8 @@ class Result:
     def open(cls, run: str, checkpoint: int | str | None = None) -> Self:
         folder = RunFolder(Path(run))
         recipe, plan, kept = folder.recipe(), Plan.of(folder), whole_checkpoints(folder)
-        folder.exports.mkdir(exist_ok=True)
+        with contextlib.suppress(OSError):  # someone else's run can still chat, and merge to elsewhere
+            folder.exports.mkdir(exist_ok=True)
         if checkpoint is None:
             best = best_of(kept) if recipe.train.load_best_model_at_end else None
             return cls(folder, recipe, plan, folder.output, best.step if best else History(folder).step, "")
@@ -108,8 +111,6 @@ def _write_checkpoint(
 ) -> None:
     if plan.strategy == "ddp":
         return write_output(folder, plan, chosen.path, target)
-    import tempfile
-
     from nbfinetune.worker.model import empty_trainable
 
     model, state = empty_trainable(folder, recipe, plan), _gather(plan, chosen.path / "shards")

@@ -19,6 +19,10 @@ MAX_TOKENS = 256
 _NOT_OFFERED = ("stream", "frequency_penalty", "presence_penalty")
 
 
+class BadPrompt(ValueError):
+    pass
+
+
 def placement(weights: Path | None) -> dict[str, Any]:
     """Options for `from_pretrained`. On most CPUs 16 bits are many times slower, so fp32 if it fits."""
     if torch.cuda.is_available():
@@ -45,7 +49,9 @@ def generate(
     """Each row's new tokens, up to its stop token. Greedy, unless `options` say otherwise."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 10**9
     if (longest := max(map(len, rows), default=0)) > context:
-        raise ValueError(f"A prompt has {longest:,} tokens, and the model takes {context:,}.")
+        raise BadPrompt(f"A prompt has {longest:,} tokens, and the model takes {context:,}. Shorten it.")
+    if not all(rows):
+        raise BadPrompt("A prompt is empty. Give some text to go on from.")
     budget = 4096 if model.device.type == "cpu" else 32768  # tokens in a batch, which its cache must hold
     waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
     pad, answers = stops[0] if stops else 0, {}
