@@ -27,7 +27,6 @@ def test_the_buttons_merge_and_register_under_the_name_in_the_fields(lab, home, 
     lab.field("Alias").fill("champion")
     lab.button("Register").click()
     expect(panel.get_by_role("status")).to_contain_text("Registered as models:/main.default.picked/1")
-    lab.page.screenshot(path="/tmp/export-scratch/panel.png")
     store = f"sqlite:///{home}/mlflow.db"
     assert MlflowClient(store, store).get_model_version_by_alias("main.default.picked", "champion")
     assert lab.run(1) == "False\n"
