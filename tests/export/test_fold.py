@@ -80,7 +80,7 @@ def test_the_files_are_those_of_pefts_merge(tmp_path, monkeypatch, case):
 
 
 def test_a_16_bit_base_stays_so_and_has_pefts_bits(tmp_path):
-    adapted(tmp_path, dtype=torch.bfloat16, modules_to_save=["lm_head"])
+    adapted(tmp_path, model={"intermediate_size": 9000}, dtype=torch.bfloat16, modules_to_save=["lm_head"])
     assert folded(tmp_path, torch.bfloat16).dtype == torch.bfloat16
     unmerged(tmp_path).merge_and_unload().save_pretrained(tmp_path / "theirs")
     torch.testing.assert_close(stored(tmp_path / "merged"), stored(tmp_path / "theirs"), atol=0, rtol=0)

@@ -1,7 +1,7 @@
 """Folds an adapter into its base's weights, one layer at a time.
 
-The model is built with stand-ins that take no memory. Each layer in turn gets its real weights, is merged
-by PEFT's own code, and is written and dropped. So whatever PEFT can merge, this merges the same way.
+The model is built with stand-ins that take no memory. Each layer in turn gets its real weights, is merged,
+and is written and dropped. All but plain LoRA is merged by PEFT's own code.
 """
 
 import shutil
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model, load_peft_weights, set_peft_model_state_dict
+from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 
@@ -19,6 +20,7 @@ from nbfinetune.worker.export.shards import Reader, Writer, main_dtype, stored_t
 
 # Other starts, such as PiSSA, change the base's weights as the adapter loads, and so need them all.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_NUMBERS_AT_ONCE = 2**18
 _WRAPPERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 
 
@@ -70,6 +72,14 @@ def _own(module: Any) -> dict[str, torch.Tensor]:
 def _put(module: Any, name: str, tensor: torch.Tensor) -> None:
     is_parameter = isinstance(getattr(module, name), torch.nn.Parameter)
     setattr(module, name, torch.nn.Parameter(tensor, False) if is_parameter else tensor)
+
+
+def _add_by_rows(layer: Any) -> None:
+    """PEFT's sum for plain LoRA, in pieces that stay in the CPU's cache. Its own makes three fp32 copies."""
+    weight, a, b = layer.base_layer.weight, layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    rows = max(_NUMBERS_AT_ONCE // weight.shape[1], 64)
+    for part, factor in zip(weight.data.split(rows), b.split(rows), strict=True):
+        part.copy_((factor @ a).mul_(layer.scaling["default"]).add_(part))
 
 
 class _Layers:
@@ -160,7 +170,12 @@ class _Layers:
             self._fill(getattr(wrapper, "token_adapter", wrapper).get_base_layer(), prefix)
         if hasattr(wrapper, "unload_and_optionally_merge_module"):
             return wrapper.unload_and_optionally_merge_module(True, False, None)
-        wrapper.merge()
+        if type(wrapper) is lora.Linear and not (
+            wrapper.lora_variant or wrapper.fan_in_fan_out or any(wrapper.lora_bias.values())
+        ):
+            _add_by_rows(wrapper)
+        else:
+            wrapper.merge()
         return wrapper.get_base_layer()
 
     def _fill(self, module: Any, prefix: str) -> None:
