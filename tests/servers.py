@@ -15,7 +15,7 @@ def free_port():
         return free.getsockname()[1]
 
 
-def _answers(port):
+def answers(port):
     import requests
 
     try:
@@ -31,7 +31,7 @@ def mlflow_server(folder, port):
     env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     server = subprocess.Popen(command, cwd=folder, env=env, process_group=0)
     try:
-        wait_until(lambda: _answers(port))
+        wait_until(lambda: answers(port))
         yield server
     finally:
         os.killpg(server.pid, signal.SIGKILL)

@@ -2,11 +2,7 @@
 
 import contextlib
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
@@ -14,9 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from nbfinetune import Run
-from nbfinetune.supervisor.processes import kill_group
-from tests.test_tracking import answers
-from tests.training import start, wait_until
+from tests.training import start
 
 PROMPTS = ["Count to 3, 5.", "Count to 11, 704.", "Hello"]
 
@@ -36,25 +30,6 @@ def _trained(tmp_path_factory, tiny_model, chats):
 def run(_trained, home):
     """A copy, in this test's own home, of a run that has learned to count and to stop."""
     return Run(shutil.copytree(_trained, home / "runs" / "count"))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
-@contextlib.contextmanager
-def mlflow_server(folder):
-    port = free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", f"sqlite:///{folder}/server.db"]
-    env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    server = subprocess.Popen(command, cwd=folder, env=env, process_group=0)
-    try:
-        wait_until(lambda: answers(port))
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        kill_group(server)
 
 
 @contextlib.contextmanager

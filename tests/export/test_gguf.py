@@ -10,8 +10,7 @@ import nbfinetune
 from nbfinetune import InputError
 from nbfinetune.examples import sql
 from nbfinetune.supervisor.processes import kill_group
-from tests.export.conftest import free_port
-from tests.test_tracking import answers
+from tests.servers import answers, free_port
 from tests.training import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]

@@ -1,5 +1,6 @@
 """Merging real runs: their checkpoints, their precision, their cards."""
 
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nbfinetune import InputError
+from nbfinetune.worker.model import four_bits
 from tests import tiny
 from tests.fast.reference import stock_gradients
 from tests.test_training import all_rows
@@ -78,3 +80,13 @@ def test_bad_arguments_are_refused_before_any_work(run, call, message):
     with pytest.raises(InputError, match=message):
         call(run)
     assert not (run.folder / "exports").exists()
+
+
+def test_a_base_whose_files_are_quantised_merges_into_plain_weights(tmp_path, chats):
+    base = tiny.save_model(tmp_path / "base", intermediate_size=128)
+    options = {"quantization_config": four_bits(torch.float32), "device_map": {"": "cpu"}}
+    AutoModelForCausalLM.from_pretrained(base, **options).save_pretrained(tmp_path / "quantised")
+    shutil.copytree(tmp_path / "quantised", base, dirs_exist_ok=True)
+    run = start(base, chats, data__eval=4)
+    assert "quantization_config" not in (run.merge() / "config.json").read_text()
+    assert eval_loss(run.merge(), run) == pytest.approx(curve(run, "eval_loss")[6], abs=0.02)

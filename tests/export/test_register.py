@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from urllib.parse import urlsplit
 
 import pytest
 
 from nbfinetune import InputError, RunError
-from tests.export.conftest import PROMPTS, greedy, mlflow_server
+from tests.export.conftest import PROMPTS, greedy
+from tests.servers import answers, free_port, mlflow_server
 from tests.training import curve, wait_until
 
 pytestmark = pytest.mark.slow
@@ -40,7 +42,8 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), run.output)
     expected = [greedy(adapted, tokenizer, prompt) for prompt in PROMPTS]
     assert expected[0].startswith("1 2")
-    with mlflow_server(tmp_path) as address:
+    with mlflow_server(tmp_path, port := free_port()):
+        address = f"http://127.0.0.1:{port}"
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
         version = run.register("counter", alias="champion", tags={"team": "search"})
         merged = AutoModelForCausalLM.from_pretrained(run.merge())
@@ -57,7 +60,7 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
             assert server.predict(request | {"max_tokens": 1})[0]["choices"][0]["finish_reason"] == "length"
             with pytest.raises(InputError, match="temperature must be 0 or more"):
                 server.chat("Hello", temperature=-1)
-        wait_until(lambda: not listens(server.url))
+        wait_until(lambda: not answers(urlsplit(server.url).port))
 
         assert run.register("counter") == version
         assert run.register("counter", new_version=True).version == 2
@@ -75,14 +78,6 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
         training = client.get_run(registered.run_id)
         assert (training.info.run_name, training.info.status) == ("count", "FINISHED")
         assert len(client.get_metric_history(registered.run_id, "loss")) == len(curve(run))
-
-
-def listens(url):
-    import socket
-    from urllib.parse import urlsplit
-
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", urlsplit(url).port)) == 0
 
 
 def test_a_failed_upload_leaves_no_version_and_the_next_try_is_version_1(run, home):
