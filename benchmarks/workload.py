@@ -16,6 +16,7 @@ STEPS, WARMUP, ROWS_PER_STEP, MAX_LENGTH, VOCABULARY = 30, 10, 8, 2048, 128256
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SHAPES = {  # hidden size, MLP size, layers, heads, key/value heads, tied embeddings
     "tiny": (64, 128, 2, 4, 2, True),
+    "small": (512, 1536, 8, 8, 2, True),
     "1b": (2048, 8192, 16, 32, 8, True),
     "3b": (3072, 8192, 28, 24, 8, True),
     "8b": (4096, 14336, 32, 32, 8, False),

@@ -37,7 +37,8 @@ export class Sidebar extends Widget {
       this.compare,
     ];
     this.filter.type = "search";
-    this.filter.placeholder = this.filter.ariaLabel = "Filter by name, model or status";
+    this.filter.placeholder = "Filter";
+    this.filter.title = this.filter.ariaLabel = "Filter by name, model or status";
     this.filter.oninput = this.list.onchange = () => this.update();
     this.list.onkeydown = (event) => this.move(event);
     this.node.append(element("header", "", element("h2", "", "Fine-tuning runs"), ...buttons));

@@ -127,7 +127,7 @@ def estimate_with(
     fit, config, download = max(found, key=lambda one: (one[0].verdict == "no", one[0].memory.least))
     notes = [f"That is for the heaviest of the {len(recipes)} runs."] if recipe.sweep else []
     if not data:
-        notes.append(f"That is if every row has {fit.setting.tokens.longest:,} tokens. {advice}".strip())
+        notes.append(f"Counted as if every row had {fit.setting.tokens.longest:,} tokens{advice}.")
     gib = {key: round(need.peak / GIB, 3) for key, need in fit.needs.items()}
     return Estimate(
         fits={"fits": True, "no": False}.get(fit.verdict),

@@ -58,8 +58,8 @@ class Field:
         traits = {"description": label, "tooltip": f"{key}: {about.description}", **traits}
         if typing.get_origin(about.annotation) is typing.Literal or about.annotation is bool:
             values = typing.get_args(about.annotation) or (False, True)
-            options = {_as_text(value): None if value == about.default else value for value in values}
-            return cls(widgets.Dropdown(options=options, value=None, **traits), key)
+            options = {_as_text(value): "" if value == about.default else value for value in values}
+            return cls(widgets.Dropdown(options=options, value="", **traits), key)
         default = "automatic" if about.default is None else str(about.default).removesuffix(".0")
         kind = widgets.Textarea if read is lines else widgets.Combobox if read is str else widgets.Text
         return cls(kind(**{"placeholder": default, **traits}), key, read)
@@ -74,7 +74,7 @@ class Field:
         elif self._read:
             self.control.value = _as_text(value)
         else:
-            self.control.value = value if value in list(self.control.options.values()) else None
+            self.control.value = value if value in list(self.control.options.values()) else ""
 
     def complain(self, text: str) -> None:
         self.error.value = alert(text)

@@ -53,7 +53,7 @@ class Forecast:
     def _work_out(self, recipe: Recipe) -> None:
         data = self._data.get(_tokenised_by(recipe))
         try:
-            found, problem = estimate_with(recipe, data, advice="Preview data measures them."), ""
+            found, problem = estimate_with(recipe, data, advice="; Preview data measures them"), ""
         except Exception as error:
             found, problem = None, message_of(error)
         if recipe is self._recipe:  # or the form has changed while the hub was asked

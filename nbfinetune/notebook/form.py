@@ -153,8 +153,8 @@ class Form:
         self._keys, self._filling = _long_forms(keys), True
         try:
             chosen = self._get("compute.profile")
-            self.profile.options = {"This machine": None} | {n: n for n in [*profiles(), chosen] if n}
-            self.profile.value = chosen
+            self.profile.options = {"This machine": ""} | {n: n for n in [*profiles(), chosen] if n}
+            self.profile.value = chosen or ""
             self.method.value = self._given_method()
             for field in self.fields.values():
                 if field.key:

@@ -56,7 +56,7 @@ class _Browser:
             path, is_folder = Path(name), not is_file
             if (about := self._about(path)) or is_folder:
                 rows.append([str(path), path.name + "/" * is_folder, about or ""])
-        self.options.rows, self.options.title = rows, f"In {folder}"
+        self.options.rows, self.options.title = rows, f"Folder: {folder}"
 
     def _pick(self, path: Path) -> None:
         if self._about(path):

@@ -95,10 +95,14 @@ def open_lab(root: Path, chromium: str, base_url: str = "/") -> Iterator[Lab]:
     assert [address for address in lab.requests if not address.startswith((url, "blob:", "data:"))] == []
 
 
-def link_labextension() -> None:
-    """This checkout's, whichever is installed."""
+def build_labextension() -> None:
     with FileLock(_LABEXTENSION / ".build.lock"):
         subprocess.run(["make", "--silent", "labextension"], cwd=_LABEXTENSION.parent, check=True)
+
+
+def link_labextension() -> None:
+    """This checkout's, whichever is installed."""
+    build_labextension()
     _link("JUPYTER_DATA_DIR", "labextensions/nbfinetune", _LABEXTENSION / "dist")
 
 

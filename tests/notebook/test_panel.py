@@ -86,3 +86,21 @@ def test_stop_stops_the_run_that_start_started(tiny_model, chats, no_mlflow):
     assert [path.name for path in panel.run.folder.parent.iterdir()] == [panel.run.name]
     panel._view._answer(None, {"action": "stop"}, [])
     assert Run(panel.run.name).wait().status == "stopped"
+
+
+def test_a_cell_comes_through_the_panel_with_its_options_sweep_and_samples():
+    body = 'model: a/b\ndata: $rows\nsamples: ["Two\\nlines"]\nsweep: {lora.r: [4, 8]}\nengine: trl\n'
+    namespace = {"rows": [{"text": "x"}]}
+    form = Form(f"%%finetune grid --processes 2 --name mine --wait\n{body}", namespace)
+    assert form.cell().startswith("%%finetune grid --name mine --wait\n")
+    assert form.fields["engine"].control.label == "trl" and form.fields["train.optim"].control.label
+    expected = recipe_of(f"\n{body}compute: {{gpus: 0, processes: 2}}", namespace)
+    assert recipe_of(form.cell(), namespace) == expected
+    form.samples.value = "One\n\nTwo"
+    assert "samples:\n- One\n- Two\n" in form.cell()
+
+
+def test_a_wrong_field_that_is_folded_away_is_shown():
+    panel = Panel({"data": "chats.jsonl"})
+    panel._form.sweep.value = "{lora.rank: [8]}"
+    assert "Did you mean r?" in panel._form.fields["sweep"].error.value and panel._folds[2].button.value

@@ -1,0 +1,139 @@
+"""Times the views in real JupyterLab and Chromium, on runs whose events are written here.
+
+    PYTHONPATH=. python benchmarks/views.py
+
+Each time is from the click, or from the event's writing, until the page has drawn it.
+"""
+
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from nbfinetune.notebook.feed import Feed
+from tests.notebook.conftest import link_labextension, open_lab
+from tests.notebook.lab import Lab
+from tests.notebook.written_run import WrittenRun
+
+LONG, RUNS, REPEATS = 100_000, 500, 5
+DRAWN = """([run, step]) => [...document.querySelectorAll(".nbf-run")].some((view) =>
+    view.querySelector(".nbf-name").textContent === run
+    && view.querySelector(".nbf-canvas")?.data?.[0].x.at(-1) >= step)"""
+
+
+def written(name: str, steps: int) -> WrittenRun:
+    run = WrittenRun(name, max_steps=2 * steps)
+    run.train(steps, gpus=1)  # with a hardware sample at each step, which is more than a real run has
+    return run
+
+
+def seconds(lab: Lab, act: Callable[[], object], condition: str, argument: object = None) -> float:
+    began = time.perf_counter()
+    act()
+    lab.page.wait_for_function(condition, arg=argument, polling=20)
+    return time.perf_counter() - began
+
+
+def report(what: str, times: list[float]) -> None:
+    print(
+        f"| {what} | {statistics.median(times):.3g} | {max(times):.3g} | {os.getloadavg()[0]:.1f} |",
+        flush=True,
+    )
+
+
+def open_tab(lab: Lab, run: WrittenRun) -> float:
+    lab.command("application:close-all")
+    return seconds(lab, lambda: lab.command("nbfinetune:open", names=[run.name]), DRAWN, [run.name, run.step])
+
+
+def updates(lab: Lab, run: WrittenRun) -> None:
+    open_tab(lab, run)
+    delays, costs, feed, steps = [], [], Feed(run.folder), run.step
+    for n in range(20):
+        time.sleep(0.3 + n * 0.02)  # so that the events fall all over the polling's period
+        delays.append(seconds(lab, lambda: run.train(1, gpus=1), DRAWN, [run.name, run.step + 1]))
+        began = time.perf_counter()
+        feed.poll()
+        costs.append(time.perf_counter() - began)
+    report(f"A new step reaches the chart, after {steps:,}", delays)
+    report(f"The server's work for that, after {steps:,}", costs)
+
+
+def listing(lab: Lab, home: Path) -> None:
+    first, later = [], []
+    everything = f"document.querySelectorAll('.nbf-row').length === {RUNS}"
+    sample = written("sample", 1000)
+    sample.end()
+    aside = sample.folder.path.rename(home / "sample")
+    for repeat in range(REPEATS):
+        # New names each time, so that the server has nothing in its memory.
+        for n in range(RUNS):
+            shutil.copytree(aside, home / "next" / f"run-{repeat}-{n}", copy_function=os.link)
+        (home / "runs").rename(home / f"old-{repeat}")
+        lab.show_sidebar().get_by_text("There are no runs").wait_for()
+        for times in (first, later):
+            lab.page.evaluate("window.jupyterapp.shell.collapseLeft()")
+            if times is first:
+                (home / "next").rename(home / "runs")
+                times.append(seconds(lab, lab.show_sidebar, everything))
+            else:
+                fetch = "fetch(window.jupyterapp.serviceManager.serverSettings.baseUrl + 'nbfinetune/runs')"
+                times.append(
+                    seconds(
+                        lab,
+                        lambda f=fetch: lab.page.evaluate(f"{f}.then((r) => r.json()).then(() => 0)"),
+                        "true",
+                    )
+                )
+    report(f"{RUNS} runs of 1,000 steps are listed in the sidebar", first)
+    report("Each later look at them", later)
+
+
+def main(work: Path) -> None:
+    for name in (
+        "IPYTHONDIR",
+        "JUPYTER_CONFIG_DIR",
+        "JUPYTER_DATA_DIR",
+        "JUPYTER_RUNTIME_DIR",
+        "NBFINETUNE_HOME",
+    ):
+        os.environ[name] = str(work / name.lower())
+    link_labextension()
+    short, longs = written("short", 100), [written(f"long-{n}", LONG) for n in range(3 * REPEATS)]
+    print("| What | Median, s | Slowest, s | Load |\n|---|---|---|---|")
+    with open_lab(work / "notebooks", shutil.which("chromium") or "chromium") as lab:
+        cold = []
+        for run in longs[:REPEATS]:
+            lab.open_launcher()
+            time.sleep(2)
+            cold.append(open_tab(lab, run))
+        report(f"A run of {LONG:,} steps opens, as a page's first chart", cold)
+        report(
+            "The same, once the page has plotly.js", [open_tab(lab, run) for run in longs[REPEATS:-REPEATS]]
+        )
+        updates(lab, short)
+        updates(lab, longs[0])
+        lab.command("application:close-all")
+        shown = longs[-REPEATS:]
+        lab.open(
+            "import nbfinetune\nnbfinetune.Run('short')", *(f"nbfinetune.Run({run.name!r})" for run in shown)
+        )
+        lab.run(0)
+        in_cell = []
+        for n, run in enumerate(shown, 1):
+            lab.command("notebook:clear-all-cell-outputs")
+            in_cell.append(seconds(lab, lambda n=n: lab.start(n), DRAWN, [run.name, run.step]))
+            lab.wait_until_idle()
+        report("It opens in a cell, once the page has plotly.js", in_cell)
+        lab.shut_down_kernel()
+        for run in (short, *longs):
+            run.end()
+        listing(lab, Path(os.environ["NBFINETUNE_HOME"]))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))
