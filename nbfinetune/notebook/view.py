@@ -99,7 +99,7 @@ class LiveView(anywidget.AnyWidget):
         """Keeps another output, one that is already displayed, filled with this run's picture."""
         with self._lock:
             # Where the widget is gone and the server is not, this output shows the run live.
-            self._stills[display_id] = {MIME_TYPE: {"subject": self.subject, "stands_in_for": self.key}}
+            self._stills[display_id] = {MIME_TYPE: {"subject": self.subject, "stands_in_for": display_id}}
             self.state = self._feed.state
             self._draw_still()
 

@@ -106,7 +106,7 @@ def test_the_keyboard_filters_opens_and_compares_runs_whose_names_stay_text(lab)
     keys.press("Enter")
     lab.page.get_by_role("dialog").locator("select").select_option("first")
     lab.page.get_by_role("dialog").get_by_role("button", name="Ok").click()
-    expect(lab.page.locator(".nbf-tab:visible").get_by_label("Reward accuracy")).to_contain_text("eval 0.75")
+    expect(lab.page.locator(".nbf-tab:visible .nbf-key", has_text="eval 0.75")).to_be_visible()
     assert lab.page.locator(".planted").count() == 0 and lab.console_errors == []
 
 

@@ -83,7 +83,8 @@ def test_a_model_and_data_are_found_mapped_and_judged_before_any_run(own_hub, la
     expect(lab.field("Accumulation")).not_to_have_value("")
     expect(estimate).to_contain_text("It fits.")
 
-    lab.page.reload()
+    lab.save()
+    lab.reload()
     expect(lab.field("Prompt column")).to_have_value("asked")
     lab.button("Edit").click()
     pasted = "%%finetune mine --name pasted --wait\nmodel: models/tiny\ndata: big.jsonl\nlora: false\n"
