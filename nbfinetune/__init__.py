@@ -37,7 +37,3 @@ def __dir__() -> list[str]:
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext nbfinetune`."""
     import_module("nbfinetune.notebook.magic").register(shell)
-
-
-def _jupyter_server_extension_points() -> list[dict[str, str]]:
-    return [{"module": "nbfinetune.server"}]

@@ -53,7 +53,9 @@ class Comparison:
     def _standings(self) -> dict[str, Any]:
         folders = [RunFolder(run.folder) for run in self.runs]
         statuses = [status_of(folder) for folder in folders]  # before the events: see Feed.poll
-        return standings([(History(f), s, settings_of(f)) for f, s in zip(folders, statuses, strict=True)])
+        return standings(
+            [(History(f, most_samples=1), s, settings_of(f)) for f, s in zip(folders, statuses, strict=True)]
+        )
 
     def __repr__(self) -> str:
         return as_text(self._standings())

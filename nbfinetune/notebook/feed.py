@@ -16,6 +16,7 @@ from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 
 Message = dict[str, Any]
 """What static/view.js takes."""
+_DRAWN_SAMPLES = 1000
 _PACES = 50  # the steps from which the time left is told
 
 
@@ -29,13 +30,16 @@ def _packed(numbers: list[Any]) -> str:
 
 
 def _curves(rows: list[Event]) -> list[Event]:
-    curves = []
+    curves, every_step = [], _packed([row["step"] for row in rows])
     for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
-        if name not in NOT_CURVES:
-            have = [row for row in rows if name in row]
-            if isinstance(have[-1][name], int | float | None):
-                steps, values = _packed([row["step"] for row in have]), _packed([row[name] for row in have])
-                curves.append({"kind": "curve", "name": name, "steps": steps, "values": values})
+        if name in NOT_CURVES:
+            continue
+        values = [row[name] for row in rows if name in row]
+        if isinstance(values[-1], int | float | None):
+            steps = (
+                every_step if len(values) == len(rows) else _packed([r["step"] for r in rows if name in r])
+            )
+            curves.append({"kind": "curve", "name": name, "steps": steps, "values": _packed(values)})
     return curves
 
 
@@ -64,7 +68,7 @@ class Feed:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.status = status_of(folder)
-        self.history = History(folder)
+        self.history = History(folder, _DRAWN_SAMPLES)
         # By node, or thinning samples that come in turns would lose a node altogether.
         self._hardware: dict[int, Sample] = {}
         self._latest_hardware: deque[Event] = deque(maxlen=HARDWARE_WINDOW)
@@ -133,7 +137,7 @@ class Feed:
         # A sample a second adds up over days, so the kernel does not keep them all.
         new = self.history.hardware
         for node, samples in itertools.groupby(new, lambda sample: sample.get("node", 0)):
-            self._hardware.setdefault(node, Sample(1000)).extend(list(samples))
+            self._hardware.setdefault(node, Sample(_DRAWN_SAMPLES)).extend(list(samples))
         self._latest_hardware.extend(new[-HARDWARE_WINDOW:])
         new.clear()
 

@@ -85,7 +85,7 @@ def fetch_config(name: str, revision: str | None = None) -> tuple[dict[str, Any]
         plan = Plan.read(run)
         return fetch_config(str(plan.base_dir(run)) if plan else run.recipe().model)[0], None
     local = Path(name).expanduser()
-    folder = local if local.is_dir() else _download(name, revision, ["config.json", "adapter_config.json"])
+    folder = local if local.is_dir() else _download_quietly(name, revision)
     try:
         if adapter := read_json(folder / "adapter_config.json"):
             return fetch_config(adapter["base_model_name_or_path"], adapter.get("revision"))
@@ -96,6 +96,19 @@ def fetch_config(name: str, revision: str | None = None) -> tuple[dict[str, Any]
         raise InputError(f"model: {name} has no config.json. Give a model in the Transformers format.")
     config = config if "hidden_size" in config else config.get("text_config") or config
     return config, None if folder == local or _has_weights(folder) else folder
+
+
+def _download_quietly(name: str, revision: str | None) -> Path:
+    """This runs in the user's kernel, where the client would draw a progress bar for a kilobyte."""
+    from huggingface_hub import utils
+
+    was_quiet = utils.are_progress_bars_disabled()
+    utils.disable_progress_bars()
+    try:
+        return _download(name, revision, ["config.json", "adapter_config.json"])
+    finally:
+        if not was_quiet:
+            utils.enable_progress_bars()
 
 
 def _from_run(run: RunFolder) -> ModelFiles:

@@ -30,6 +30,7 @@ NOT_CURVES = frozenset(
     {"kind", "attempt", "time", "step", "epoch", "tokens", "step_seconds", "eval_runtime", "peak_memory_gib"}
 )
 """What a metrics event holds beside the values that are worth a chart. static/curves.js has the same."""
+_SAMPLE = b'{"kind": "hardware"'
 
 
 class EventLog:
@@ -67,7 +68,18 @@ def parse_lines(whole: bytes) -> list[Event]:
     return [value for value in values if type(value) is dict]
 
 
-def read_events(folder: RunFolder, cursor: Cursor) -> tuple[list[Event], Cursor]:
+def _thinned(whole: bytes, most: int) -> bytes:
+    """With about `most` of its hardware samples, and the latest all. Those left out are never parsed."""
+    if (every := whole.count(b"\n") // most) < 2:
+        return whole
+    lines = whole.splitlines(keepends=True)
+    kept = (line for n, line in enumerate(lines[:-100]) if not (n % every and line.startswith(_SAMPLE)))
+    return b"".join([*kept, *lines[-100:]])
+
+
+def read_events(
+    folder: RunFolder, cursor: Cursor, most_samples: int | None = None
+) -> tuple[list[Event], Cursor]:
     """The events after `cursor`, attempt by attempt, each with its `attempt`; and the next cursor."""
     events, cursor = [], dict(cursor)
     for attempt in folder.attempts():
@@ -83,7 +95,9 @@ def read_events(folder: RunFolder, cursor: Cursor) -> tuple[list[Event], Cursor]
                 continue
             whole = new[: new.rfind(b"\n") + 1]  # the last line may be half written
             cursor[key] = cursor.get(key, 0) + len(whole)
-            for event in parse_lines(whole):
+            for event in parse_lines(
+                _thinned(whole, most_samples) if most_samples and path in nodes else whole
+            ):
                 event["attempt"] = number
                 events.append(event)
     return events, cursor
@@ -92,8 +106,9 @@ def read_events(folder: RunFolder, cursor: Cursor) -> tuple[list[Event], Cursor]
 class History:
     """What a run's events add up to. `update()` reads only what is new."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+    def __init__(self, folder: RunFolder, most_samples: int | None = None) -> None:
+        """`most_samples` thins out what one reading takes of a node's hardware samples."""
+        self.folder, self._most_samples = folder, most_samples
         self.rows: dict[int, dict[str, Any]] = {}  # by step: training and eval metrics together
         self.evaluated: list[int] = []  # the steps whose rows have an eval loss
         self.samples: dict[int, Event] = {}  # by step
@@ -108,7 +123,7 @@ class History:
 
     def update(self) -> list[Event]:
         """Takes in the new events, and returns them."""
-        events, self._cursor = read_events(self.folder, self._cursor)
+        events, self._cursor = read_events(self.folder, self._cursor, self._most_samples)
         for event in events:
             match event.get("kind"):
                 case "start":

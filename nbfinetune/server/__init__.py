@@ -3,6 +3,10 @@
 from typing import Any
 
 
+def _jupyter_server_extension_points() -> list[dict[str, str]]:
+    return [{"module": __name__}]
+
+
 def _load_jupyter_server_extension(server: Any) -> None:
     from jupyter_server.utils import url_path_join
 

@@ -9,6 +9,7 @@ from nbfinetune import Run
 from nbfinetune.notebook.feed import Feed
 from nbfinetune.notebook.still import still_bundle
 from nbfinetune.notebook.view import show
+from nbfinetune.runs.events import EventLog
 from tests.notebook.written_run import WrittenRun
 
 
@@ -74,3 +75,13 @@ def test_the_plotly_figure_has_every_point(written):
     figure = Run("written").figure()
     assert list(figure.data[0].y) == list(Run("written").metrics.loss.dropna())
     assert {"smoothed", "eval", "accuracy", "learning rate", "GPU 1"} < {trace.name for trace in figure.data}
+
+
+def test_a_long_runs_hardware_is_thinned_but_the_notes_among_it_are_kept(written):
+    for count in range(5):
+        written.train(1001, gpus=1)
+        EventLog(written.attempt.node_events(0)).note(f"note {count}")
+    events = Feed(written.folder).from_start()["events"]
+    assert [event["text"] for event in events if event["kind"] == "note"] == [f"note {n}" for n in range(5)]
+    times = [event["time"] for event in events if event["kind"] == "hardware"]
+    assert 500 < len(times) <= 1001 and times[-1] - times[0] > 5003
