@@ -8,6 +8,7 @@ import { Client, Gone, Summary, isGoing, messageOf } from "./client";
 const GOING_MS = 1500;
 const IDLE_MS = 3000;
 const FAILING_MS = 60_000;
+const FEW = 3;
 
 export class Runs {
   all: Summary[] = [];
@@ -42,9 +43,9 @@ export class Runs {
     }
     const interval = this.all.some((run) => isGoing(run.status)) ? GOING_MS : IDLE_MS;
     this.poll.frequency = { ...this.poll.frequency, interval };
-    for (const run of before ? this.all : []) {
-      // A run that is new and has ended already failed quickly.
-      if (!isGoing(run.status) && isGoing(before!.get(run.name) ?? "queued")) this.ended.emit(run);
-    }
+    const ended = before ? this.all.filter((run) => !isGoing(run.status) && isGoing(before.get(run.name) ?? "queued")) : [];
+    // A run that is new and has ended already failed quickly; but many of them were copied in.
+    const copied = ended.filter((run) => !before!.has(run.name)).length > FEW;
+    for (const run of ended) if (!copied || before!.has(run.name)) this.ended.emit(run);
   }
 }

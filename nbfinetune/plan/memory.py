@@ -231,9 +231,5 @@ def _autograd(setting: Setting) -> int:
 
 def _unsloth(setting: Setting) -> int:
     """It pads nothing, its fused layers keep about what ours do, and it checkpoints to the host."""
-    tokens = setting.tokens
-    count = max(
-        min(tokens.batch, tokens.step // setting.recipe.train.gradient_accumulation_steps), tokens.longest
-    )
-    layer = count * fast_layer_bytes(setting)
+    layer = min(setting.tokens.batch, setting.tokens.step) * fast_layer_bytes(setting)
     return int(layer * (1.4 if setting.checkpointing else setting.shape.layers + 0.4))
