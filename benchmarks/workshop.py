@@ -92,7 +92,7 @@ def run_lesson(lesson: Path, folder: Path, url: str, token: str, show: bool) -> 
     name = requests.post(f"{url}api/kernels", headers=login, timeout=120).json()["id"]
     kernel = BlockingKernelClient(connection_file=str(folder / "runtime" / f"kernel-{name}.json"))
     kernel.load_connection_file()
-    kernel.start_channels()
+    kernel.start_channels(hb=False)  # a kernel that is still starting has no heartbeat
     kernel.wait_for_ready(120)
     for cell in nbformat.read(lesson, 4).cells:
         if cell.cell_type == "code":

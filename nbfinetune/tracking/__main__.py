@@ -9,6 +9,9 @@ from nbfinetune.runs.files import hold_lock, read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.secrets import redact_output
+from nbfinetune.system import free_host_memory
+
+_LITTLE_MEMORY = 2.5 * 2**30  # as on Binder: training needs all of it, so MLflow gets the run afterwards
 
 if __name__ == "__main__":
     redact_output()
@@ -17,6 +20,9 @@ if __name__ == "__main__":
     # MLflow takes 200 MB, which the many runs in a sweep's queue must not each hold.
     while folder.sweep.exists() and status_of(folder).state == "queued":
         time.sleep(1)
+    if free_host_memory() < _LITTLE_MEMORY:
+        while folder.info.exists() and not status_of(folder).ended:
+            time.sleep(0.5)
     if (read_json(folder.tracking) or {}).get("attempts_logged") != len(folder.attempts()):
         os.nice(5)  # on a small machine training comes first
         # We retry ourselves. MLflow's own retries would hide for minutes that the server is down.

@@ -40,7 +40,7 @@ def test_a_run_outlives_its_kernel_and_the_jupyter_server(tmp_path, faults):
         runtime = Path(os.environ["JUPYTER_RUNTIME_DIR"])
         kernel = BlockingKernelClient(connection_file=str(runtime / f"kernel-{started['id']}.json"))
         kernel.load_connection_file()
-        kernel.start_channels()
+        kernel.start_channels(hb=False)  # a kernel that is still starting has no heartbeat
         kernel.wait_for_ready(120)
         kernel.execute("%load_ext nbfinetune")
         kernel.execute(f"%%finetune --name mine --wait\n{as_yaml(faults)}")
