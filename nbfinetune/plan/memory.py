@@ -223,7 +223,8 @@ def _autograd(setting: Setting) -> int:
     held = shape.layers * (stream if setting.checkpointing else layer)
     backward = layer * 1.5 if setting.checkpointing else layer * 0.4
     trained = count * setting.tokens.trained_share
-    logits = min(trained, _TRL_LOGITS[0]) * min(shape.words, _TRL_LOGITS[1]) * (6 if setting.on_gpu else 16)
+    # On a CPU TRL's loss is plain torch, whose many copies the heap keeps: that figure is a measured one.
+    logits = min(trained, _TRL_LOGITS[0]) * min(shape.words, _TRL_LOGITS[1]) * (6 if setting.on_gpu else 48)
     head = 0 if setting.task == "classify" else logits + 4 * shape.embedding_size * full
     unpacked = setting.recipe.load_in_4bit * setting.number * max(linear.size for linear in shape.linears)
     return int(held + casts + max(head, backward) + unpacked)

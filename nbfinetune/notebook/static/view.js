@@ -49,6 +49,7 @@ export class View {
   constructor(parent, plotly, act) {
     this.#make = (Chart) => {
       const chart = new Chart(plotly, act);
+      chart.node.dataset.lmSuppressShortcuts = ""; // or in a notebook JupyterLab would take the arrow keys
       parent.append(chart.node);
       return chart;
     };
