@@ -47,7 +47,7 @@ class Renderer extends Panel implements IRenderMime.IRenderer {
     this.clear();
     if (!isOutput(output)) return this.fallBack();
     const mark = this.node.appendChild(document.createElement("div"));
-    if (output.stands_in_for) mark.className = `nbf-stand-in nbf-still-${CSS.escape(output.stands_in_for)}`;
+    if (output.stands_in_for) mark.className = `nbf-stand-in nbf-still-${output.stands_in_for}`;
     this.leave = follow(this.client, mark, output.subject, {
       shown: () => mark.append(output.hides ? hideStill(output.hides) : ""),
       unavailable: () => void this.fallBack(),

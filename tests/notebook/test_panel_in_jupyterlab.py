@@ -88,10 +88,10 @@ def test_a_model_and_data_are_found_mapped_and_judged_before_any_run(own_hub, la
     expect(lab.field("Prompt column")).to_have_value("asked")
     lab.button("Edit").click()
     pasted = "%%finetune mine --name pasted --wait\nmodel: models/tiny\ndata: big.jsonl\nlora: false\n"
-    lab.page.get_by_label("The cell").fill(pasted + "train: {adam_beta1: [")
+    lab.field("The cell").fill(pasted + "train: {adam_beta1: [")
     lab.button("Apply").click()
     expect(lab.page.get_by_role("alert")).to_contain_text("not valid YAML")
-    lab.page.get_by_label("The cell").fill(pasted + "train: {adam_beta1: 0.8}")
+    lab.field("The cell").fill(pasted + "train: {adam_beta1: 0.8}")
     lab.button("Apply").click()
     expect(lab.field("Method")).to_have_value("Full fine-tune")
     expect(lab.field("Prompt column")).to_have_value("")

@@ -44,7 +44,7 @@ class Plot {
     const latest = lines.map(({ series }) => series.y.at(-1));
     const show = (value) => (value === null ? "NaN" : this.#spec.format(value));
     if (this.#spec.overlay) return; // the table below is its legend
-    if (this.#spec.size !== "wide") {
+    if (this.#spec.size === "small") {
       // Of several GPUs, the one that matters: the fullest, or the idlest.
       this.#values.title = lines.map(({ name }, i) => `${name} ${show(latest[i])}`).join("\n");
       return setText(this.#values, show(this.#spec.worst && latest.length > 1 ? this.#spec.worst(...latest) : latest[0]));
