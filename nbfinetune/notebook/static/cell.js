@@ -1,6 +1,6 @@
 // The panel's equivalent %%finetune cell, to copy, to insert, or to edit.
 
-import { element, hideStill, page, setText } from "./dom.js";
+import { element, hideStill, keepKeys, page, setText } from "./dom.js";
 
 function render({ model, el }) {
   const code = element("pre", "");
@@ -46,7 +46,7 @@ function render({ model, el }) {
   const title = element("summary", "", "The same as a cell");
   const details = element("details", "", title, element("div", "nbf-cell", code, editor, buttons), problem);
   details.open = true;
-  el.append(details, hideStill(model.get("key")));
+  el.append(keepKeys(details), hideStill(model.get("key")));
   model.on("change:text", update);
   model.on("msg:custom", answered);
   update();

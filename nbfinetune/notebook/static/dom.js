@@ -20,3 +20,9 @@ export function hideStill(key) {
 
 /** What the page's widgets and the labextension share: one plotly.js, and `lab` where the extension is. */
 export const page = (globalThis[Symbol.for("nbfinetune")] ??= {});
+
+/** In a notebook JupyterLab takes the arrows and Enter from whatever has the focus, unless that says no. */
+export function keepKeys(node) {
+  node.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = ""));
+  return node;
+}

@@ -1,6 +1,6 @@
 // A list to pick from: each row is a button, with some facts beside its name.
 
-import { element } from "./dom.js";
+import { element, keepKeys } from "./dom.js";
 
 function render({ model, el }) {
   const title = element("div", "nbf-progress");
@@ -23,8 +23,7 @@ function render({ model, el }) {
     event.preventDefault();
     event.target[sibling]?.focus();
   };
-  list.dataset.lmSuppressShortcuts = ""; // or in JupyterLab the arrows would choose another cell
-  el.append(title, list);
+  el.append(title, keepKeys(list));
   model.on("change", update);
   update();
   return () => model.off("change", update);

@@ -1,6 +1,6 @@
 // Sends a file to the kernel, a piece at a time: see upload.py.
 
-import { element, setText } from "./dom.js";
+import { element, keepKeys, setText } from "./dom.js";
 
 const PIECE = 4 * 2 ** 20;
 
@@ -27,7 +27,7 @@ function render({ model, el }) {
     setText(status, problem ?? "");
     [button.disabled, input.value] = [false, ""];
   };
-  el.append(element("div", "nbf-upload", button, input, status));
+  el.append(keepKeys(element("div", "nbf-upload", button, input, status)));
   model.on("msg:custom", receive);
   return () => model.off("msg:custom", receive);
 }

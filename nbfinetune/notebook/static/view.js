@@ -9,7 +9,7 @@
 import { RunChart } from "./chart.js";
 import { ComparisonChart } from "./comparison.js";
 import { Curves } from "./curves.js";
-import { page } from "./dom.js";
+import { keepKeys, page } from "./dom.js";
 
 /** One plotly.js for the page, however many runs and kernels it shows. `getSource` gives it as a Blob. */
 export function loadPlotly(getSource) {
@@ -49,8 +49,7 @@ export class View {
   constructor(parent, plotly, act) {
     this.#make = (Chart) => {
       const chart = new Chart(plotly, act);
-      chart.node.dataset.lmSuppressShortcuts = ""; // or in a notebook JupyterLab would take the arrow keys
-      parent.append(chart.node);
+      parent.append(keepKeys(chart.node));
       return chart;
     };
   }
