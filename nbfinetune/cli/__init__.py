@@ -27,8 +27,12 @@ for command in (
     runs.rm,
     sweeps.compare,
     doctor.doctor,
+    exports.evaluate,
     exports.merge,
     exports.register,
+    exports.serve,
+    exports.gguf,
+    exports.push,
     exports.chat,
 ):
     app.command()(command)

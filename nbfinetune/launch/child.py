@@ -3,14 +3,15 @@
 import json
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import RunError
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.secrets import redact
-from nbfinetune.supervisor.processes import child_environment, module_command
+from nbfinetune.supervisor.processes import child_environment, kill_group, module_command
+from nbfinetune.system import usable_cores
 
 
 def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, **arguments: Any) -> Any:
@@ -18,6 +19,20 @@ def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, 
 
     `on_progress` gets each text that the function passes to `nbfinetune.worker.called.progress`.
     """
+    texts = replies(function, **arguments)
+    try:
+        while True:
+            text = next(texts)
+            if on_progress:
+                on_progress(text)
+    except StopIteration as end:
+        return end.value
+    finally:
+        texts.close()
+
+
+def replies(function: str, /, **arguments: Any) -> Generator[str, None, Any]:
+    """Like `call`, but yields the texts, and returns the result. Closing it ends the process."""
     request = json.dumps({"function": function, "arguments": arguments}, default=str)
     with tempfile.TemporaryDirectory(prefix="nbfinetune-") as scratch:
         log = Path(scratch, "log")
@@ -28,7 +43,8 @@ def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, 
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
-                env=child_environment(),
+                # In a container torch would count the host's cores. And a killed child must leave no files.
+                env={"OMP_NUM_THREADS": str(usable_cores())} | child_environment() | {"TMPDIR": scratch},
                 text=True,
                 process_group=0,
             ) as child,
@@ -38,8 +54,12 @@ def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, 
             print(request, file=child.stdin, flush=True)
             for line in child.stdout:
                 match json.loads(line):
-                    case {"progress": text} if on_progress:
-                        on_progress(text)
+                    case {"progress": text}:
+                        try:
+                            yield text
+                        except GeneratorExit:
+                            kill_group(child)  # a fork of the kernel may be holding its input open
+                            raise
                     case {"result": result}:
                         return result
                     case {"failure": fields}:
