@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 # Loaded on first use: every worker imports this package, and none of them needs the notebook's side.
 _PUBLIC = {
+    "Chat": "nbfinetune.notebook.chat",
     "Comparison": "nbfinetune.api.compare",
     "InputError": "nbfinetune.errors",
     "Panel": "nbfinetune.notebook.panel",

@@ -32,6 +32,7 @@ SIGNATURES = {
     "log": "step",
     **dict.fromkeys(("rank", "local_rank", "world_size", "output_dir"), ""),
     "Panel": "recipe",
+    "Chat": "run system max_new_tokens idle_seconds",
     "compare": "runs",
     "estimate": "recipe read_data",
     "Sweep": "name",

@@ -1,28 +1,32 @@
-"""python -m nbfinetune.launch.afterwards RUN_FOLDER: waits for a run, and does its `register_as`.
-
-It is detached, so that the model is registered whether or not anyone is still watching.
-"""
+"""Starts the process that does a run's `register_as`, whether or not anyone is still watching by then."""
 
 import os
-import sys
 import time
-from pathlib import Path
 
-from nbfinetune.errors import NbfinetuneError
-from nbfinetune.launch.child import call
-from nbfinetune.runs.events import EventLog, parse_lines
+from nbfinetune.runs.events import Event, parse_lines
 from nbfinetune.runs.files import hold_lock, is_locked
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.supervisor.processes import module_command, start_detached
 
+_PATIENCE_SECONDS = 3
+
 
 def register_afterwards(folder: RunFolder) -> None:
     if not (folder.recipe_file.exists() and folder.recipe().register_as):
         return
-    lock = hold_lock(folder.registering)  # after a resume, once the last attempt's waiter has ended
+    # After a resume the last attempt's registrar is about to end. If it does not, it has taken this one on.
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            lock = hold_lock(folder.registering, wait=False)
+            break
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.1)
     try:
-        command = module_command("nbfinetune.launch.afterwards", folder.path, len(folder.attempts()))
+        command = module_command("nbfinetune.api.registrar", folder.path, len(folder.attempts()))
         start_detached(command, folder.tracking_log, keep=[lock])
     finally:
         os.close(lock)
@@ -30,36 +34,20 @@ def register_afterwards(folder: RunFolder) -> None:
 
 def registration_problem(folder: RunFolder) -> str | None:
     """Waits until an ended run's `register_as` has been seen to."""
-    while is_locked(folder.registering):
-        time.sleep(0.1)
-    said = [
-        parse_lines(last.afterwards.read_bytes())
-        for last in folder.attempts()[-1:]
-        if last.afterwards.exists()
-    ]
-    return next((note["text"] for notes in said for note in notes if note["level"] == "warning"), None)
+    if not folder.registering.exists() or status_of(folder).state != "finished":
+        return None
+    for first_time in (True, False):
+        while is_locked(folder.registering):
+            time.sleep(0.1)
+        if (folder.exports / "registered.json").exists():
+            return None
+        if warnings := [note["text"] for note in _notes(folder) if note["level"] == "warning"]:
+            return warnings[-1]
+        if first_time and folder.is_at_home():  # the registrar was killed, or the machine went down
+            register_afterwards(folder)
+    return f"{folder.name} has finished, but is not registered. run.register() does that."
 
 
-def _register(folder: RunFolder, attempt: int) -> None:
-    name = folder.recipe().register_as
-    while not (status := status_of(folder)).ended:
-        later = folder.attempts()[attempt:]
-        if not folder.info.exists() or (later and folder.attempt(attempt).exit.exists()):
-            return  # it was removed; or resumed, which starts another of us
-        time.sleep(0.5)
-    if status.state != "finished":
-        return
-    log = EventLog(folder.attempts()[-1].afterwards)
-    log.note(f"Merging, and registering as {name}.")
-    try:
-        version = call("nbfinetune.worker.export.register:register", run=folder.path, name=name)
-        log.note(f"Registered as models:/{version['name']}/{version['version']}.")
-    except NbfinetuneError as error:
-        log.note(
-            f"{folder.name} has finished, but is not registered: {error}\nrun.register() tries again.",
-            "warning",
-        )
-
-
-if __name__ == "__main__":
-    _register(RunFolder(Path(sys.argv[1])), int(sys.argv[2]))
+def _notes(folder: RunFolder) -> list[Event]:
+    path = folder.attempts()[-1].afterwards
+    return parse_lines(path.read_bytes()) if path.exists() else []

@@ -58,10 +58,9 @@ def decide(
     max_steps = train.max_steps or math.ceil(round(train.num_train_epochs * steps_per_epoch, 9))
     eval_every = train.eval_steps or math.ceil(max_steps / _EVALS_PER_RUN)
     eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
-    checkpointing = train.gradient_checkpointing
-    if checkpointing is None:
-        longest = data["longest"] * (2 if prefer else 1)
-        checkpointing = not _activations_fit(recipe, placement, config, precision, longest)
+    checkpointing = checkpoints_activations(
+        recipe, placement, config, precision, data["longest"], data["task"]
+    )
     with_lora, in_full = (1e-5, 1e-6) if prefer else (2e-4, 2e-5)
     default_rate = with_lora if recipe.lora else in_full
     return Plan(

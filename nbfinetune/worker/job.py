@@ -22,6 +22,8 @@ class _Silent(EventLog):
 class StepClock:
     behind: float = 0.0
     """Seconds since the step that is being logged ended. Only an engine that logs late sets it."""
+    aside: dict[int, float] = field(default_factory=dict)
+    """Seconds that went on something else, by the step that they came before."""
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def plan_for(
     check_adapter(recipe, model, plan)
     from nbfinetune.worker.forecast import with_forecast
 
-    return with_forecast(plan, recipe, placement, config, Rows(folder.data / "train.arrow").lengths)
+    return with_forecast(plan, recipe, placement, config, rows.lengths)
 
 
 def _announce(log: EventLog, recipe: Recipe, plan: Plan) -> None:

@@ -33,6 +33,7 @@ class Report(TrainerCallback):
         seconds = max(time.perf_counter() - self._job.clock.behind - self._since, 1e-6)
         self._since += seconds
         steps, self._logged_step = range(self._logged_step, state.global_step), state.global_step
+        seconds = max(seconds - sum(self._job.clock.aside.pop(step, 0) for step in steps), 1e-6)
         tokens = sum(int(self._job.train_rows.lengths[self._job.schedule.rows(step)].sum()) for step in steps)
         metrics = {key: logs[key] for key in _FROM_TRAINER if key in logs}
         metrics |= {

@@ -61,6 +61,8 @@ def _train(job: Job) -> None:
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(Report(job))
     trainer.add_callback(flow)
+    if recipe.samples:
+        trainer.add_callback(import_module("nbfinetune.worker.samples").Samples(job, trainer.model, flow))
     if resumed:
         accept_numbered_cpu()
         job.log.note(f"Resumed from the checkpoint of step {resumed[0].step}.")

@@ -6,6 +6,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.worker.export.models import base_and_tuned, tokenizer_of
 from nbfinetune.worker.export.result import Result
 from nbfinetune.worker.export.served import BadPrompt, generate, prompt_tokens
+from nbfinetune.worker.prompts import as_prompt
 
 
 def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) -> list[tuple[str, str]]:
@@ -13,11 +14,7 @@ def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) 
     if result.plan.task == "classify":
         raise InputError(f"The run {result.folder.name} trained a classifier, which does not chat.")
     tokenizer = tokenizer_of(result)
-    if result.chats or (system and tokenizer.chat_template):
-        opening = [{"role": "system", "content": system}] if system else []
-        rows = [prompt_tokens(tokenizer, [*opening, {"role": "user", "content": text}]) for text in prompts]
-    else:  # a model that was trained on plain text gets the prompt as the text to go on with
-        rows = [prompt_tokens(tokenizer, f"{system}\n\n{text}" if system else text) for text in prompts]
+    rows = [prompt_tokens(tokenizer, as_prompt(result.plan, tokenizer, system, [text])) for text in prompts]
 
     def answers(model: Any, _: str) -> list[str]:
         try:

@@ -20,6 +20,7 @@ from nbfinetune.runs.events import History
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.worker.output import write_output
+from nbfinetune.worker.prompts import learned_to_chat
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,7 @@ class Result:
     @property
     def chats(self) -> bool:
         """Whether its prompts go through a chat template."""
-        plain = self.plan.task in ("text", "classify") and not {"messages", "sharegpt"} & self._formats
-        return not plain and (self.files / "chat_template.jinja").is_file()
-
-    @property
-    def _formats(self) -> set[str]:
-        return set(self.plan.data["format"].split("+"))
+        return learned_to_chat(self.plan) and (self.files / "chat_template.jinja").is_file()
 
     def pretrained(self) -> Path:
         return fetch_weights(self.plan.model_name, self.plan.model_commit, Path(self.plan.model_dir))

@@ -1,0 +1,105 @@
+"""The chat widget: the base and the tuned model answer side by side, from a process that ends when idle."""
+
+import json
+import os
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from nbfinetune.api.run import Run
+from nbfinetune.errors import InputError
+from nbfinetune.launch.child import replies
+from nbfinetune.notebook.assets import one_module, static_text
+from nbfinetune.notebook.field import message_of
+from nbfinetune.runs.files import write_json
+
+_SIDES = ("base", "tuned")
+_UNLOADED = "The models are not in memory. A message loads them."
+
+
+class Chat(anywidget.AnyWidget):
+    """A conversation with a run's model, before and after. Each side goes on from its own answers.
+
+    The models leave the memory once no message has come for `idle_seconds`.
+    """
+
+    _esm = one_module("chat.js")
+    _css = static_text("chart.css") + static_text("chat.css")
+    _turns: Any = traitlets.List().tag(sync=True)
+    _answering = traitlets.Bool().tag(sync=True)
+    _status = traitlets.Unicode(_UNLOADED).tag(sync=True)
+    _problem = traitlets.Unicode().tag(sync=True)
+
+    def __init__(
+        self,
+        run: Run | str | os.PathLike[str],
+        *,
+        system: str | None = None,
+        max_new_tokens: int = 256,
+        idle_seconds: float = 300,
+    ) -> None:
+        self._run = Run(run)
+        self._run.recipe  # noqa: B018  (a run of the user's own code says that it has none)
+        if not (isinstance(max_new_tokens, int) and max_new_tokens >= 1 and idle_seconds >= 0):
+            raise InputError("max_new_tokens must be a whole number from 1, and idle_seconds 0 or more.")
+        super().__init__()
+        self._options = {"system": system, "max_new_tokens": max_new_tokens, "idle_seconds": idle_seconds}
+        self._folder = tempfile.TemporaryDirectory(prefix="nbfinetune-")
+        self._inbox, self._number = Path(self._folder.name, "request.json"), 0
+        self._guard, self._serving = threading.RLock(), False
+        self.on_msg(self._receive)
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        return {
+            **data,
+            "text/plain": f"Chat with {self._run.name}. With no widgets, use run.chat().",
+        }, metadata
+
+    def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        with self._guard:
+            prompt, self._problem = message.get("say"), ""
+            if prompt and not (self._run.output and self._run.status not in ("queued", "running")):
+                self._problem = f"The run {self._run.name} is {self._run.status}, and has no result yet."
+                return
+            self._turns = [] if message.get("clear") else self._turns
+            self._number, self._answering, turns = self._number + 1, bool(prompt), None
+            if prompt:
+                self._turns = [*self._turns, {"prompt": prompt, **dict.fromkeys(_SIDES, "")}]
+                turns = {
+                    s: [text for turn in self._turns for text in (turn["prompt"], turn[s])][:-1]
+                    for s in _SIDES
+                }
+            write_json(self._inbox, {"number": self._number, "turns": turns})
+            if prompt and not self._serving:
+                self._serving = True
+                threading.Thread(target=self._serve, daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            self._status = "Loading the models…"
+            try:
+                function = "nbfinetune.worker.converse:converse"
+                for text in replies(function, run=self._run.folder, inbox=self._inbox, **self._options):
+                    self._take(json.loads(text))
+            except Exception as error:
+                with self._guard:
+                    self._turns = self._turns[:-1] if self._answering else self._turns
+                    self._problem, self._answering = message_of(error), False
+            with self._guard:
+                if not self._answering:  # or a message came just as the process ended
+                    self._serving, self._status = False, _UNLOADED
+                    return
+
+    def _take(self, said: dict[str, Any]) -> None:
+        with self._guard, self.hold_sync():
+            self._status = (
+                f"The models leave the memory after {self._options['idle_seconds']:g} s with no message."
+            )
+            if said["number"] == self._number:
+                self._turns = [*self._turns[:-1], self._turns[-1] | said["answers"]]
+                self._answering = not said["done"]
