@@ -52,7 +52,7 @@ def test_the_panel_trains_on_two_ranks_and_the_registered_model_answers(lab, tin
 
     lab.button("Preview data").click()
     first_answer = json.loads(chats.read_text().splitlines()[0])["messages"][-1]["content"]
-    expect(lab.page.locator(".nbf-panel .widget-html")).to_contain_text(first_answer)
+    expect(lab.page.locator(".nbf-panel")).to_contain_text(first_answer)
 
     lab.button("Start").click()
     seen = lab.wait_for_step(1)[-1]

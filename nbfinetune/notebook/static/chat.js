@@ -1,6 +1,6 @@
 // The chat widget: see chat.py.
 
-import { element, setText } from "./dom.js";
+import { element, keepKeys, setText } from "./dom.js";
 
 function turnRow() {
   const side = (label) => element("div", "", element("small", "", label), element("p", ""));
@@ -47,8 +47,7 @@ function render({ model, el }) {
     setText(problem, model.get("_problem"));
   };
   const node = element("section", "nbf nbf-chat", turns, element("div", "nbf-ask", input, send, clear), problem, status);
-  node.dataset.lmSuppressShortcuts = ""; // or in JupyterLab Shift+Enter would run the cell
-  el.append(node);
+  el.append(keepKeys(node));
   model.on("change", update);
   update();
   return () => model.off("change", update);
