@@ -159,7 +159,9 @@ def _extension() -> Iterator[Finding]:
         .get_jpserver_extensions()
         .items()
     ):
-        yield Finding("warning", "The server extension is off.", "jupyter server extension enable nbfinetune.server")
+        yield Finding(
+            "warning", "The server extension is off.", "jupyter server extension enable nbfinetune.server"
+        )
     else:
         yield Finding("ok", f"nbfinetune {json.loads(built.read_bytes())['version']}, enabled")
 

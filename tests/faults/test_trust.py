@@ -105,10 +105,13 @@ def test_viewing_a_folder_that_somebody_sent_executes_nothing_from_it(tmp_path, 
     (tmp_path / "ssh").write_text(f"#!/bin/sh\nmkdir {ran}\n")
     (tmp_path / "ssh").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    (folder / "trap.pkl").write_bytes(pickle.dumps(Trap(ran)))
+    (folder / "notebook-value-1.pkl").write_bytes(pickle.dumps(Trap(ran)))
     for module in ("sitecustomize", "json", "pandas", "nbfinetune"):
         (folder / f"{module}.py").write_text(f"import os; os.mkdir({str(ran)!r})")
-    keys = {"model": "a/b", "data": {"source": "c/d", "formatting_func": str(folder / "trap.pkl")}}
+    keys = {
+        "model": "a/b",
+        "data": {"source": "c/d", "formatting_func": str(folder / "notebook-value-1.pkl")},
+    }
     keys |= {"trust_remote_code": True, "compute": {"host": "theirs", "setup": f"mkdir {ran}"}}
     (folder / "recipe.yaml").write_text(dump_yaml(keys))
     write_json(folder / "run.json", {"format": 1, "created": 0, "nbfinetune": "0.1.0"})
