@@ -30,17 +30,23 @@ LESSONS = sorted(Path(__file__).parents[1].glob("notebooks/workshop/*.ipynb"))
 WORDS = "the bread is warm and we bake it each day with salt water flour in our old oven".split()  # noqa: SIM905
 
 
+def _module(process: psutil.Process) -> str:
+    words = process.cmdline()
+    return words[words.index("-m") + 1]
+
+
 class Meter:
     """Counts every process that has this home, since runs detach themselves."""
 
     def __init__(self, home: str) -> None:
         self._home, self._ours = home, dict[psutil.Process, bool]()
         self.peak = self.peak_anonymous = 0
+        self.at_peak: list[tuple[str, int]] = []
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _watch(self) -> None:
         while True:
-            whole = anonymous = 0
+            shares, anonymous = {}, 0
             for process in psutil.process_iter():
                 with contextlib.suppress(psutil.Error, OSError, KeyError):
                     if process not in self._ours:
@@ -48,8 +54,14 @@ class Meter:
                     if self._ours[process]:
                         lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
                         sizes = {line.split()[0]: int(line.split()[1]) * 1024 for line in lines}
-                        whole, anonymous = whole + sizes["Pss:"], anonymous + sizes["Pss_Anon:"]
-            self.peak, self.peak_anonymous = max(self.peak, whole), max(self.peak_anonymous, anonymous)
+                        shares[process], anonymous = sizes["Pss:"], anonymous + sizes["Pss_Anon:"]
+            self.peak_anonymous = max(self.peak_anonymous, anonymous)
+            if sum(shares.values()) > self.peak:
+                self.peak = sum(shares.values())
+                with contextlib.suppress(psutil.Error, ValueError):
+                    self.at_peak = [
+                        (_module(each), size // 10**6) for each, size in shares.items() if size > 1e7
+                    ]
             time.sleep(0.2)
 
 
@@ -119,7 +131,8 @@ def main() -> None:
             seconds = run_lesson(LESSONS[number - 1], folder, url, token, options.show)
             print(
                 f"{LESSONS[number - 1].stem}: {sum(seconds):.0f} s, slowest cell {max(seconds):.0f} s, peak "
-                f"{meter.peak / 1e9:.2f} GB, of which {meter.peak_anonymous / 1e9:.2f} not backed by files",
+                f"{meter.peak / 1e9:.2f} GB, of which {meter.peak_anonymous / 1e9:.2f} not backed by files\n"
+                f"    MB at the peak: {meter.at_peak}",
                 flush=True,
             )
 
