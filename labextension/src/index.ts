@@ -14,7 +14,7 @@ import { CARD_PICTURE } from "./icon";
 import { COMMANDS } from "./ids";
 import { addRenderer } from "./renderer";
 import { Runs } from "./runs";
-import { page } from "./shared";
+import { loadPlotly, page } from "./shared";
 import { Sidebar } from "./sidebar";
 import { announceEnds, showProgress } from "./status";
 import { Tab } from "./tab";
@@ -36,7 +36,7 @@ const runsPlugin: JupyterFrontEndPlugin<void> = {
     const client = new Client(app.serviceManager.serverSettings);
     const runs = new Runs(client);
     const cells = new Cells(app, notebooks);
-    const sidebar = new Sidebar(runs, app.commands);
+    const sidebar = new Sidebar(runs, app.commands, () => void loadPlotly(() => client.plotly()).catch(() => {}));
     const tabs = new WidgetTracker<Tab>({ namespace: "nbfinetune" });
     addCommands(app, { client, runs, cells, sidebar, tabs });
 

@@ -71,7 +71,7 @@ def jupyter_lab(root: Path, token: str, base_url: str = "/") -> Iterator[str]:
         )
     try:
         info = Path(os.environ["JUPYTER_RUNTIME_DIR"], f"jpserver-{server.pid}.json")
-        while "is running at" not in log.read_text():
+        while "is running at" not in log.read_text() or not (info.exists() and info.stat().st_size):
             assert server.poll() is None, log.read_text()
             time.sleep(0.1)
         yield json.loads(info.read_text())["url"]

@@ -55,7 +55,7 @@ class Lab:
         self.page.evaluate("window.jupyterapp.restored.then(() => window.jupyterapp.shell.collapseLeft())")
 
     def open_launcher(self) -> None:
-        self.page.goto(f"{self._url}lab?token={self._token}")
+        self.page.goto(f"{self._url}lab/workspaces/{uuid.uuid4().hex[:8]}?token={self._token}")
         self.page.locator(".jp-Launcher").wait_for()
 
     def show_sidebar(self) -> Locator:

@@ -15,7 +15,8 @@ function render({ model, el }) {
   button.onclick = () => input.click();
   input.onchange = async () => {
     const [file] = input.files;
-    let [offset, problem] = [0, ""];
+    let offset = 0;
+    let problem;
     button.disabled = true;
     do {
       setText(status, `${Math.floor((100 * offset) / (file.size || 1))}%`);
