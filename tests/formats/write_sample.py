@@ -35,7 +35,9 @@ def main():
     nbfinetune.distributed(gpus=0, name="function")(work).distributed()
 
     # Logs, stacks and the rest name the machine that wrote them.
-    shutil.copytree(MADE_IN, sample, ignore=shutil.ignore_patterns("cache", "*.log", "*.stack", "README.md"))
+    shutil.copytree(
+        MADE_IN, sample, ignore=shutil.ignore_patterns("cache", "*.log", "*.stack", "*.sh", "README.md")
+    )
     for path in sample.glob("runs/*/attempts/*/claim.json"):
         write_json(path, read_json(path) | {"host": "sample"})
     function = sample / "runs/function/function.json"

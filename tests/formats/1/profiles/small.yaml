@@ -1,0 +1,2 @@
+gpus: 0
+env: {OMP_NUM_THREADS: 1}
