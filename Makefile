@@ -36,7 +36,8 @@ lab: install
 		--LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone'
+	$(BIN)/pytest -m alone
 
 quick: install
 	$(BIN)/ruff check .

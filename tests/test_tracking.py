@@ -1,25 +1,11 @@
 """A real `mlflow server`, which is down while the run trains."""
 
-import os
-import signal
-import socket
-import subprocess
-import sys
-
 import pytest
 
-from tests.training import curve, start, wait_until
+from tests.servers import free_port, mlflow_server
+from tests.training import curve, start
 
 pytestmark = pytest.mark.slow
-
-
-def answers(port):
-    import requests
-
-    try:
-        return requests.get(f"http://127.0.0.1:{port}/health", timeout=2).ok
-    except requests.RequestException:
-        return False
 
 
 def test_a_server_that_was_down_gets_each_metric_once_and_its_password_is_stored_nowhere(
@@ -27,20 +13,14 @@ def test_a_server_that_was_down_gets_each_metric_once_and_its_password_is_stored
 ):
     from mlflow import MlflowClient
 
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:planted-password@127.0.0.1:{port}")
     run = start(tiny_model, chats, "tracked", data__eval=4).wait()
     assert run.status == "finished"
     assert "MLflow does not have all of tracked yet" in capsys.readouterr().err
 
-    command = [sys.executable, "-m", "mlflow", "server", "--port", str(port), "--workers", "1"]
-    command += ["--backend-store-uri", f"sqlite:///{tmp_path}/server.db"]
-    server = subprocess.Popen(command, cwd=tmp_path, process_group=0)
-    try:
-        wait_until(lambda: answers(port))
+    with mlflow_server(tmp_path, port):
         run.wait().wait()
         client = MlflowClient()
         (logged,) = client.search_runs([client.get_experiment_by_name("nbfinetune").experiment_id])
@@ -50,9 +30,6 @@ def test_a_server_that_was_down_gets_each_metric_once_and_its_password_is_stored
                 (point.step, point.value) for point in client.get_metric_history(logged.info.run_id, key)
             )
             assert points == sorted(curve(run, key).items())
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
     assert not (home / "mlflow.db").exists()
     assert not [
         path for path in home.rglob("*") if path.is_file() and b"planted-password" in path.read_bytes()

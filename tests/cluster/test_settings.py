@@ -105,13 +105,14 @@ def test_a_users_profile_wins_over_the_sites_and_its_mistakes_name_the_file(site
 
 def test_the_panel_lists_profiles_and_offers_their_gpus(site):
     form = Form({"data": "org/data", "compute": {"gpus": 0}}, {})
-    assert list(form.profile.options) == ["This machine", "big"] and form.profile in form.where
+    assert list(form.profile.options) == ["This machine", "big"]
+    assert form.boxes(form.profile)[0].layout.display != "none"
     form.profile.value, form.nodes.value = "big", "4"
     assert (form.gpus.label, form.keys()["compute"]) == (
         "8 per node",
         {"profile": "big", "gpus": 8, "nodes": 4},
     )
-    form.profile.value = None
+    form.profile.value = ""
     assert list(form.keys()["compute"]) == ["gpus"]
 
 
