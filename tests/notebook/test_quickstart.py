@@ -59,6 +59,8 @@ def test_the_quickstart_is_stored_without_outputs():
 def test_the_quickstart_raises_the_held_out_score_and_registers_the_model(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the same small model on every machine
     notebook = nbformat.read(QUICKSTART, 4)
+    # The size is a run's. tests/test_installing.py runs the last cell too.
+    assert "Panel()" in notebook.cells.pop().source
     notebook.cells.append(nbformat.v4.new_code_cell("import sys\nassert 'torch' not in sys.modules"))
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
 
