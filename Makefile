@@ -10,7 +10,7 @@ LABEXTENSION := labextension/dist/package.json
 LABEXTENSION_SOURCES := $(wildcard labextension/src/* labextension/style/* nbfinetune/notebook/static/*)
 NODE_MODULES := labextension/node_modules/.package-lock.json
 
-.PHONY: install labextension lab test quick lint smoke soak
+.PHONY: install labextension lab test test-all quick lint smoke soak
 
 install: .venv/installed
 
@@ -36,8 +36,11 @@ lab: install
 		--LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone and not thorough'
 	$(BIN)/pytest -m alone
+
+test-all: test
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m thorough
 
 quick: install
 	$(BIN)/ruff check .

@@ -10,12 +10,20 @@ from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.worker.compat import hide_deepspeed
 from tests import tiny
+from tests.thorough import THOROUGH
 
 os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as in our workers: tests share the CPU
 if not visible_gpus():
     # Triton's interpreter runs our kernels on a CPU. It must be chosen before anything imports Triton.
     os.environ["TRITON_INTERPRET"] = "1"
 hide_deepspeed()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(part in item.name for part in THOROUGH):
+            item.add_marker(pytest.mark.thorough)
 
 
 @pytest.fixture(autouse=True)

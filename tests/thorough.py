@@ -1,0 +1,36 @@
+"""The tests that `make test` leaves to `make test-all`, since CI has two cores.
+
+Each needs a real model, or is a further case of what another test covers. These are parts of their ids.
+"""
+
+THOROUGH = (
+    # On a real model.
+    "test_the_quickstart_raises_the_held_out_score",
+    "test_the_gguf_of_a_tuned_smollm2",
+    "test_the_cells_and_the_terminal_commands_run",
+    # Further cases.
+    "test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run[spin",
+    "test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run[hold_the_gil",
+    "test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run[wait",
+    "test_a_checkpoint_that_is_half_written_is_ignored_and_the_one_before_is_still_there[0",
+    "test_a_full_disk_is_named_and_what_was_written_before_is_whole[at once",
+    "test_a_kill_between_the_last_checkpoint_and_the_output",
+    "test_a_resume_can_change_where_the_run_trains",
+    "test_a_run_that_is_stopped_killed_and_resumed_ends_on_the_same_bits[fast",
+    "test_a_server_that_was_down_gets_each_metric_once",
+    "test_a_loss_that_turns_nan_ends_the_run_and_is_never_saved",
+    "test_an_install_has_the_extension_and_runs_the_quickstart[git",
+    "test_from_source_with_no_node",
+    "test_the_buttons_merge_and_register",
+    "test_a_panels_run_is_stopped_in_a_busy_kernel",
+    "test_samples_change_no_loss_on_two_ranks",
+    "test_dpo_after_an_earlier_run",
+    "test_a_full_fine_tune_of_a_16_bit_base_is_merged",
+    "test_a_base_model_learns_to_stop_at_a_token_that_was_never_trained[False",
+    "test_a_classifier_learns_and_its_export_names_the_labels[decoder",
+    "test_the_rendezvous_listens_on_the_first_nodes_address_alone",
+    "test_lora_trains_under_the_users_own_offloading_json",
+    "test_zero3_refuses_a_stop_token",
+    "test_a_packed_full_fine_tune_gives_each_row_the_loss_that_it_has_alone[trl",
+    "test_the_command_line_stops_resumes_compares_and_removes_a_sweep",
+)
