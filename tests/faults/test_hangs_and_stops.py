@@ -29,9 +29,10 @@ def test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run(
     processes = family(run)
     if how == "wait":
         ranks_of(run.folder)[rank].suspend()
-    wait_until(lambda: shown in as_text(Feed(RunFolder(run.folder))) or run.error)
+    wait_until(lambda: shown in notes(run) or run.error)
     assert run.status == "running"
     assert f"Rank {rank} has held the run up" in notes(run)
+    assert "has held the run up" in as_text(Feed(RunFolder(run.folder)))
     with pytest.raises(
         RunError, match=f"Rank {rank} has held the run up for .* so the run was ended"
     ) as raised:
