@@ -10,8 +10,9 @@ import anywidget
 import ipywidgets as widgets
 
 from nbfinetune.api.run import Run
-from nbfinetune.errors import InputError, NbfinetuneError
+from nbfinetune.errors import InputError
 from nbfinetune.notebook.assets import static_text
+from nbfinetune.notebook.parts import alert, box, message_of, part
 
 
 class _Style(anywidget.AnyWidget):
@@ -28,18 +29,18 @@ class ExportPanel(widgets.Box):
         parts = name.split(".") if name and name.count(".") == 2 else ["", "", name or run.name]
         hints = ("Unity Catalog only", "Unity Catalog only", "", "optional")
         self._fields = {
-            label: widgets.Text(value, description=label, placeholder=hint)
+            label: part(widgets.Text, value=value, description=label, placeholder=hint)
             for label, value, hint in zip(
                 ("Catalog", "Schema", "Name", "Alias"), [*parts, ""], hints, strict=True
             )
         }
-        self._merge = widgets.Button(description="Merge", icon="compress")
-        self._register = widgets.Button(description="Register", button_style="primary", icon="upload")
-        self._message = widgets.HTML()
+        self._merge = part(widgets.Button, description="Merge", icon="compress")
+        self._register = part(widgets.Button, description="Register", button_style="primary", icon="upload")
+        self._message = part(widgets.HTML)
         self._merge.on_click(lambda _: self._begin(lambda: f"The merged model is in {self._run.merge()}"))
         self._register.on_click(lambda _: self._begin(self._registered))
-        fields = widgets.Box(list(self._fields.values()), _dom_classes=["nbf-fields"])
-        buttons = widgets.Box([self._merge, self._register], _dom_classes=["nbf-buttons"])
+        fields = box("nbf-fields", *self._fields.values())
+        buttons = box("nbf-buttons", self._merge, self._register)
         super().__init__([fields, buttons, self._message, _Style()], _dom_classes=["nbf", "nbf-panel"])
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
@@ -67,8 +68,7 @@ class ExportPanel(widgets.Box):
         try:
             self._show(work())
         except Exception as error:  # raised in a thread, it would reach nobody
-            text = str(error) if isinstance(error, NbfinetuneError) else f"{type(error).__name__}: {error}"
-            self._message.value = f'<pre class="nbf-error" role="alert">{escape(text)}</pre>'
+            self._message.value = alert(message_of(error))
         finally:
             self._merge.disabled = self._register.disabled = False
 

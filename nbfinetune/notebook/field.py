@@ -3,29 +3,18 @@
 import json
 import typing
 from collections.abc import Callable
-from html import escape
+from functools import cached_property
 from typing import Any
 
 import ipywidgets as widgets
 
-from nbfinetune.errors import InputError, NbfinetuneError
+from nbfinetune.errors import InputError
+from nbfinetune.notebook.parts import alert, box, part
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import parse_yaml
 from nbfinetune.recipe.messages import all_keys
 
 _KEYS = dict(all_keys(Recipe))
-
-
-def box(css_class: str, *children: widgets.Widget) -> widgets.Box:
-    return widgets.Box(children, _dom_classes=css_class.split())
-
-
-def message_of(error: Exception) -> str:
-    return str(error) if isinstance(error, NbfinetuneError) else f"{type(error).__name__}: {error}"
-
-
-def alert(text: str) -> str:
-    return f'<pre class="nbf-error" role="alert">{escape(text)}</pre>' if text else ""
 
 
 def typed(text: str) -> Any:
@@ -48,8 +37,8 @@ class Field:
     def __init__(self, control: Any, key: str = "", read: Callable[[str], Any] | None = None) -> None:
         """`read` turns the control's text into the key's value."""
         self.control, self.key, self._read = control, key, read
-        self.error = widgets.HTML()
-        self.box = box("nbf-field", control, self.error)
+        self.error = ""
+        self.box = box("nbf-field", control)
 
     @classmethod
     def of(cls, key: str, label: str, read: Callable[[str], Any] = typed, **traits: Any) -> "Field":
@@ -59,10 +48,10 @@ class Field:
         if typing.get_origin(about.annotation) is typing.Literal or about.annotation is bool:
             values = typing.get_args(about.annotation) or (False, True)
             options = {_as_text(value): "" if value == about.default else value for value in values}
-            return cls(widgets.Dropdown(options=options, value="", **traits), key)
+            return cls(part(widgets.Dropdown, options=options, value="", **traits), key)
         default = "automatic" if about.default is None else str(about.default).removesuffix(".0")
         kind = widgets.Textarea if read is lines else widgets.Combobox if read is str else widgets.Text
-        return cls(kind(**{"placeholder": default, **traits}), key, read)
+        return cls(part(kind, **{"placeholder": default, **traits}), key, read)
 
     @property
     def value(self) -> Any:
@@ -76,6 +65,14 @@ class Field:
         else:
             self.control.value = value if value in list(self.control.options.values()) else ""
 
+    @cached_property
+    def _error_box(self) -> widgets.HTML:
+        """Most fields never need one."""
+        self.box.children += (made := part(widgets.HTML),)
+        return made
+
     def complain(self, text: str) -> None:
-        self.error.value = alert(text)
+        if text == self.error:
+            return
+        self.error, self._error_box.value = text, alert(text)
         (self.box.add_class if text else self.box.remove_class)("nbf-wrong")

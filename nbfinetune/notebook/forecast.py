@@ -7,7 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbfinetune.api.estimate import estimate_with
-from nbfinetune.notebook.field import box, message_of
+from nbfinetune.notebook.parts import box, message_of, part, set_shown
 from nbfinetune.recipe import Recipe
 
 _PAUSE_SECONDS = 0.7
@@ -23,8 +23,8 @@ def _tokenised_by(recipe: Recipe) -> str:
 class Forecast:
     def __init__(self, apply: Callable[[Mapping[str, Any]], None], complain: Callable[[str], None]) -> None:
         self._complain = complain
-        self._text = widgets.HTML()
-        self._apply = widgets.Button(description="Make that change", icon="magic")
+        self._text = part(widgets.HTML)
+        self._apply = part(widgets.Button, description="Make that change", icon="magic")
         self._apply.on_click(lambda _: apply(self._change or {}))
         self.box = box("nbf-forecast", self._text, box("nbf-buttons", self._apply))
         self._recipe: Recipe | None = None
@@ -63,6 +63,6 @@ class Forecast:
 
     def _show(self, html: str, change: dict[str, Any] | None) -> None:
         self._text.value, self._change, self._apply.disabled = html, change, False
-        self.box.children[1].layout.display = None if change else "none"
-        self.box.layout.display = None if html else "none"
+        set_shown(self.box.children[1], bool(change))
+        set_shown(self.box, bool(html))
         self.box.remove_class("nbf-stale")

@@ -13,6 +13,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.notebook.choices import MODELS, data_files, data_variables, default_model
 from nbfinetune.notebook.field import Field, lines
 from nbfinetune.notebook.magic import _compute_overrides, _options
+from nbfinetune.notebook.parts import part, set_shown
 from nbfinetune.notebook.values import with_names, with_values
 from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.plan.profiles import profiles, read_profile
@@ -54,7 +55,7 @@ _ADVANCED = {
     "compute.strategy": "Strategy",
     "compute.max_memory": "Memory cap",
 }
-_PARTS = ("prompt", "completion", "system", "messages", "text", "label", "chosen", "rejected")
+_ROLES = ("prompt", "completion", "system", "messages", "text", "label", "chosen", "rejected")
 _LEFT_OUT = {"train.max_steps": "by epochs", "data.eval": "none", "lora.target_modules": "all-linear"}
 _LEFT_OUT |= {"lora.lora_alpha": "the rank", "compute.max_memory": "none"}
 _SHORT_FORMS = {"data": "source", "samples": "prompts"}
@@ -98,18 +99,18 @@ class Form:
         # The default is a placeholder, as browsers offer only the options that contain the field's text.
         self.model = self._add("model", "Base model", str, options=list(MODELS), placeholder=default_model())
         self.data = self._add("data.source", "Dataset", str, placeholder="File, hub id or $variable")
-        self.name = self._own("name", widgets.Text(description="Run name", placeholder="automatic"))
-        self.method = self._own("method", widgets.Dropdown(description="Method", options=_METHODS))
+        self.name = self._own("name", part(widgets.Text, description="Run name", placeholder="automatic"))
+        self.method = self._own("method", part(widgets.Dropdown, description="Method", options=_METHODS))
         self.rank = self._add("lora.r", "LoRA rank")
-        self.profile = self._own("compute.profile", widgets.Dropdown(description="Run on"))
+        self.profile = self._own("compute.profile", part(widgets.Dropdown, description="Run on"))
         self.nodes = self._add("compute.nodes", "Nodes")
-        self.gpus = self._own("compute.gpus", widgets.Dropdown(description="GPUs"))
+        self.gpus = self._own("compute.gpus", part(widgets.Dropdown, description="GPUs"))
         self.processes = self._add("compute.processes", "CPU ranks", placeholder="1")
         self.training = [self._add(key, label) for key, label in _TRAINING.items()]
         self.advanced = [self._add(key, label) for key, label in _ADVANCED.items()]
         self.columns = [
-            self._add(f"data.columns.{part}", f"{part.title()} column", str, placeholder="")
-            for part in _PARTS
+            self._add(f"data.columns.{role}", f"{role.title()} column", str, placeholder="")
+            for role in _ROLES
         ]
         self.split = self._add("data.split", "Split", str, placeholder="train")
         self.samples = self._add("samples.prompts", "Sample prompts", lines, placeholder="One on each line")
@@ -255,7 +256,7 @@ class Form:
         # With no profile to choose from, a laptop's user is spared the fields of a cluster.
         has_cluster = len(self.profile.options) > 1 or self._get("compute.slurm") is not None
         for field_box in self.boxes(self.profile, self.nodes):
-            field_box.layout.display = None if has_cluster else "none"
+            set_shown(field_box, has_cluster)
         self.on_change()
 
     def offer_data(self, files: list[str]) -> None:

@@ -18,9 +18,9 @@ from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.assets import one_module, static_text
 from nbfinetune.notebook.choices import data_files
-from nbfinetune.notebook.field import alert, box, message_of
 from nbfinetune.notebook.forecast import Forecast
 from nbfinetune.notebook.form import Form
+from nbfinetune.notebook.parts import alert, box, looks, message_of, part, set_shown
 from nbfinetune.notebook.pickers import DataPicker, ModelPicker
 from nbfinetune.notebook.still import placeholder_bundle
 from nbfinetune.notebook.view import LiveView, view_of
@@ -54,13 +54,13 @@ class _Fold:
     """A button, and the part of the form that it shows. An Accordion cannot be opened by keyboard."""
 
     def __init__(self, label: str, *children: widgets.Widget) -> None:
-        self.button = widgets.ToggleButton(description=label, icon="caret-right")
+        self.button = part(widgets.ToggleButton, description=label, icon="caret-right")
         self.body = box("nbf-fold", *children)
-        self.body.layout.display = "none"
+        set_shown(self.body, False)
         self.button.observe(self._toggle, "value")
 
     def _toggle(self, change: Any) -> None:
-        self.body.layout.display = None if change.new else "none"
+        set_shown(self.body, change.new)
         self.button.icon = "caret-down" if change.new else "caret-right"
 
 
@@ -75,12 +75,12 @@ class Panel(widgets.VBox):
         self._form = form = Form(recipe, shell.user_ns if shell else {})
         self._run: Run | Sweep | None = None
         self._view: LiveView | None = None
-        self._cell = _Cell(text=form.cell(), key=uuid.uuid4().hex)
-        self._start = widgets.Button(description="Start", button_style="primary", icon="play")
-        self._preview = widgets.Button(description="Preview data", icon="table")
-        self._message, self._examples = widgets.HTML(), widgets.HTML()
+        self._cell = _Cell(text=form.cell(), key=uuid.uuid4().hex, **looks(_Cell))
+        self._start = part(widgets.Button, description="Start", button_style="primary", icon="play")
+        self._preview = part(widgets.Button, description="Preview data", icon="table")
+        self._message, self._examples = part(widgets.HTML), part(widgets.HTML)
         self._forecast = Forecast(form.take_changes, self._complain)
-        self._view_slot = widgets.VBox()
+        self._view_slot = part(widgets.VBox)
         self._data_picker = DataPicker(form)
         more = box("nbf-fields nbf-long", *form.boxes(form.samples, form.sweep))
         self._folds = [
@@ -137,9 +137,7 @@ class Panel(widgets.VBox):
     def _complain(self, problems: str, reveal: bool = False) -> None:
         self._message.value = alert(self._form.complain(problems))
         for fold in self._folds if reveal else []:
-            if any(
-                field.error.value and _holds(fold.body, field.box) for field in self._form.fields.values()
-            ):
+            if any(field.error and _holds(fold.body, field.box) for field in self._form.fields.values()):
                 fold.button.value = True
 
     def _checked(self) -> Recipe:

@@ -16,8 +16,8 @@ from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.launch.child import call
 from nbfinetune.notebook.assets import one_module
 from nbfinetune.notebook.choices import DATA_SUFFIXES, MODELS, entries_of, search_models
-from nbfinetune.notebook.field import box
 from nbfinetune.notebook.form import Form
+from nbfinetune.notebook.parts import box, looks, part
 from nbfinetune.notebook.upload import Upload
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import load_recipe
@@ -33,7 +33,7 @@ class _Options(anywidget.AnyWidget):
     """Each has the value that is picked, and then the texts that are shown."""
 
     def __init__(self, on_pick: Callable[[str], None]) -> None:
-        super().__init__()
+        super().__init__(**looks(_Options))
         self.on_msg(lambda _, message, __: on_pick(message["picked"]))
 
 
@@ -77,8 +77,11 @@ def _data_in(path: Path) -> str | None:
 
 class ModelPicker:
     def __init__(self, control: Any) -> None:
-        self._search = widgets.Text(
-            description="Search the hub", placeholder="Words, then Enter", continuous_update=False
+        self._search = part(
+            widgets.Text,
+            description="Search the hub",
+            placeholder="Words, then Enter",
+            continuous_update=False,
         )
         self._search.observe(lambda change: self._ask(change.new.strip()), "value")
         self._models = _Options(lambda name: setattr(control, "value", name))

@@ -73,7 +73,7 @@ def test_start_shows_what_is_wrong_as_text_and_starts_nothing(home):
         _ = panel.recipe
     panel._form.data.value, panel._form.rank.value = "chats.jsonl", "<b>"
     panel._start.click()
-    beside = panel._form.fields["lora.r"].error.value
+    beside = panel._form.fields["lora.r"].box.children[1].value
     assert "must be" in beside and "<b>" not in beside and not panel._message.value
     assert panel.run is None and not list(home.glob("runs/*"))
 
@@ -103,4 +103,4 @@ def test_a_cell_comes_through_the_panel_with_its_options_sweep_and_samples():
 def test_a_wrong_field_that_is_folded_away_is_shown():
     panel = Panel({"data": "chats.jsonl"})
     panel._form.sweep.value = "{lora.rank: [8]}"
-    assert "Did you mean r?" in panel._form.fields["sweep"].error.value and panel._folds[2].button.value
+    assert "Did you mean r?" in panel._form.fields["sweep"].error and panel._folds[2].button.value
