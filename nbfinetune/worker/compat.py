@@ -32,6 +32,15 @@ def hide_deepspeed() -> None:
     sys.modules.setdefault("deepspeed", None)  # type: ignore[arg-type]
 
 
+def hide_what_fast_never_uses() -> None:
+    """Transformers imports these wherever they are installed, for other tasks. Ends when it stops.
+
+    With pandas, which they bring, they are a fifth of the time and memory that a rank's imports take.
+    """
+    for name in ("datasets", "scipy", "sklearn"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
 def skip_deepspeed_cpu_build(deepspeed: Any) -> None:
     """On a CPU, DeepSpeed 0.20 compiles an operator that only inference uses. Ends when it has a switch.
 

@@ -11,7 +11,7 @@ from nbfinetune.plan.plan import Plan
 from nbfinetune.plan.strategy import DEEPSPEED, asked_strategy
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.pulse import Patience
-from nbfinetune.worker.compat import hide_deepspeed
+from nbfinetune.worker.compat import hide_deepspeed, hide_what_fast_never_uses
 from nbfinetune.worker.lifeline import run_worker
 from nbfinetune.worker.pulse import pulse
 
@@ -36,7 +36,10 @@ def _train_recipe(folder: RunFolder, attempt: Attempt, go: threading.Event) -> N
         hide_deepspeed()
     from nbfinetune.worker.train import train
 
-    if (Plan.read(folder) or folder.recipe()).engine != "unsloth":
+    plan = Plan.read(folder)
+    if plan and plan.engine == "fast" and not folder.recipe().train.report_to:
+        hide_what_fast_never_uses()
+    if (plan or folder.recipe()).engine != "unsloth":
         import peft  # noqa: F401
         from transformers import Trainer  # noqa: F401
     gc.freeze()

@@ -7,8 +7,7 @@ stop token's probability only together with that of its twins. The cure is to tr
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
+import numpy as np
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.plan import Plan
@@ -16,6 +15,7 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.worker.tensor_files import entries
 
 _HEADS = ("lm_head.weight", "embed_out.weight")
 _TIED = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight")
@@ -55,29 +55,17 @@ def with_stop_tokens(folder: RunFolder, recipe: Recipe, plan: Plan, log: EventLo
 
 
 def _is_untrained(token: int, base: Path) -> bool:
-    stored = {name: path for path in base.glob("*.safetensors") for name in _names(path)}
-    name = next((name for ends in (_HEADS, _TIED) for name in stored if name.endswith(ends)), None)
-    if name is None:
+    stored = {name: entry for path in base.glob("*.safetensors") for name, entry in entries(path).items()}
+    matrix = next((stored[name] for ends in (_HEADS, _TIED) for name in stored if name.endswith(ends)), None)
+    if matrix is None or not matrix.is_float or token >= matrix.shape[0]:
         return False
-    with safe_open(stored[name], "pt") as file:
-        matrix = file.get_slice(name)
-        size, start = matrix.get_shape()[0], max(token - _NEIGHBOURS, 0)
-        near, words = (
-            matrix[start : min(token + _NEIGHBOURS, size)],
-            matrix[size // 2 : min(size // 2 + _NEIGHBOURS, size)],
-        )
-    if not near.is_floating_point() or token >= size:
-        return False
-    near = near.float()
-    row = near[token - start]
-    if row.norm() <= _TINY * words.float().norm(dim=1).median():
+    start = max(token - _NEIGHBOURS, 0)
+    near = matrix.rows(start, token - start + _NEIGHBOURS)
+    words = matrix.rows(matrix.shape[0] // 2, _NEIGHBOURS)
+    length = np.linalg.norm(row := near[token - start])
+    if length <= _TINY * np.median(np.linalg.norm(words, axis=1)):
         return True
-    return int(((near - row).norm(dim=1) <= _ALIKE * row.norm()).sum()) > 1
-
-
-def _names(path: Path) -> list[str]:
-    with safe_open(path, "pt") as file:
-        return list(file.keys())
+    return int((np.linalg.norm(near - row, axis=1) <= _ALIKE * length).sum()) > 1
 
 
 def token_rows(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int]]:
@@ -85,5 +73,4 @@ def token_rows(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int]
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if head.weight is embeddings.weight:
         return tokens
-    layers: list[torch.nn.Module] = [embeddings, head]
-    return {name: tokens for name, module in model.named_modules() if module in layers}
+    return {name: tokens for name, module in model.named_modules() if module in (embeddings, head)}

@@ -1,7 +1,6 @@
 """Reads a model's files one tensor at a time, and writes them one shard at a time."""
 
 import copy
-import json
 import math
 import zipfile
 from collections import Counter
@@ -22,8 +21,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from nbfinetune.errors import RunError
 from nbfinetune.runs.files import read_json, write_json
+from nbfinetune.worker.tensor_files import Entry, entries
 
 SHARD_BYTES = 10**9
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -36,16 +35,12 @@ class Stored(NamedTuple):
     size: int
 
 
-def _from_safetensors(path: Path, name: str, entry: dict[str, Any], start: int) -> torch.Tensor:
-    if entry["dtype"] not in _FLOATS:
-        with safe_open(path, "pt") as other:
+def _from_safetensors(name: str, entry: Entry) -> torch.Tensor:
+    if not entry.is_float:
+        with safe_open(entry.path, "pt") as other:
             return other.get_tensor(name).clone()
-    # safetensors would map the file, which makes a small tensor hold on to several times its size.
-    tensor = torch.empty(entry["shape"], dtype=_FLOATS[entry["dtype"]])
-    with path.open("rb") as file:
-        file.seek(start + entry["data_offsets"][0])
-        if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
-            raise RunError(f"{path} is cut short. Remove it, and get it again.")
+    tensor = torch.empty(entry.shape, dtype=_FLOATS[entry.dtype])
+    entry.read_into(tensor.view(-1).view(torch.uint8).numpy())
     return tensor
 
 
@@ -67,13 +62,9 @@ def _files(folder: Path, name: str) -> list[Path]:
 def stored_tensors(folder: Path) -> dict[str, Stored]:
     found = {}
     for path in _files(folder, "model.safetensors"):
-        with path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            read = partial(_from_safetensors, path, name, entry, start)
-            found[name] = Stored(read, _FLOATS.get(entry["dtype"]), math.prod(entry["shape"]))
+        for name, entry in entries(path).items():
+            read = partial(_from_safetensors, name, entry)
+            found[name] = Stored(read, _FLOATS.get(entry.dtype), math.prod(entry.shape))
     for path in [] if found else _files(folder, "pytorch_model.bin"):
         for name, tensor in _pickled(path).items():
             dtype = tensor.dtype if tensor.is_floating_point() else None
