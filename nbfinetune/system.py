@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -60,6 +61,11 @@ def free_host_memory() -> int:
 def cpu_has_bf16() -> bool:
     """Whether the CPU multiplies in bf16 itself. Where it does not, bf16 is many times slower than fp32."""
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_words(Path("/proc/cpuinfo")))
+
+
+def has_c_compiler() -> bool:
+    """One that Triton would find."""
+    return any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
 
 
 def die_with_parent() -> None:

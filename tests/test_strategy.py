@@ -8,7 +8,8 @@ from nbfinetune import InputError, Recipe
 from nbfinetune.plan.decide import check_before_launch
 from nbfinetune.plan.engine import choose_engine
 from nbfinetune.plan.hardware import Gpu, Placement
-from nbfinetune.plan.strategy import asked_strategy, choose_strategy, parameter_count
+from nbfinetune.plan.shape import Shape
+from nbfinetune.plan.strategy import asked_strategy, choose_strategy
 from tests import tiny
 
 LLAMA_8B = {
@@ -55,7 +56,7 @@ def test_auto_shards_a_model_that_does_not_fit_one_gpu(config, keys, gpus, strat
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_models_size_is_told_from_its_config(family):
     model = tiny.build_model(family)
-    assert parameter_count(model.config.to_dict()) == pytest.approx(model.num_parameters(), rel=0.01)
+    assert Shape.of(model.config.to_dict()).parameters == pytest.approx(model.num_parameters(), rel=0.01)
 
 
 def test_a_sharded_strategy_means_the_trl_engine_and_says_why():

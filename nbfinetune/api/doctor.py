@@ -17,14 +17,14 @@ from nbfinetune import __version__
 from nbfinetune.errors import NbfinetuneError
 from nbfinetune.launch.child import call
 from nbfinetune.plan.hardware import driver_trouble, visible_gpus
+from nbfinetune.plan.memory import GIB
 from nbfinetune.plan.profiles import profiles, read_profile
-from nbfinetune.runs.disk import is_full
+from nbfinetune.runs.disk import existing, free_disk, is_full
 from nbfinetune.runs.folder import home
 from nbfinetune.secrets import redact
-from nbfinetune.system import free_host_memory, usable_cores
+from nbfinetune.system import free_host_memory, has_c_compiler, usable_cores
 
-_GIB = 2**30
-_LITTLE_DISK = 5 * _GIB  # a small model, its checkpoints and its merged copy
+_LITTLE_DISK = 5 * GIB  # a small model, its checkpoints and its merged copy
 
 
 @dataclass(frozen=True)
@@ -68,32 +68,32 @@ def _gpus() -> Iterator[Finding]:
         yield Finding("problem", text, install)
     else:
         for gpu in gpus:
-            memory = f"{gpu.free_bytes / _GIB:.1f} of {gpu.total_bytes / _GIB:.1f} GiB free"
+            memory = f"{gpu.free_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
             yield Finding("ok", f"{gpu.index}: {gpu.name}, {memory}, torch for {torch['built_for']}")
-        if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        if not has_c_compiler():
             yield Finding("warning", "There is no C compiler, which Triton needs.", "Install gcc, or set CC.")
 
 
 def _host() -> Iterator[Finding]:
     free = free_host_memory()
-    text = f"{usable_cores()} core(s), {free / _GIB:.1f} GiB of memory free"
-    yield Finding("ok", text) if free > 1.3 * _GIB else Finding("warning", text, "Shut down idle kernels.")
+    text = f"{usable_cores()} core(s), {free / GIB:.1f} GiB of memory free"
+    yield Finding("ok", text) if free > 1.3 * GIB else Finding("warning", text, "Shut down idle kernels.")
 
 
 def _disk() -> Iterator[Finding]:
     from huggingface_hub import constants
 
     for path, variable in ((home(), "NBFINETUNE_HOME"), (Path(constants.HF_HUB_CACHE), "HF_HOME")):
-        there = next(folder for folder in (path, *path.parents) if folder.exists())
-        free, move = shutil.disk_usage(there).free, f"set {variable} to a folder elsewhere."
+        there = existing(path)
+        free, move = free_disk(there), f"set {variable} to a folder elsewhere."
         if not (there.is_dir() and os.access(there, os.W_OK)):
             yield Finding("problem", f"{path} cannot be written.", f"Change the rights to {there}, or {move}")
         elif is_full(there):
             yield Finding("problem", f"{path}: the disk is full, or your quota is.", f"Free some, or {move}")
         elif free < _LITTLE_DISK:
-            yield Finding("warning", f"{path}: only {free / _GIB:.1f} GiB free", f"Free some, or {move}")
+            yield Finding("warning", f"{path}: only {free / GIB:.1f} GiB free", f"Free some, or {move}")
         else:
-            yield Finding("ok", f"{path}: {free / _GIB:,.0f} GiB free")
+            yield Finding("ok", f"{path}: {free / GIB:,.0f} GiB free")
 
 
 def _mlflow() -> Iterator[Finding]:

@@ -10,11 +10,12 @@ from nbfinetune.api.finetune import recipes_of
 from nbfinetune.api.preview import preview
 from nbfinetune.api.standings import shown
 from nbfinetune.errors import InputError
-from nbfinetune.plan.fit import Fit, Machine, Need, existing, fit_of, free_disk, smallest_change
+from nbfinetune.plan.fit import Fit, Machine, Need, fit_of, smallest_change
 from nbfinetune.plan.hub import fetch_config
 from nbfinetune.plan.memory import GIB
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
+from nbfinetune.runs.disk import existing, free_disk
 from nbfinetune.runs.folder import home
 
 _LABELS = {"gpu": "Memory per GPU", "host": "Host memory", "disk": "Disk"}

@@ -15,6 +15,7 @@ from nbfinetune.launch.child import call
 from nbfinetune.recipe.data import Source, is_section
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import given_keys, load_recipe
+from nbfinetune.runs.disk import existing
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 
@@ -38,7 +39,7 @@ def _new_folder(output: Folder) -> Path | None:
         raise InputError(f"{target} already exists. Give a new or empty folder.")
     if target == Path.cwd() or target.is_mount():
         raise InputError(f"{target} cannot be replaced in one piece. Give a new folder inside it.")
-    above = next(parent for parent in target.parents if parent.exists())
+    above = existing(target.parent)
     if not (above.is_dir() and os.access(above, os.W_OK)):
         raise InputError(f"Cannot write in {above}. Give another folder.")
     return target

@@ -10,7 +10,7 @@ from nbfinetune.plan.hub import ModelFiles, check_model_name
 from nbfinetune.plan.plan import Plan, Precision
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.plan.trainer_keys import check_trainer_keys
-from nbfinetune.recipe import Recipe
+from nbfinetune.recipe import Recipe, Train
 from nbfinetune.system import free_host_memory
 
 _EVALS_PER_RUN = 4
@@ -33,6 +33,13 @@ def longest_row_allowed(recipe: Recipe, config: dict[str, Any]) -> int:
     return min(recipe.train.max_length, limit or recipe.train.max_length)
 
 
+def count_steps(train: Train, units: int, ranks: int) -> tuple[int, int, int]:
+    """The units in a step, the steps in an epoch, and the steps in the run."""
+    batch = train.per_device_train_batch_size * train.gradient_accumulation_steps * ranks
+    per_epoch = math.ceil(units / batch)
+    return batch, per_epoch, train.max_steps or math.ceil(round(train.num_train_epochs * per_epoch, 9))
+
+
 def decide(
     recipe: Recipe,
     placement: Placement,
@@ -53,9 +60,7 @@ def decide(
     precision, why_precision = choose_precision(recipe, placement)
     strategy, why_strategy = choose_strategy(recipe, placement, config, data["task"], precision)
     engine, why_engine = choose_engine(recipe, placement, config, data["task"], strategy)
-    global_batch = train.per_device_train_batch_size * train.gradient_accumulation_steps * placement.ranks
-    steps_per_epoch = math.ceil(units / global_batch)
-    max_steps = train.max_steps or math.ceil(round(train.num_train_epochs * steps_per_epoch, 9))
+    global_batch, steps_per_epoch, max_steps = count_steps(train, units, placement.ranks)
     eval_every = train.eval_steps or math.ceil(max_steps / _EVALS_PER_RUN)
     eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
     checkpointing = checkpoints_activations(

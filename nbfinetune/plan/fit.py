@@ -2,14 +2,12 @@
 
 import itertools
 import math
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.decide import checkpoints_activations, longest_row_allowed
+from nbfinetune.plan.decide import checkpoints_activations, count_steps, longest_row_allowed
 from nbfinetune.plan.engine import choose_engine, choose_precision
 from nbfinetune.plan.hardware import Gpu, expected_placement, place, visible_gpus
 from nbfinetune.plan.memory import (
@@ -26,6 +24,7 @@ from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.plan.tokens import Tokens
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
+from nbfinetune.runs.disk import free_disk
 from nbfinetune.runs.folder import home
 from nbfinetune.system import free_host_memory
 
@@ -44,14 +43,6 @@ class Machine:
     @classmethod
     def here(cls) -> "Machine":
         return cls(visible_gpus(), free_host_memory(), free_disk(home()))
-
-
-def existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if folder.exists())
-
-
-def free_disk(path: Path) -> int:
-    return shutil.disk_usage(existing(path)).free
 
 
 @dataclass(frozen=True)
@@ -87,10 +78,7 @@ def _steps(recipe: Recipe, data: dict[str, Any] | None, ranks: int) -> int | Non
     if train.max_steps or not data:
         return train.max_steps
     units = math.ceil(data["tokens"] / train.max_length) if train.packing else data["train_rows"]
-    per_epoch = math.ceil(
-        units / (train.per_device_train_batch_size * train.gradient_accumulation_steps * ranks)
-    )
-    return math.ceil(round(train.num_train_epochs * per_epoch, 9))
+    return count_steps(train, units, ranks)[2]
 
 
 def _disk(setting: Setting, steps: int | None) -> int:

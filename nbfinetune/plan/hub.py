@@ -94,8 +94,12 @@ def fetch_config(name: str, revision: str | None = None) -> tuple[dict[str, Any]
         config = None
     if not isinstance(config, dict):
         raise InputError(f"model: {name} has no config.json. Give a model in the Transformers format.")
-    config = config if "hidden_size" in config else config.get("text_config") or config
-    return config, None if folder == local or _has_weights(folder) else folder
+    return text_part(config), None if folder == local or _has_weights(folder) else folder
+
+
+def text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """Of the config of a model that also sees or hears."""
+    return config if "hidden_size" in config else config.get("text_config") or config
 
 
 def _download_quietly(name: str, revision: str | None) -> Path:

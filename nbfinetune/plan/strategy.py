@@ -6,13 +6,13 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hardware import Placement
 from nbfinetune.plan.plan import Precision
+from nbfinetune.plan.shape import Shape
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.deepspeed import zero_stage
 
 DEEPSPEED = ("zero2", "zero3")
 _ROOM_FOR_THE_MODEL = 0.8  # of a rank's memory; activations need the rest
 _TRAINED_BYTES = 18  # a weight in fp32 and in 16 bits, its gradient, and Adam's two moments
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def asked_strategy(compute: Compute) -> str:
@@ -102,28 +102,13 @@ def choose_strategy(
     limits += [recipe.compute.max_memory] if recipe.compute.max_memory else []
     if not limits:
         return "ddp", "the run is on the CPU"
-    if not (count := parameter_count(config)):
+    if not (shape := Shape.of(config)):
         return "ddp", "the model's config does not tell its size"
     each = (4 if precision == "fp32" else 2) if recipe.lora else _TRAINED_BYTES
-    need = count * (0.6 if recipe.load_in_4bit else each)
+    need = shape.parameters * (0.6 if recipe.load_in_4bit else each)
     sizes = f"the whole model takes about {need / 2**30:.3g} GiB, and a rank has {min(limits) / 2**30:.3g}"
     if need <= _ROOM_FOR_THE_MODEL * min(limits):
         return "ddp", sizes
     if recipe.engine == "fast":
         obstacle = "`engine: fast` keeps the whole model on each rank"
     return ("ddp", f"{obstacle}, though {sizes}") if obstacle else ("fsdp", sizes)
-
-
-def parameter_count(config: dict[str, Any]) -> int | None:
-    """An estimate, for a decoder with gated MLPs. It is made before the weights are downloaded."""
-    hidden, layers = config.get("hidden_size"), config.get("num_hidden_layers")
-    if not (hidden and layers):
-        return None
-    heads = config.get("num_attention_heads") or 1
-    width = config.get("head_dim") or hidden // heads
-    attention = 2 * hidden * width * (heads + (config.get("num_key_value_heads") or heads))
-    mlp = config.get("intermediate_size") or 4 * hidden
-    if experts := next((config[key] for key in _EXPERT_COUNTS if config.get(key)), None):
-        mlp = experts * (config.get("moe_intermediate_size") or mlp)
-    embeddings = hidden * config.get("vocab_size", 0) * (1 if config.get("tie_word_embeddings") else 2)
-    return layers * (attention + 3 * hidden * mlp) + embeddings

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import shutil
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +14,15 @@ from nbfinetune.runs.failure import Failure
 
 _PROBE_BYTES, _RESERVE_BYTES = 2**19, 2**17
 _SAYS_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+
+
+def existing(path: Path) -> Path:
+    """The path, or the nearest folder above it that is there."""
+    return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(existing(path)).free
 
 
 def is_full(folder: Path) -> bool:

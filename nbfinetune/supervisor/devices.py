@@ -11,12 +11,11 @@ import pynvml
 
 from nbfinetune.plan.amd import AmdCard
 from nbfinetune.plan.hardware import Gpu, Placement
+from nbfinetune.plan.memory import GIB
 from nbfinetune.runs.files import hold_lock, is_locked
 from nbfinetune.runs.folder import home
 from nbfinetune.supervisor.nodes import Node
 from nbfinetune.system import loopback_interface, usable_cores
-
-_GIB = 2**30
 
 
 def claim_gpus(placement: Placement) -> list[Gpu] | None:
@@ -29,7 +28,7 @@ def claim_gpus(placement: Placement) -> list[Gpu] | None:
         free = [gpu for gpu in placement.candidates if not is_locked(locks / f"{gpu.uuid}.lock")]
         if len(free) < placement.ranks:
             return None
-        chosen = sorted(free, key=lambda gpu: -(gpu.free_bytes // _GIB))[: placement.ranks]
+        chosen = sorted(free, key=lambda gpu: -(gpu.free_bytes // GIB))[: placement.ranks]
         for gpu in chosen:
             hold_lock(locks / f"{gpu.uuid}.lock")
         return [gpu for gpu in free if gpu in chosen]
@@ -67,7 +66,7 @@ class Sampler:
                 memory += process.memory_info().rss
         return {
             "cpu_percent": round(min(cpu / self._cores, 100), 1),
-            "memory_gib": round(memory / _GIB, 3),
+            "memory_gib": round(memory / GIB, 3),
             "gpus": [self._sample_gpu(index, handle) for index, handle in self._gpus],
             **self._sample_node(),
         }
@@ -85,10 +84,10 @@ class Sampler:
     def _sample_gpu(index: int, handle: object) -> dict[str, Any]:
         sample: dict[str, Any] = {"index": index, "utilization": None, "memory_gib": None, "total_gib": None}
         if isinstance(handle, AmdCard):
-            used, total = (round(amount / _GIB, 2) for amount in handle.memory())
+            used, total = (round(amount / GIB, 2) for amount in handle.memory())
             return sample | {"utilization": handle.utilization(), "memory_gib": used, "total_gib": total}
         with suppress(pynvml.NVMLError):  # a MIG slice, for one, reports no utilisation
             memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-            sample |= {"memory_gib": round(memory.used / _GIB, 2), "total_gib": round(memory.total / _GIB, 2)}
+            sample |= {"memory_gib": round(memory.used / GIB, 2), "total_gib": round(memory.total / GIB, 2)}
             sample["utilization"] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         return sample

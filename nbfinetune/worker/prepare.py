@@ -1,6 +1,5 @@
 """Gets a run ready, once: the model's files, the checks that need torch, the tokens, and the Plan."""
 
-import json
 import shutil
 import sys
 import time
@@ -10,7 +9,7 @@ from typing import Any
 
 from nbfinetune.plan.decide import decide, longest_row_allowed
 from nbfinetune.plan.hardware import Placement, place, visible_gpus
-from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
+from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights, text_part
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
@@ -72,8 +71,7 @@ def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[Mo
 
 
 def _config(model: ModelFiles) -> dict[str, Any]:
-    config = json.loads((model.base / "config.json").read_bytes())
-    return config.get("text_config") or config if "hidden_size" not in config else config
+    return text_part(read_json(model.base / "config.json"))
 
 
 def plan_for(

@@ -2,8 +2,6 @@
 
 import contextlib
 import importlib.util
-import os
-import shutil
 from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
@@ -12,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nbfinetune.system import has_c_compiler
 from nbfinetune.worker.fast import plain
 from nbfinetune.worker.fast.layer import Layer, Norm, Positions, linear_groups
 from nbfinetune.worker.fast.piece import Piece
@@ -26,7 +25,7 @@ def choose_ops(model: Any, dtype: torch.dtype, device: torch.device) -> tuple[Mo
         return plain, "they compute in bf16 only"
     if importlib.util.find_spec("triton") is None:
         return plain, "Triton is not installed"
-    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+    if not has_c_compiler():
         return plain, "Triton needs a C compiler; install gcc"
     head_dim = model.get_decoder().layers[0].self_attn.head_dim
     if head_dim > import_module("nbfinetune.worker.fast.attention_kernels").LARGEST_HEAD:
