@@ -27,14 +27,19 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch, request):
-    """An empty NBFINETUNE_HOME. Runs that a test leaves going are stopped after it."""
+def home(tmp_path, tmp_path_factory, monkeypatch, request):
+    """An NBFINETUNE_HOME with no runs. Those that a test leaves going are stopped after it."""
     path = tmp_path / "home"
     monkeypatch.setenv("NBFINETUNE_HOME", str(path))
     for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
         monkeypatch.delenv(name)
     if request.node.get_closest_marker("slow"):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a user's run has no interpreter
+        if not request.node.get_closest_marker("cold"):
+            # Most runs are of the same rows, and to load a tokenizer takes longer than to train on them.
+            (shared := tmp_path_factory.getbasetemp() / "tokenised").mkdir(exist_ok=True)
+            (path / "cache").mkdir(parents=True)
+            (path / "cache/data").symlink_to(shared)
     yield path
     from nbfinetune import Run
 

@@ -8,6 +8,7 @@ from tests.training import curve, start
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.cold
 def test_a_server_that_was_down_gets_each_metric_once_and_its_password_is_stored_nowhere(
     tmp_path, home, tiny_model, chats, monkeypatch, capsys
 ):

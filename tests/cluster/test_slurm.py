@@ -179,6 +179,7 @@ def test_a_mistake_in_the_recipe_is_found_before_any_job_is_queued(tiny_model, c
         ({"compute__slurm": {}, "compute__gpus": 4}, "node configuration is not available"),
     ],
 )
+@pytest.mark.cold
 def test_a_job_that_slurm_refuses_is_bad_input_and_leaves_no_run(home, tiny_model, chats, settings, reason):
     with pytest.raises(InputError, match=f"Slurm refuses the job: .*{reason}"):
         start(tiny_model, chats, **settings)

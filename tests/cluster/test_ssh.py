@@ -84,6 +84,7 @@ def test_a_run_over_ssh_survives_a_cut_a_requeue_and_a_stop_with_the_local_losse
         ({"compute__slurm": {"partition": "nowhere"}}, "Slurm refuses the job: invalid partition"),
     ],
 )
+@pytest.mark.cold
 def test_what_the_host_refuses_is_bad_input_and_leaves_no_run(
     home, login, tiny_model, chats, settings, reason
 ):
@@ -93,6 +94,7 @@ def test_what_the_host_refuses_is_bad_input_and_leaves_no_run(
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_dry_run_shows_the_hosts_own_script(tmp_path, login, tiny_model, chats):
     keys = recipe(tiny_model, chats, **TWO_NODES | login.settings).model_dump(mode="json", exclude_unset=True)
     (tmp_path / "recipe.yaml").write_text(dump_yaml(keys))

@@ -31,6 +31,7 @@ def at_once(commands):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 @pytest.mark.alone
 def test_ten_runs_started_at_once_share_no_folder_port_or_mlflow_run(tmp_path, home, monkeypatch, faults):
     monkeypatch.delenv("NBFINETUNE_TRACKING")

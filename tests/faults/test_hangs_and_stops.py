@@ -43,6 +43,7 @@ def test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run(
         faults.check_ends_well(run)
 
 
+@pytest.mark.cold
 def test_a_stop_at_any_phase_leaves_no_process_and_loses_nothing(faults):
     def stop(run):
         processes = family(run)

@@ -27,6 +27,7 @@ def fill(path, but):
     path.write_bytes(bytes(shutil.disk_usage(path.parent).free - but))
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("room", [0, 200_000], ids=["at once", "in a checkpoint"])
 def test_a_full_disk_is_named_and_what_was_written_before_is_whole(faults, small_disk, room):
     run = faults.paused()
@@ -79,6 +80,7 @@ def test_a_resume_can_change_where_the_run_trains_and_nothing_else(faults):
     assert curve(run) == pytest.approx(faults.losses, abs=1e-4)
 
 
+@pytest.mark.cold
 def test_a_resume_trains_on_the_data_that_the_run_began_with(tmp_path, faults):
     faults.data = shutil.copy(faults.data, tmp_path / "chats.jsonl")
     run = faults.paused()

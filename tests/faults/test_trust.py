@@ -40,6 +40,7 @@ assert work.distributed(token, False) == [(True, settings)] * 2
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("slurm")
+@pytest.mark.cold
 def test_planted_secrets_reach_no_file_notebook_script_or_command_line(tmp_path, home, monkeypatch, faults):
     monkeypatch.delenv("NBFINETUNE_TRACKING")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
