@@ -19,6 +19,7 @@ def test_a_sound_machine_has_no_problem():
     assert "gpu" in findings["slurm"]["text"] and "torch 2" in findings["versions"]["text"]
 
 
+@pytest.mark.cold
 def test_each_thing_that_is_amiss_comes_with_its_fix(tmp_path, home, monkeypatch):
     (old := tmp_path / "old/trl-0.9.0.dist-info").mkdir(parents=True)
     (old / "METADATA").write_text("Name: trl\nVersion: 0.9.0\n")

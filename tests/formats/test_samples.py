@@ -35,6 +35,7 @@ def test_stored_runs_and_profiles_open(expected, no_mlflow, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_stored_run_resumes_to_the_losses_that_it_would_have_had_and_merges(expected, no_mlflow):
     run = nbfinetune.Run("stopped").resume().wait()
     assert list(curve(run).values()) == pytest.approx(expected["losses"], abs=1e-4)
