@@ -24,6 +24,7 @@ from nbfinetune.recipe.function import PYTHON, Function, compute_for_function
 from nbfinetune.recipe.pickles import Packed, is_installed, pack
 from nbfinetune.runs.files import write_bytes, write_json
 from nbfinetune.runs.folder import RunFolder, check_name, home
+from nbfinetune.shell import in_kernel
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -44,7 +45,7 @@ class Distributed(Generic[_P, _R]):
     def distributed(self, *arguments: _P.args, **keywords: _P.kwargs) -> list[_R]:
         """Shows the run, waits for it, and returns each rank's result. An interrupt ends the waiting only."""
         self.run = start_function(self._function, arguments, keywords, self._compute, self._name)
-        if "ipykernel" in sys.modules:
+        if in_kernel():
             import_module("nbfinetune.notebook.view").show(self.run)
         return attend(self.run).results()
 

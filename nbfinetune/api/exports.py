@@ -18,6 +18,7 @@ from nbfinetune.recipe.load import given_keys, load_recipe
 from nbfinetune.runs.disk import existing
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.shell import in_kernel
 
 if TYPE_CHECKING:
     from nbfinetune.api.evaluation import Evaluation
@@ -28,7 +29,7 @@ Folder = str | os.PathLike[str] | None
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stdout if "ipykernel" in sys.modules else sys.stderr, flush=True)
+    print(text, file=sys.stdout if in_kernel() else sys.stderr, flush=True)
 
 
 def _new_folder(output: Folder) -> Path | None:

@@ -27,6 +27,7 @@ from nbfinetune.notebook.view import LiveView, view_of
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
 from nbfinetune.runs.folder import check_name
+from nbfinetune.shell import in_kernel
 
 _forms: weakref.WeakSet[Form] = weakref.WeakSet()
 
@@ -125,7 +126,7 @@ class Panel(widgets.VBox):
         return self._run
 
     def _ipython_display_(self) -> None:
-        if getattr(get_ipython(), "kernel", None) is None:
+        if not in_kernel():
             print(self._cell.text)
             return
         display({**self._repr_mimebundle_(), "text/plain": ""}, raw=True)
@@ -158,7 +159,7 @@ class Panel(widgets.VBox):
             self._complain("")
         except InputError as error:
             self._complain(str(error), reveal=True)
-        if getattr(get_ipython(), "kernel", None):
+        if in_kernel():
             self._forecast.ask(recipe)
 
     def _on_edit(self, _: Any, message: dict[str, Any], buffers: Any) -> None:

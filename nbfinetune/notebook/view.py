@@ -27,6 +27,7 @@ from nbfinetune.notebook.joint_feed import JointFeed
 from nbfinetune.notebook.still import as_text, still_bundle
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.shell import in_kernel
 
 POLL_SECONDS = 0.4
 MIME_TYPE = "application/vnd.nbfinetune.view+json"
@@ -205,7 +206,7 @@ def view_of(shown: Run | Comparison) -> LiveView:
 
 def show(shown: Run | Comparison) -> None:
     """Displays the live view, or the state as text where there is no kernel."""
-    if getattr(get_ipython(), "kernel", None) is None:
-        print(as_text(_feed_of(shown)))
-    else:
+    if in_kernel():
         view_of(shown).show()
+    else:
+        print(as_text(_feed_of(shown)))

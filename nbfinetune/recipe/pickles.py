@@ -21,6 +21,7 @@ import cloudpickle
 
 from nbfinetune.errors import InputError
 from nbfinetune.secrets import secrets_in_environment, secrets_in_text
+from nbfinetune.shell import current_shell
 
 _CAPTURED = "NBFINETUNE_CAPTURED_"
 _CELL_NAMES: dict[str, str] = {}
@@ -137,7 +138,7 @@ def pack(value: Any, own_module: str | None = None, with_source: bool = True) ->
 
 def _label(filename: str) -> str | None:
     """`In[3]`, for a notebook's cell."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     named = shell and shell.compile.format_code_name(filename)
     return named[1] if named else None
 
