@@ -102,7 +102,7 @@ def _histogram(facts: dict[str, Any]) -> str:
             f'style="flex:1;height:{height};background:{_ORANGE if beyond else _BLUE}"></div>'
         )
     longest, limit = facts["histogram"]["edges"][-1], facts["max_length"]
-    caption = f"Tokens in a row, from 1 to {longest:,}. " + (
+    caption = f"Rows by length, on a scale of 1 to {longest:,} tokens. " + (
         f"Those right of the line are over max_length, {limit:,}; the last bar holds all the longest."
         if longest > limit
         else f"All fit max_length, {limit:,}."

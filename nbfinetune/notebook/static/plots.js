@@ -78,6 +78,7 @@ class Plot {
       ? { ticksuffix: " min", showticksuffix: "last", hoverformat: ".1f" }
       : { tickformat: last < 10000 ? "d" : "~s", hoverformat: ",d", dtick: last < (wide ? 10 : 4) ? 1 : null };
     const y = wide ? { nticks: 7 } : { nticks: 4, rangemode: "tozero" };
+    const nticks = Math.min(Math.max(size.width / 70, byTime ? 3 : 4), 10) | 0; // a time's last tick is wide
     return {
       ...size,
       margin: { l: 40, r: 10, t: 8, b: 24 },
@@ -87,7 +88,7 @@ class Plot {
       showlegend: false,
       hovermode: "x",
       uirevision: true, // new points leave the zoom as it is
-      xaxis: { ...axis, ...x, showgrid: false, tickangle: 0, nticks: Math.min(Math.max(size.width / 70, 4), 10) | 0 },
+      xaxis: { ...axis, ...x, showgrid: false, tickangle: 0, nticks },
       yaxis: { ...axis, ...y, tickformat: ticks, labelalias: { "0e+0": "0" } },
     };
   }
