@@ -32,14 +32,15 @@ def _train_recipe(folder: RunFolder, attempt: Attempt, go: threading.Event) -> N
     # Imports make a million objects that never die. Looking through them again and again costs seconds
     # here, and would later hold up a training step for longer than the step takes.
     gc.disable()
-    if asked_strategy(folder.recipe().compute) not in DEEPSPEED:
+    recipe = folder.recipe()
+    if asked_strategy(recipe.compute) not in DEEPSPEED:
         hide_deepspeed()
     from nbfinetune.worker.train import train
 
     plan = Plan.read(folder)
-    if plan and plan.engine == "fast" and not folder.recipe().train.report_to:
+    if plan and plan.engine == "fast" and not recipe.train.report_to:
         hide_what_fast_never_uses()
-    if (plan or folder.recipe()).engine != "unsloth":
+    if (plan or recipe).engine != "unsloth":
         import peft  # noqa: F401
         from transformers import Trainer  # noqa: F401
     gc.freeze()
