@@ -1,7 +1,6 @@
 """Shows what training would get: the examples are read back from the very files that it reads."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -20,10 +19,7 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
     """For a frozen recipe. `limit` is how many examples to return; all rows are counted."""
     loaded = load_recipe(recipe)
     model = fetch_model(loaded.model, loaded.revision)
-    config = json.loads((model.base / "config.json").read_bytes())
-    max_length = longest_row_allowed(
-        loaded, config if "hidden_size" in config else config.get("text_config") or config
-    )
+    max_length = longest_row_allowed(loaded, model.config())
     with prepared_folder(loaded, model.tokenizer, max_length) as (folder, prepared):
         tokenizer = load_tokenizer(loaded, model.tokenizer)
         examples = (_example(row, tokenizer, prepared.label_names) for row in _rows(folder / "train.arrow"))

@@ -9,6 +9,7 @@ from typing import Any
 from nbfinetune.api.estimate import count_text
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.memory import GIB
 
 # Instruct models, smallest first: their parameters, their licence, and whether their terms must be accepted.
 MODELS = {
@@ -39,7 +40,7 @@ _MAX_ENTRIES = 2000  # looked at in one folder, as a notebook may sit in a huge 
 
 def default_model() -> str:
     """An ungated instruct model that suits the emptiest GPU; with no GPU, one small enough for a CPU."""
-    free = max((gpu.free_bytes for gpu in visible_gpus()), default=0) / 2**30
+    free = max((gpu.free_bytes for gpu in visible_gpus()), default=0) / GIB
     return [model for model, needed in _UNGATED.items() if needed <= free][-1]
 
 

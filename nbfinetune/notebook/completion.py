@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from IPython import get_ipython
 from IPython.core.completer import CompletionContext, SimpleCompletion, SimpleMatcherResult, context_matcher
+
+from nbfinetune.shell import current_shell
 
 _OPTIONS = ["--gpus", "--name", "--wait", "--from", "--processes", "--python"]
 _PATH_KEYS = {"model", "data", "data.source", "data.eval", "chat_template"}
@@ -77,7 +78,7 @@ def complete_recipe(context: CompletionContext) -> SimpleMatcherResult:
     if not re.match(r"%%finetune\s", before) or re.match(r".*\s--python\b.*\n", before):
         return {"completions": []}
     word = _WORD.findall(before)[0]
-    shell = get_ipython()
+    shell = current_shell()
     hidden = shell.user_ns_hidden if shell else {}
     variables = [name for name in (shell.user_ns if shell else {}) if name[0] != "_" and name not in hidden]
     _, newline, body = before.removesuffix(word).partition("\n")

@@ -8,7 +8,6 @@ from typing import Any
 import anywidget
 import ipywidgets as widgets
 import traitlets
-from IPython import get_ipython
 from IPython.display import display
 
 from nbfinetune.api.finetune import finetune, recipes_of
@@ -27,7 +26,7 @@ from nbfinetune.notebook.view import LiveView, view_of
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
 from nbfinetune.runs.folder import check_name
-from nbfinetune.shell import in_kernel
+from nbfinetune.shell import current_shell, in_kernel
 
 _forms: weakref.WeakSet[Form] = weakref.WeakSet()
 
@@ -72,7 +71,7 @@ class Panel(widgets.VBox):
     """
 
     def __init__(self, recipe: RecipeLike | None = None) -> None:
-        shell = get_ipython()
+        shell = current_shell()
         self._form = form = Form(recipe, shell.user_ns if shell else {})
         self._run: Run | Sweep | None = None
         self._view: LiveView | None = None

@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 import anywidget
 import traitlets
-from IPython import get_ipython
 from IPython.display import display
 
 from nbfinetune.api.compare import Comparison
@@ -27,7 +26,7 @@ from nbfinetune.notebook.joint_feed import JointFeed
 from nbfinetune.notebook.still import as_text, still_bundle
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.shell import in_kernel
+from nbfinetune.shell import current_shell, in_kernel
 
 POLL_SECONDS = 0.4
 MIME_TYPE = "application/vnd.nbfinetune.view+json"
@@ -199,7 +198,7 @@ def view_of(shown: Run | Comparison) -> LiveView:
         _views[identity] = LiveView(shown)
     if _follower.ident is None:
         _follower.start()
-        if shell := get_ipython():
+        if shell := current_shell():
             shell.events.register("post_run_cell", _after_cell)
     return _views[identity]
 

@@ -32,6 +32,9 @@ class ModelFiles:
     tokenizer: Path
     """A folder with config.json and the tokenizer."""
 
+    def config(self) -> dict[str, Any]:
+        return _text_part(json.loads((self.base / "config.json").read_bytes()))
+
 
 def check_model_name(name: str) -> None:
     """Refuses, with no network, what can be neither a run, a folder nor a hub id."""
@@ -94,10 +97,10 @@ def fetch_config(name: str, revision: str | None = None) -> tuple[dict[str, Any]
         config = None
     if not isinstance(config, dict):
         raise InputError(f"model: {name} has no config.json. Give a model in the Transformers format.")
-    return text_part(config), None if folder == local or _has_weights(folder) else folder
+    return _text_part(config), None if folder == local or _has_weights(folder) else folder
 
 
-def text_part(config: dict[str, Any]) -> dict[str, Any]:
+def _text_part(config: dict[str, Any]) -> dict[str, Any]:
     """Of the config of a model that also sees or hears."""
     return config if "hidden_size" in config else config.get("text_config") or config
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hardware import Placement
+from nbfinetune.plan.memory import GIB
 from nbfinetune.plan.plan import Precision
 from nbfinetune.plan.shape import Shape
 from nbfinetune.recipe import Compute, Recipe
@@ -106,7 +107,7 @@ def choose_strategy(
         return "ddp", "the model's config does not tell its size"
     each = (4 if precision == "fp32" else 2) if recipe.lora else _TRAINED_BYTES
     need = shape.parameters * (0.6 if recipe.load_in_4bit else each)
-    sizes = f"the whole model takes about {need / 2**30:.3g} GiB, and a rank has {min(limits) / 2**30:.3g}"
+    sizes = f"the whole model takes about {need / GIB:.3g} GiB, and a rank has {min(limits) / GIB:.3g}"
     if need <= _ROOM_FOR_THE_MODEL * min(limits):
         return "ddp", sizes
     if recipe.engine == "fast":

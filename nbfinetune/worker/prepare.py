@@ -9,7 +9,7 @@ from typing import Any
 
 from nbfinetune.plan.decide import decide, longest_row_allowed
 from nbfinetune.plan.hardware import Placement, place, visible_gpus
-from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights, text_part
+from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
@@ -66,12 +66,8 @@ def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[Mo
     from nbfinetune.data.prepare import prepare
 
     with whole_folder(folder.data) as draft:
-        prepared = prepare(recipe, model.tokenizer, draft, longest_row_allowed(recipe, _config(model)))
+        prepared = prepare(recipe, model.tokenizer, draft, longest_row_allowed(recipe, model.config()))
     return model, asdict(prepared)
-
-
-def _config(model: ModelFiles) -> dict[str, Any]:
-    return text_part(read_json(model.base / "config.json"))
 
 
 def plan_for(
@@ -80,7 +76,7 @@ def plan_for(
     from nbfinetune.worker.checks import check_adapter
     from nbfinetune.worker.schedule import epoch_units, open_rows
 
-    config = _config(model)
+    config = model.config()
     max_length = longest_row_allowed(recipe, config)
     rows = open_rows(folder.data / "train.arrow", data["task"])
     units = len(epoch_units(rows.lengths, recipe.train.packing, max_length))

@@ -4,7 +4,6 @@ The model is built with stand-ins that take no memory. Each layer in turn gets i
 and is written and dropped. All but plain LoRA is merged by PEFT's own code.
 """
 
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 
 from nbfinetune.errors import InputError, RunError
+from nbfinetune.runs.disk import free_disk
 from nbfinetune.worker.export.shards import Reader, Writer, main_dtype, stored_tensors
 
 # Other starts, such as PiSSA, change the base's weights as the adapter loads, and so need them all.
@@ -35,7 +35,7 @@ def fold(
     """Writes the weights and then config.json. `model` is on the meta device, or else has its weights."""
     layers = _Layers(model, base, dtype)
     total = layers.total_bytes
-    if (free := shutil.disk_usage(target).free) < total:
+    if (free := free_disk(target)) < total:
         raise InputError(
             f"The merged model takes {total / 1e9:.1f} GB, and {target.parent} has {free / 1e9:.1f} GB free. "
             "Make room, or merge into a folder on another disk."
