@@ -1,6 +1,10 @@
 """Each Triton kernel against the plain operation: in bf16 on a GPU, else in fp32, interpreted."""
 
 import copy
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -157,3 +161,11 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
         name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad
     }
     assert_same_gradients((float(loss), gradients), expected, 0.08 if ON_GPU else 1e-4)
+
+
+@pytest.mark.slow
+def test_the_kernels_compile_for_a_desktop_gpu_and_fit_its_shared_memory():
+    command = [sys.executable, "-m", "tests.fast.compile_only", "89"]
+    shared = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    assert {"_forward", "_query_gradients", "_key_gradients", "_with_adapters"} <= shared.keys()
+    assert max(shared.values()) <= 99 * 1024

@@ -5,6 +5,7 @@ kernel it reads and writes any stride, so Q, K, V and their gradients stay in on
 It uses no atomic operations, so it gives the same bits each time.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -13,14 +14,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nbfinetune.worker.fast.piece import TILE, Piece
+from nbfinetune.worker.fast.piece import KEY_TILE, QUERY_TILE, Piece
 
 LARGEST_HEAD = 128
 _LOG2_E = tl.constexpr(math.log2(math.e))
-_HIDDEN = tl.constexpr(-1e30)  # not infinity: a window can hide a whole tile, and inf - inf is NaN
+# Not infinities: a window can hide a whole tile, and inf - inf is NaN.
+_HIDDEN, _LOWEST = tl.constexpr(-1e30), tl.constexpr(-1e20)
 
-# The tokens of one turn of a kernel's loop, and its pipeline's depth: the quickest on an H100.
-_TURN, _STAGES = 32, 3
+# The tokens of one turn of a kernel's loop, and its pipeline's depth: the quickest on an H100 and an H200.
+_TURN = 32
+_OPTIONS = {"num_stages": 3, "enable_fp_fusion": True}  # from Triton 3.10 on, fusion is not the default
 
 
 @triton.jit
@@ -30,32 +33,33 @@ def _tile(tiles):
 
 
 @triton.jit
-def _places(tensor, stride, tokens, length, DIM: tl.constexpr, DIM_2: tl.constexpr):
-    column = tl.arange(0, DIM_2)[None, :]
-    inside = tokens[:, None] < length
+def _places(tensor, stride, first, length, COUNT: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr):
+    """Of COUNT tokens from `first` on. Only scalars change from turn to turn, which spares registers."""
+    token, column = tl.arange(0, COUNT)[:, None], tl.arange(0, DIM_2)[None, :]
+    inside = (first + token).to(tl.uint32) < length.to(tl.uint32)  # so a negative one is outside too
     if DIM != DIM_2:
         inside &= column < DIM
-    return tensor + tokens[:, None] * stride + column, inside
+    return tensor + tl.cast(first, tl.int64) * stride + (token * stride + column), inside
 
 
 @triton.jit
-def _load(tensor, stride, tokens, length, DIM: tl.constexpr, DIM_2: tl.constexpr):
-    places, inside = _places(tensor, stride, tokens, length, DIM, DIM_2)
+def _load(tensor, stride, first, length, COUNT: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr):
+    places, inside = _places(tensor, stride, first, length, COUNT, DIM, DIM_2)
     return tl.load(places, inside, 0.0)
 
 
 @triton.jit
-def _store(tensor, stride, tokens, length, values, DIM: tl.constexpr, DIM_2: tl.constexpr):
-    places, inside = _places(tensor, stride, tokens, length, DIM, DIM_2)
+def _store(tensor, stride, first, length, values, DIM: tl.constexpr):
+    places, inside = _places(tensor, stride, first, length, values.shape[0], DIM, values.shape[1])
     tl.store(places, values, inside)
 
 
 @triton.jit
-def _masked(scores, queries, keys, WINDOW: tl.constexpr):
+def _seen(queries, keys, WINDOW: tl.constexpr):
     seen = queries >= keys
     if WINDOW > 0:
         seen &= queries - keys < WINDOW
-    return tl.where(seen, scores, _HIDDEN)
+    return seen
 
 
 @triton.jit
@@ -72,31 +76,24 @@ def _forward(
     head = tl.program_id(0)
     start, length, offset = _tile(tiles)
     queries = offset + tl.arange(0, TILE)
-    query = _load(q + start * q_stride + head * DIM, q_stride, queries, length, DIM, DIM_2)
+    query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
     k += start * q_stride + head // GROUP * DIM
     v += start * v_stride + head // GROUP * DIM
-    top, total = tl.full([TILE], _HIDDEN, tl.float32), tl.zeros([TILE], tl.float32)
+    scale *= _LOG2_E
+    # The first key that a query sees fades this total to nothing. Those before the row's start keep it.
+    top, total = tl.full([TILE], _LOWEST, tl.float32), tl.full([TILE], 1.0, tl.float32)
     result = tl.zeros([TILE, DIM_2], tl.float32)
-    for first in range(_first_key(offset, WINDOW, TURN), tl.minimum(offset + TILE, length), TURN):
-        keys = first + tl.arange(0, TURN)
-        scores = tl.dot(query, tl.trans(_load(k, q_stride, keys, length, DIM, DIM_2))) * (scale * _LOG2_E)
+    for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
+        scores = tl.dot(query, tl.trans(_load(k, q_stride, first, length, TURN, DIM, DIM_2)))
         if WINDOW > 0 or first + TURN > offset:
-            scores = _masked(scores, queries[:, None], keys[None, :], WINDOW)
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        values = _load(v, v_stride, keys, length, DIM, DIM_2)
-        result = tl.dot(shares.to(values.dtype), values, result * fade[:, None])
+            scores = tl.where(_seen(queries[:, None], first + tl.arange(0, TURN), WINDOW), scores, _HIDDEN)
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        shares, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(shares, 1)
-    _store(
-        out + start * out_stride + head * DIM,
-        out_stride,
-        queries,
-        length,
-        result / total[:, None],
-        DIM,
-        DIM_2,
-    )
-    tl.store(log_sums + start * HEADS + head * length + queries, top + tl.log2(total), queries < length)
+        values = _load(v, v_stride, first, length, TURN, DIM, DIM_2)
+        result = tl.dot(shares.to(values.dtype), values, result * fade[:, None])
+    _store(out + start * out_stride + head * DIM, out_stride, offset, length, result / total[:, None], DIM)
+    tl.store(log_sums + start * HEADS + head * length + queries, top + tl.log2(total), queries >= 0)
 
 
 @triton.jit
@@ -109,27 +106,26 @@ def _query_gradients(
     head = tl.program_id(0)
     start, length, offset = _tile(tiles)
     queries = offset + tl.arange(0, TILE)
-    query = _load(q + start * q_stride + head * DIM, q_stride, queries, length, DIM, DIM_2)
-    incoming = _load(grad + start * grad_stride + head * DIM, grad_stride, queries, length, DIM, DIM_2)
-    output = _load(out + start * out_stride + head * DIM, out_stride, queries, length, DIM, DIM_2)
+    query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
+    incoming = _load(grad + start * grad_stride + head * DIM, grad_stride, offset, length, TILE, DIM, DIM_2)
+    output = _load(out + start * out_stride + head * DIM, out_stride, offset, length, TILE, DIM, DIM_2)
     # What the softmax's gradient subtracts. The keys' kernel needs it too, and runs after this one.
     mean = tl.sum(incoming.to(tl.float32) * output.to(tl.float32), 1)
     own = start * HEADS + head * length + queries
-    tl.store(means + own, mean, queries < length)
-    log_sum = tl.load(log_sums + own, queries < length, 0.0)
+    tl.store(means + own, mean, queries >= 0)
+    log_sum = tl.load(log_sums + own, queries >= 0, 0.0)
     k += start * q_stride + head // GROUP * DIM
     v += start * v_stride + head // GROUP * DIM
     result = tl.zeros([TILE, DIM_2], tl.float32)
-    for first in range(_first_key(offset, WINDOW, TURN), tl.minimum(offset + TILE, length), TURN):
-        keys = first + tl.arange(0, TURN)
-        key = _load(k, q_stride, keys, length, DIM, DIM_2)
-        scores = tl.dot(query, tl.trans(key)) * (scale * _LOG2_E)
-        share_grads = tl.dot(incoming, tl.trans(_load(v, v_stride, keys, length, DIM, DIM_2)))
+    for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
+        key = _load(k, q_stride, first, length, TURN, DIM, DIM_2)
+        scores = tl.dot(query, tl.trans(key))
+        share_grads = tl.dot(incoming, tl.trans(_load(v, v_stride, first, length, TURN, DIM, DIM_2)))
+        shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[:, None])
         if WINDOW > 0 or first + TURN > offset:
-            scores = _masked(scores, queries[:, None], keys[None, :], WINDOW)
-        score_grads = tl.exp2(scores - log_sum[:, None]) * (share_grads - mean[:, None])
-        result = tl.dot(score_grads.to(key.dtype), key, result)
-    _store(dq + start * d_stride + head * DIM, d_stride, queries, length, result * scale, DIM, DIM_2)
+            shares = tl.where(_seen(queries[:, None], first + tl.arange(0, TURN), WINDOW), shares, 0.0)
+        result = tl.dot((shares * (share_grads - mean[:, None])).to(key.dtype), key, result)
+    _store(dq + start * d_stride + head * DIM, d_stride, offset, length, result * scale, DIM)
 
 
 @triton.jit
@@ -141,8 +137,10 @@ def _key_gradients(
     own = tl.program_id(0)
     start, length, offset = _tile(tiles)
     keys = offset + tl.arange(0, TILE)
-    key = _load(k + start * q_stride + own * DIM, q_stride, keys, length, DIM, DIM_2)
-    value = _load(v + start * v_stride + own * DIM, v_stride, keys, length, DIM, DIM_2)
+    key = _load(k + start * q_stride + own * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
+    value = _load(v + start * v_stride + own * DIM, v_stride, offset, length, TILE, DIM, DIM_2)
+    q += start * q_stride
+    grad += start * grad_stride
     end = tl.minimum(offset + TILE + WINDOW - 1, length) if WINDOW > 0 else length
     key_result, value_result = tl.zeros([TILE, DIM_2], tl.float32), tl.zeros([TILE, DIM_2], tl.float32)
     # One loop over both the queries and the heads that share these keys, so that it is one pipeline.
@@ -150,26 +148,33 @@ def _key_gradients(
         head, first = own * GROUP + turn % GROUP, offset + turn // GROUP * TURN
         queries = first + tl.arange(0, TURN)
         # Past the row's end these are zero, and so add nothing.
-        query = _load(q + start * q_stride + head * DIM, q_stride, queries, length, DIM, DIM_2)
-        incoming = _load(grad + start * grad_stride + head * DIM, grad_stride, queries, length, DIM, DIM_2)
+        query = _load(q + head * DIM, q_stride, first, length, TURN, DIM, DIM_2)
+        incoming = _load(grad + head * DIM, grad_stride, first, length, TURN, DIM, DIM_2)
         theirs = start * HEADS + head * length + queries
         log_sum, mean = (
             tl.load(log_sums + theirs, queries < length, 0.0),
             tl.load(means + theirs, queries < length, 0.0),
         )
-        scores = tl.dot(key, tl.trans(query)) * (scale * _LOG2_E)
-        share_grads = tl.dot(value, tl.trans(incoming))
+        scores, share_grads = tl.dot(key, tl.trans(query)), tl.dot(value, tl.trans(incoming))
+        shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[None, :])
         if WINDOW > 0 or first < offset + TILE:
-            scores = _masked(scores, queries[None, :], keys[:, None], WINDOW)
-        shares = tl.exp2(scores - log_sum[None, :])
+            shares = tl.where(_seen(queries[None, :], keys[:, None], WINDOW), shares, 0.0)
         value_result = tl.dot(shares.to(incoming.dtype), incoming, value_result)
         key_result = tl.dot((shares * (share_grads - mean[None, :])).to(query.dtype), query, key_result)
-    _store(dk + start * d_stride + own * DIM, d_stride, keys, length, key_result * scale, DIM, DIM_2)
-    _store(dv + start * d_stride + own * DIM, d_stride, keys, length, value_result, DIM, DIM_2)
+    _store(dk + start * d_stride + own * DIM, d_stride, offset, length, key_result * scale, DIM)
+    _store(dv + start * d_stride + own * DIM, d_stride, offset, length, value_result, DIM)
 
 
-def _launch(kernel: Any, heads: int, tiles: Tensor, *arguments: Any) -> None:
-    kernel[(heads, tiles.shape[0] // 3)](*arguments, TILE, _TURN, num_stages=_STAGES)
+@functools.cache
+def _query_options(device: torch.device) -> dict[str, int]:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
+        return _OPTIONS | {"num_warps": 8, "maxnreg": 128}  # two programs on a multiprocessor
+    # Others would spill so few registers, and desktop GPUs lack the shared memory for a third stage.
+    return _OPTIONS | {"num_warps": 8, "num_stages": 2}
+
+
+def _launch_on_queries(kernel: Any, heads: int, tiles: Tensor, *arguments: Any) -> None:
+    kernel[(heads, tiles.shape[0] // 3)](*arguments, QUERY_TILE, _TURN, **_query_options(tiles.device))
 
 
 def attention(
@@ -181,7 +186,7 @@ def attention(
     settings = head_dim**-0.5, heads, q.shape[1] // k.shape[1], head_dim, padded_dim, window or 0
     log_sums = q.new_empty(q.shape[0] * heads, dtype=torch.float32)
     strides = q.stride(0), v.stride(0), out.stride(0)
-    _launch(_forward, heads, tiles, q, k, v, out, log_sums, tiles, *strides, *settings)
+    _launch_on_queries(_forward, heads, tiles, q, k, v, out, log_sums, tiles, *strides, *settings)
     return q, k, v, out, log_sums, settings
 
 
@@ -192,6 +197,8 @@ def attention_backward(grad: Tensor, saved: Any, piece: Piece, outs: tuple[Tenso
     means, inputs = torch.empty_like(log_sums), (q, k, v)
     strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
     tiles, rest = piece.query_tiles, (*strides, *settings)
-    _launch(_query_gradients, heads, tiles, *inputs, out, grad, log_sums, means, dq, tiles, *rest)
+    _launch_on_queries(_query_gradients, heads, tiles, *inputs, out, grad, log_sums, means, dq, tiles, *rest)
     tiles, rest = piece.key_tiles, (*strides[:2], *strides[3:], *settings)
-    _launch(_key_gradients, heads // group, tiles, *inputs, grad, log_sums, means, dk, dv, tiles, *rest)
+    _key_gradients[(heads // group, tiles.shape[0] // 3)](
+        *inputs, grad, log_sums, means, dk, dv, tiles, *rest, KEY_TILE, _TURN, **_OPTIONS
+    )

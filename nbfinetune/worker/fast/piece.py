@@ -8,7 +8,7 @@ import torch
 
 from nbfinetune.worker.schedule import IGNORED
 
-TILE = 64
+QUERY_TILE, KEY_TILE = 128, 64
 """The tokens that one program of an attention kernel is responsible for."""
 
 
@@ -27,26 +27,29 @@ class Piece:
     targets: torch.Tensor
     """... and those tokens."""
     query_tiles: torch.Tensor
-    """(row's start, row's length, tile's offset in the row), those with the most keys to look at first."""
+    """(row's start, row's length, tile's offset in the row), those with the most keys to look at first.
+
+    They are counted off from the row's end, so the one that is not full has the fewest keys. Its offset
+    is negative.
+    """
     key_tiles: torch.Tensor
-    """The same, those that the most queries look at first. Long programs must not start last."""
+    """From the row's start, those that the most queries look at first. Long programs must not start last."""
 
     @classmethod
     def of(cls, rows: list[dict[str, Any]], device: torch.device) -> Self:
         lengths = [useful_length(row) for row in rows]
         following = np.concatenate([row["labels"][1 : n + 1] for row, n in zip(rows, lengths, strict=True)])
         predicting = np.flatnonzero(following != IGNORED)
-        starts = np.cumsum([0, *lengths[:-1]]).tolist()
-        tiles = np.array(
-            [(start, n, at) for start, n in zip(starts, lengths, strict=True) for at in range(0, n, TILE)]
-        )
+        spans = list(zip(np.cumsum([0, *lengths[:-1]]).tolist(), lengths, strict=True))
+        queries = np.array([(at, n, end - QUERY_TILE) for at, n in spans for end in range(n, 0, -QUERY_TILE)])
+        keys = np.array([(at, n, offset) for at, n in spans for offset in range(0, n, KEY_TILE)])
         parts = [
             np.concatenate([row["input_ids"][:n] for row, n in zip(rows, lengths, strict=True)]),
             np.concatenate([np.arange(n) for n in lengths]),
             predicting,
             following[predicting],
-            tiles[np.argsort(-tiles[:, 2], kind="stable")].ravel(),
-            tiles[np.argsort(tiles[:, 2] - tiles[:, 1], kind="stable")].ravel(),
+            queries[np.argsort(-queries[:, 2], kind="stable")].ravel(),
+            keys[np.argsort(keys[:, 2] - keys[:, 1], kind="stable")].ravel(),
         ]
         return cls(lengths, *_upload(parts, device))
 

@@ -1,5 +1,7 @@
 """SwiGLU in Triton. Its tensors are the widest in a layer, so its backward pass also serves the adapters."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -101,6 +103,14 @@ def _with_adapters(
     tl.store(a_grads + (group * DOWN_RANK + down_rank) * WIDTH + column[:, None], a_grad)
 
 
+@functools.cache
+def _token_groups(blocks: int) -> int:
+    """Programs run in waves, and the last should be full. Each further group leaves more sums to add."""
+    return min(
+        range(1, 17), key=lambda groups: -(-blocks * groups // _PROGRAMS) / groups * (1 + groups / 100)
+    )
+
+
 def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
     (tokens, width), rank, down_rank = grad.shape, adapters.thin.shape[1], adapters.down_thin_grad.shape[1]
     if width % _COLUMNS or rank not in _FUSED_RANKS or down_rank not in _FUSED_RANKS:
@@ -110,7 +120,7 @@ def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAd
         swiglu_adapter_gradients(active, gate_up, adapters)
         return
     blocks = width // _COLUMNS
-    groups = max(min(_PROGRAMS // blocks, 16), 1)
+    groups = _token_groups(blocks)
     shapes = (blocks, tokens, rank), (groups, 2 * width, rank), (groups, down_rank, width)
     parts = [grad.new_empty(shape) for shape in shapes]
     inputs = grad, gate_up, adapters.thin, adapters.b, adapters.down_thin_grad

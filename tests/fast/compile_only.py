@@ -1,0 +1,41 @@
+"""python -m tests.fast.compile_only CAPABILITY: the shared memory of each kernel, compiled for such a GPU.
+
+It needs no GPU: Triton gets a stand-in for its driver, and nothing is launched.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from nbfinetune.worker.fast import kernels
+from nbfinetune.worker.fast.model import FlatModel
+from nbfinetune.worker.fast.piece import Piece
+from tests import tiny
+from tests.fast.reference import adapted, random_rows
+
+shared, run, cpu = {}, JITFunction.run, torch.device("cpu")
+
+
+def compile_only(kernel, *arguments, warmup, **options):
+    size = run(kernel, *arguments, warmup=True, **options).metadata.shared
+    shared[kernel.__name__] = max(size, shared.get(kernel.__name__, 0))
+
+
+JITFunction.run = compile_only
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+    )
+)
+model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16(), {"r": 16})
+flat = FlatModel(model, kernels, torch.bfloat16, cpu)
+flat.take_adapters()
+flat(Piece.of(random_rows(), cpu), 1000, 1.0)
+print(json.dumps(shared))
