@@ -43,6 +43,8 @@ def test_an_engine_gives_the_losses_of_trl(tmp_path, chats, engine, settings):
     ours, reference = (run.wait() for run in runs)
     assert f"Engine: {engine}" in notes(ours)
     assert "without its GPU kernels" not in notes(ours)
+    if engine == "unsloth":
+        assert "Padding-free auto-enabled" in (ours.folder / "attempts/1/rank-0.log").read_text()
     for column in ("loss", "eval_loss"):
         assert curve(ours, column) == pytest.approx(curve(reference, column), rel=0.01)
     assert curve(ours, "eval_loss")[8] < curve(ours, "eval_loss")[0] - 0.1
@@ -113,6 +115,8 @@ print(dist.get_backend(), ones.sum().item(), group.sum(2)[0])
 """
     with socket.create_server(("127.0.0.1", 0)) as store:
         env = {
+            "RANK": "0",
+            "WORLD_SIZE": "1",
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(store.getsockname()[1]),
             "NBFINETUNE_STORE_FD": str(store.fileno()),

@@ -6,6 +6,7 @@ It is torch's peak allocation. On a GPU the CUDA context comes on top, and on a 
 import math
 from dataclasses import dataclass
 
+from nbfinetune.plan.engine import FAST_FAMILIES
 from nbfinetune.plan.pieces import Pieces
 from nbfinetune.plan.shape import Linear, Shape
 from nbfinetune.plan.tokens import Tokens
@@ -72,7 +73,9 @@ def memory_of(setting: Setting, free: float) -> Memory:
     """`free` is what a rank's device has free before the run starts."""
     weights, training, offloaded = _model(setting)
     if setting.engine != "fast":
-        activations = _unsloth(setting) if setting.engine == "unsloth" else _autograd(setting)
+        # For some other families Unsloth pads, or keeps the stock layers.
+        lean = setting.engine == "unsloth" and setting.shape.kind in FAST_FAMILIES
+        activations = _unsloth(setting) if lean else _autograd(setting)
         return Memory(weights, training, activations, activations, offloaded)
     weights += _fast_buffers(setting)
     # As FastTrainer._free_memory, which is asked before the optimizer has its state.

@@ -28,6 +28,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class Shape:
+    kind: str
     hidden: int
     layers: int
     words: int
@@ -66,7 +67,7 @@ class Shape:
         groups = [qkv, [Linear("o_proj", q, hidden)], up, [Linear("down_proj", inner, hidden, experts)]]
         tied = config.get("tie_word_embeddings", kind.startswith(("gemma", "gpt2")) or "bert" in kind)
         mlp = inner * (config.get("num_experts_per_tok") or 1)
-        return cls(hidden, layers, config["vocab_size"], heads, mlp, tied, kind[:5] == "qwen3", groups)
+        return cls(kind, hidden, layers, config["vocab_size"], heads, mlp, tied, kind[:5] == "qwen3", groups)
 
     @property
     def linears(self) -> list[Linear]:

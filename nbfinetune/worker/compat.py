@@ -54,6 +54,11 @@ def trl_loss_runs_on(device: str) -> bool:
     return device != "cpu" or Version(version("trl")) >= Version("1.16")
 
 
+def tell_unsloth_rows_are_cut(rows: Any, max_length: int) -> None:
+    """Unsloth 2026.10 pads the batches of rows that it did not cut itself. Ends when it has a switch."""
+    rows._unsloth_truncated_to = max_length
+
+
 def collectives_entered() -> int:
     """In all of this rank's process groups. Ends when torch has public names for these.
 

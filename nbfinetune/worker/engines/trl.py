@@ -21,14 +21,15 @@ class TrlTrainer(MicroBatches, SFTTrainer):
 
 
 def build_trainer(job: Job) -> Any:
-    return sft_trainer(job, load_trainable(job.folder, job.recipe, job.plan, job.group.device))
+    model = load_trainable(job.folder, job.recipe, job.plan, job.group.device)
+    return sft_trainer(job, trainer_inputs(job, model))
 
 
-def sft_trainer(job: Job, model: Any) -> Any:
-    settings = sft_settings(job.folder, job.recipe, job.plan)
+def sft_trainer(job: Job, inputs: dict[str, Any]) -> Any:
+    model, settings = inputs["model"], sft_settings(job.folder, job.recipe, job.plan)
     # Looking for unused parameters costs a walk of the graph in each pass, and only experts can be unused.
     settings.setdefault("ddp_find_unused_parameters", has_experts(model))
-    trainer = TrlTrainer(args=SFTConfig(**settings), **trainer_inputs(job, model))
+    trainer = TrlTrainer(args=SFTConfig(**settings), **inputs)
     trainables_in_fp32(model)  # TRL rounds a quantised model's adapter to bf16
     return trainer
 

@@ -12,7 +12,8 @@ from peft.utils import load_peft_weights
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Lora
-from nbfinetune.worker.engines.trl import sft_trainer
+from nbfinetune.worker.compat import tell_unsloth_rows_are_cut
+from nbfinetune.worker.engines.trl import sft_trainer, trainer_inputs
 from nbfinetune.worker.job import Job
 from nbfinetune.worker.model import DTYPES, lora_settings
 
@@ -47,7 +48,9 @@ def build_trainer(job: Job) -> Any:
             )
     if goes_on:
         set_peft_model_state_dict(model, load_peft_weights(str(folder.first_adapter)))
-    return sft_trainer(job, model)
+    inputs = trainer_inputs(job, model)
+    tell_unsloth_rows_are_cut(inputs["train_dataset"], plan.max_length)
+    return sft_trainer(job, inputs)
 
 
 def _adapter_settings(job: Job, lora: Lora) -> dict[str, Any]:
