@@ -36,12 +36,14 @@ class Arm:
     accumulate: int = 4
     checkpointing: bool = True
     four_bit: bool = False
+    fp32: bool = False
     max_memory: str | None = None
     optim: str = "adamw_torch_fused"
     steps: int = workload.STEPS
 
     def __str__(self) -> str:
         words = [self.tool, f"{self.batch}x{self.accumulate}", self.max_memory, self.four_bit and "4-bit"]
+        words.append(self.fp32 and "fp32")
         recomputes = self.checkpointing and self.tool != FAST.tool
         return " ".join(filter(None, [*words, recomputes and "checkpointing"]))
 
@@ -69,6 +71,7 @@ CASES = {
         "3b",
         [replace(TRL_BEST, tool="nbfinetune:trl"), replace(UNSLOTH_BEST, tool="nbfinetune:unsloth")],
     ),
+    "fp32": ("3b", [replace(TRL_BEST, tool="nbfinetune:trl", batch=1, accumulate=8, fp32=True)]),
     "cpu": (None, [Arm("trl", **ON_CPU), Arm("trl", checkpointing=False, **ON_CPU), replace(FAST, **ON_CPU)]),
 }
 
@@ -90,6 +93,7 @@ def recipe_for(arm: Arm, model: str, data: Path) -> dict[str, Any]:
             "optim": arm.optim,
             "max_length": workload.MAX_LENGTH,
             "train_sampling_strategy": "sequential",
+            **({"bf16": False, "tf32": True} if arm.fp32 else {}),
         },
         "compute": {"max_memory": arm.max_memory},
     }
@@ -174,15 +178,16 @@ def inputs_for(shape: str | None, source: Path | None, work: Path) -> tuple[str,
 def print_table(results: list[dict[str, Any]]) -> None:
     print(
         "| case | arm | tokens/s | ratio | mean tokens/s | peak GiB "
-        "| first step, s | total, s | first loss | last loss |"
+        "| first step, s | total, s | losses 1, 5 and last |"
     )
-    print("|---" * 10 + "|")
+    print("|---" * 9 + "|")
     for result in results:
         first = next(other for other in results if other["case"] == result["case"])
         cells = [result["case"], result["arm"], f"{result['tokens_per_s']:,}"]
         cells += [f"{result['tokens_per_s'] / first['tokens_per_s']:.2f}", f"{result['mean_tokens_per_s']:,}"]
         cells += [result[key] for key in ("peak_gib", "first_step_s", "total_s")]
-        print("| " + " | ".join(map(str, [*cells, result["losses"][0], result["losses"][-1]])) + " |")
+        cells.append(", ".join(f"{result['losses'][step]:.3f}" for step in (0, 4, -1)))
+        print("| " + " | ".join(map(str, cells)) + " |")
 
 
 def main() -> None:

@@ -115,3 +115,30 @@ def test_plain_lora_is_folded_and_the_model_still_answers_as_before():
     flat = FlatModel(model, plain, torch.float32, CPU)
     assert [type(projection) for projection in flat.layers[0].projections] == [Folded, Folded, Folded, Stock]
     torch.testing.assert_close(model(ids).logits, before)
+
+
+def test_in_bf16_a_small_adapter_moves_the_loss_as_it_does_in_fp32():
+    """PEFT adds an adapter's term to a result that is already rounded, which swallows most of a small one."""
+    rows = random_rows((100,) * 6, words=8)
+    terms = sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
+    model = get_peft_model(
+        tiny.build_model(hidden_size=512, intermediate_size=1024, initializer_range=0.04).bfloat16(),
+        LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"),
+    )
+    exact = copy.deepcopy(model).float()
+    flat = FlatModel(copy.deepcopy(model), plain, torch.bfloat16, CPU)
+
+    def losses():
+        flat.take_adapters()
+        ours = float(flat(Piece.of(rows, CPU), 1000)) / terms
+        return np.array([stock_gradients(exact, rows)[0], ours, stock_gradients(model, rows)[0]])
+
+    before = losses()
+    trained = ([p for p in one.parameters() if p.requires_grad] for one in (exact, flat, model))
+    for twins in zip(*trained, strict=True):
+        step = -5e-5 * twins[0].grad.sign()  # Adam's first
+        for parameter in twins:
+            parameter.data += step
+    true, ours, stock = before - losses()
+    assert ours == pytest.approx(true, rel=0.1)
+    assert stock < 0.7 * true
