@@ -73,8 +73,10 @@ def _forward(
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
-    head = tl.program_id(0)
+    """A program takes half of a query tile, which is quicker here, but not in the backward pass."""
+    head = tl.program_id(0) // 2
     start, length, offset = _tile(tiles)
+    offset += tl.program_id(0) % 2 * TILE
     queries = offset + tl.arange(0, TILE)
     query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
     k += start * q_stride + head // GROUP * DIM
@@ -173,10 +175,6 @@ def _query_options(device: torch.device) -> dict[str, int]:
     return _OPTIONS | {"num_warps": 8, "num_stages": 2}
 
 
-def _launch_on_queries(kernel: Any, heads: int, tiles: Tensor, *arguments: Any) -> None:
-    kernel[(heads, tiles.shape[0] // 3)](*arguments, QUERY_TILE, _TURN, **_query_options(tiles.device))
-
-
 def attention(
     q: Tensor, k: Tensor, v: Tensor, piece: Piece, head_dim: int, window: int | None, out: Tensor
 ) -> Any:
@@ -186,7 +184,9 @@ def attention(
     settings = head_dim**-0.5, heads, q.shape[1] // k.shape[1], head_dim, padded_dim, window or 0
     log_sums = q.new_empty(q.shape[0] * heads, dtype=torch.float32)
     strides = q.stride(0), v.stride(0), out.stride(0)
-    _launch_on_queries(_forward, heads, tiles, q, k, v, out, log_sums, tiles, *strides, *settings)
+    _forward[(heads * 2, tiles.shape[0] // 3)](
+        q, k, v, out, log_sums, tiles, *strides, *settings, QUERY_TILE // 2, _TURN, **_OPTIONS
+    )
     return q, k, v, out, log_sums, settings
 
 
@@ -196,8 +196,10 @@ def attention_backward(grad: Tensor, saved: Any, piece: Piece, outs: tuple[Tenso
     heads, group = settings[1:3]
     means, inputs = torch.empty_like(log_sums), (q, k, v)
     strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
-    tiles, rest = piece.query_tiles, (*strides, *settings)
-    _launch_on_queries(_query_gradients, heads, tiles, *inputs, out, grad, log_sums, means, dq, tiles, *rest)
+    tiles, rest = piece.query_tiles, (*strides, *settings, QUERY_TILE, _TURN)
+    _query_gradients[(heads, tiles.shape[0] // 3)](
+        *inputs, out, grad, log_sums, means, dq, tiles, *rest, **_query_options(tiles.device)
+    )
     tiles, rest = piece.key_tiles, (*strides[:2], *strides[3:], *settings)
     _key_gradients[(heads // group, tiles.shape[0] // 3)](
         *inputs, grad, log_sums, means, dk, dv, tiles, *rest, KEY_TILE, _TURN, **_OPTIONS
