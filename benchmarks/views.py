@@ -19,6 +19,7 @@ from tests.notebook.lab import Lab
 from tests.notebook.written_run import WrittenRun
 
 LONG, RUNS, REPEATS = 100_000, 500, 5
+PAUSE = 2  # seconds from a page's loading, or from `%load_ext`, to the opening
 DRAWN = """([run, step]) => [...document.querySelectorAll(".nbf-run")].some((view) =>
     view.querySelector(".nbf-name").textContent === run
     && view.querySelector(".nbf-canvas")?.data?.[0].x.at(-1) >= step)"""
@@ -47,6 +48,17 @@ def report(what: str, times: list[float]) -> None:
 def open_tab(lab: Lab, run: WrittenRun) -> float:
     lab.command("application:close-all")
     return seconds(lab, lambda: lab.command("nbfinetune:open", names=[run.name]), DRAWN, [run.name, run.step])
+
+
+def open_cell(lab: Lab, run: WrittenRun, after: WrittenRun | None = None) -> float:
+    first = f"nbfinetune.Run({after.name!r})" if after else ""
+    lab.open(f"%load_ext nbfinetune\nimport nbfinetune\n{first}", f"nbfinetune.Run({run.name!r})")
+    seconds(lab, lambda: lab.run(0), DRAWN if after else "true", after and [after.name, after.step])
+    lab.command("notebook:clear-all-cell-outputs")
+    time.sleep(PAUSE)
+    taken = seconds(lab, lambda: lab.start(1), DRAWN, [run.name, run.step])
+    lab.shut_down_kernel()
+    return taken
 
 
 def updates(lab: Lab, run: WrittenRun) -> None:
@@ -102,33 +114,25 @@ def main(work: Path) -> None:
     ):
         os.environ[name] = str(work / name.lower())
     link_labextension()
-    short, longs = written("short", 100), [written(f"long-{n}", LONG) for n in range(3 * REPEATS)]
+    short, longs = written("short", 100), [written(f"long-{n}", LONG) for n in range(4 * REPEATS)]
     print("| What | Median, s | Slowest, s | Load |\n|---|---|---|---|")
     with open_lab(work / "notebooks", shutil.which("chromium") or "chromium") as lab:
         cold = []
         for run in longs[:REPEATS]:
             lab.open_launcher()
-            time.sleep(2)
+            time.sleep(PAUSE)
             cold.append(open_tab(lab, run))
         report(f"A run of {LONG:,} steps opens, as a page's first chart", cold)
         report(
-            "The same, once the page has plotly.js", [open_tab(lab, run) for run in longs[REPEATS:-REPEATS]]
+            "The same, once the page has plotly.js",
+            [open_tab(lab, run) for run in longs[REPEATS : 2 * REPEATS]],
         )
         updates(lab, short)
         updates(lab, longs[0])
-        lab.command("application:close-all")
-        shown = longs[-REPEATS:]
-        lab.open(
-            "import nbfinetune\nnbfinetune.Run('short')", *(f"nbfinetune.Run({run.name!r})" for run in shown)
-        )
-        lab.run(0)
-        in_cell = []
-        for n, run in enumerate(shown, 1):
-            lab.command("notebook:clear-all-cell-outputs")
-            in_cell.append(seconds(lab, lambda n=n: lab.start(n), DRAWN, [run.name, run.step]))
-            lab.wait_until_idle()
-        report("It opens in a cell, once the page has plotly.js", in_cell)
-        lab.shut_down_kernel()
+        in_cells = [open_cell(lab, run) for run in longs[2 * REPEATS : 3 * REPEATS]]
+        report("It opens in a cell, as a page's and a kernel's first chart", in_cells)
+        in_cells = [open_cell(lab, run, after=short) for run in longs[3 * REPEATS :]]
+        report("The same, after another chart", in_cells)
         for run in (short, *longs):
             run.end()
         listing(lab, Path(os.environ["NBFINETUNE_HOME"]))

@@ -41,8 +41,7 @@ export class Sidebar extends Widget {
     this.filter.placeholder = "Filter";
     this.filter.title = this.filter.ariaLabel = "Filter by name, model or status";
     this.filter.oninput = this.list.onchange = () => this.update();
-    // Loading plotly.js is half of a first chart's time, and a run is about to be opened.
-    this.list.onpointerenter = prepareCharts;
+    for (const event of ["pointerenter", "focusin"]) this.list.addEventListener(event, prepareCharts);
     this.list.onkeydown = (event) => this.move(event);
     this.node.append(element("header", "", element("h2", "", "Fine-tuning runs"), ...buttons));
     this.node.append(this.filter, this.message, this.list);

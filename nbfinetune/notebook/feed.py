@@ -17,6 +17,7 @@ from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 Message = dict[str, Any]
 """What static/view.js takes."""
 _DRAWN_SAMPLES = 1000
+_SKETCHED_FROM = 5000  # steps
 _PACES = 50  # the steps from which the time left is told
 
 
@@ -30,7 +31,9 @@ def _packed(numbers: list[Any]) -> str:
 
 
 def _curves(rows: list[Event]) -> list[Event]:
-    curves, every_step = [], _packed([row["step"] for row in rows])
+    """An event for each set of steps, with the metrics that were logged at just those."""
+    curves: dict[str, list[tuple[str, str]]] = {}
+    every_step = _packed([row["step"] for row in rows])
     for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
         if name in NOT_CURVES:
             continue
@@ -39,8 +42,8 @@ def _curves(rows: list[Event]) -> list[Event]:
             steps = (
                 every_step if len(values) == len(rows) else _packed([r["step"] for r in rows if name in r])
             )
-            curves.append({"kind": "curve", "name": name, "steps": steps, "values": _packed(values)})
-    return curves
+            curves.setdefault(steps, []).append((name, _packed(values)))
+    return [{"kind": "curves", "steps": steps, "values": values} for steps, values in curves.items()]
 
 
 class Sample:
@@ -98,12 +101,13 @@ class Feed:
         status = {"name": self.folder.name, **asdict(self.status), "symptoms": list(self.symptoms.values())}
         return {"events": events or [], "status": status}
 
-    def from_start(self) -> Message:
-        """A message that brings an empty chart up to the last poll."""
+    def from_start(self, may_sketch: bool = False) -> Message:
+        """A message that brings an empty chart up to the last poll. A sketch has only some of the steps."""
         history, rows = self.history, self._rows()
+        sketch = may_sketch and len(rows) > _SKETCHED_FROM
         events = [
             {"kind": "start", "step": history.step, "max_steps": history.max_steps},
-            *_curves(rows),
+            *_curves(self._sampled_rows() if sketch else rows),
             # Their numbers are in the curves already. These bring the pace, and the confusion matrix.
             *({"kind": "metrics", **history.rows[step]} for step in history.evaluated[-1:]),
             *({"kind": "metrics", **row} for row in rows[-_PACES:]),
@@ -112,7 +116,7 @@ class Feed:
             *history.notes,
             {"kind": "phase", "phase": history.phase},
         ]
-        return {**self.message(events), "from_start": True}
+        return {**self.message(events), "from_start": True, "sketch": sketch}
 
     def charts(self) -> list[Chart]:
         """With a bounded number of points."""
@@ -132,6 +136,10 @@ class Feed:
     def _rows(self) -> list[Event]:
         rows = self.history.rows
         return [rows[step] for step in sorted(rows)]
+
+    def _sampled_rows(self) -> list[Event]:
+        steps = {row["step"] for sample in (self._training, self._evaluation) for row in sample.items()}
+        return [self.history.rows[step] for step in sorted(steps)]
 
     def _sample_hardware(self) -> None:
         # A sample a second adds up over days, so the kernel does not keep them all.

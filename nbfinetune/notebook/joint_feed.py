@@ -9,7 +9,7 @@ from nbfinetune.notebook.feed import Feed, Message
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.sweeps import joint_state
 
-_OVERLAID = ("start", "curve", "metrics")
+_OVERLAID = ("start", "curves", "metrics")
 
 
 class JointFeed:
@@ -48,8 +48,9 @@ class JointFeed:
             },
         }
 
-    def from_start(self) -> Message:
-        return {**self.message([feed.from_start() for feed in self._feeds]), "from_start": True}
+    def from_start(self, may_sketch: bool = False) -> Message:
+        starts = [feed.from_start(may_sketch) for feed in self._feeds]
+        return {**self.message(starts), "from_start": True, "sketch": any(each["sketch"] for each in starts)}
 
     def charts(self) -> list[Chart]:
         return overlaid({feed.folder.name: feed.charts() for feed in self._feeds})

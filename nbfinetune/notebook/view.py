@@ -80,7 +80,8 @@ class LiveView(anywidget.AnyWidget):
     def _feed(self) -> Feed | JointFeed:
         feed = _feed_of(self._shown)
         # Unasked, because the kernel hears no request while it runs a cell, and Run All keeps it busy.
-        self.send(feed.from_start())
+        # Of a long run only a sketch, because most pages draw it from the server. The others ask for it all.
+        self.send(feed.from_start(may_sketch=True))
         if not LiveView._plotly_sent:
             self._send_plotly()
         return feed

@@ -28,6 +28,15 @@ def test_an_update_to_a_long_run_holds_only_what_is_new(written):
     assert [event["kind"] for event in feed.poll()["events"]] == ["metrics", "hardware"]
 
 
+def test_a_sketch_is_small_and_only_of_a_long_run(written):
+    written.train(5000)
+    assert not Feed(written.folder).from_start(may_sketch=True)["sketch"]
+    written.train(15_000)
+    sketch, whole = (Feed(written.folder).from_start(may_sketch) for may_sketch in (True, False))
+    assert sketch["sketch"] and not whole["sketch"]
+    assert len(json.dumps(sketch)) < 250_000 < len(json.dumps(whole))
+
+
 def test_the_still_of_a_long_noisy_run_is_small_and_keeps_every_evaluation(written):
     for _ in range(7):
         written.train(2001, gpus=8)

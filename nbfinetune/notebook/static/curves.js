@@ -91,7 +91,7 @@ export class Curves {
     for (const event of events) {
       if (event.kind === "start") this.#start(event);
       else if (event.kind === "metrics") this.#metrics(event);
-      else if (event.kind === "curve") this.#extend(event.name, unpacked(event.steps), unpacked(event.values));
+      else if (event.kind === "curves") this.#curves(event);
       else if (event.kind === "samples") this.samples = [...this.samples.filter((old) => old.step < event.step), event];
       else if (event.kind === "hardware") this.#hardware(event);
       else if (event.kind === "phase") this.phase = event.phase;
@@ -114,6 +114,11 @@ export class Curves {
     [this.metrics, this.smoothed, this.#mean] = [new Map(), new Series(), { sum: 0, weight: 0 }];
     for (const [name, { x, y }] of earlier) this.#extend(name, x.filter((at) => at <= step), y);
     this.samples = this.samples.filter((sample) => sample.step <= step);
+  }
+
+  #curves(event) {
+    const steps = unpacked(event.steps);
+    for (const [name, values] of event.values) this.#extend(name, steps, unpacked(values));
   }
 
   #metrics(event) {

@@ -31,10 +31,12 @@ export function loadPlotly(getSource) {
 export class News {
   runs = null;
   status = null;
+  /** Whether they hold every step, and not a sketch of a long run. */
+  whole = false;
 
   take(message) {
     const events = message.runs ?? [message.events];
-    if (message.from_start) this.runs = events.map(() => new Curves());
+    if (message.from_start) [this.runs, this.whole] = [events.map(() => new Curves()), !message.sketch];
     if (!this.runs) return;
     events.forEach((own, i) => this.runs[i].take(own));
     this.status = message.status;

@@ -62,11 +62,11 @@ export default () => {
       plotly = await loadPlotly(sentPlotly);
       if (views.has(draw)) draw();
     });
-    // A new widget is sent all it needs unasked, since a busy kernel cannot answer. This is for a reload.
+    // A new widget is sent enough unasked, since a busy kernel cannot answer. This is for a reload, or a long run.
     const asking = setTimeout(() => {
       const lacks = !page.hasPlotly && !page.plotly && Date.now() - (page.asked ?? 0) > SILENCE_MS;
       if (lacks) page.asked = Date.now();
-      if (lacks || !news.runs) model.send({ want: { plotly: lacks, events: !news.runs } });
+      if (lacks || !news.whole) model.send({ want: { plotly: lacks, events: !news.whole } });
     }, 1000);
     return () => {
       clearTimeout(asking);
