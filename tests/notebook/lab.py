@@ -24,10 +24,17 @@ class Lab:
         self.large_messages = 0
         page.set_default_timeout(PATIENCE_MS)
         page.on("pageerror", self._note_error)
-        page.on("console", lambda said: said.type == "error" and self.console_errors.append(said.text))
+        page.on("console", self._note_message)
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("websocket", lambda socket: socket.on("framereceived", self._note_frame))
         page.on("dialog", lambda dialog: dialog.accept())
+
+    def _note_message(self, said: Any) -> None:
+        # JupyterLab's debugger says this when a kernel ends with one of its requests unanswered.
+        if said.type == "error" and not said.text.startswith(
+            "Could not restore the debugger state: Canceled"
+        ):
+            self.console_errors.append(said.text)
 
     def _note_error(self, error: Any) -> None:
         self.console_errors.append(error.stack or error.message)
