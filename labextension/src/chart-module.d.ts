@@ -1,7 +1,6 @@
 // The plain ES modules that the widgets use too, in nbfinetune/notebook/static/.
 
 declare module "*/static/view.js" {
-  export function loadPlotly(getSource: () => Promise<Blob>): Promise<unknown>;
   export class News {
     status: { name: string; state: string } | null;
     take(message: unknown): void;

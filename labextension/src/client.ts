@@ -72,21 +72,14 @@ export class Client {
     await this.json(pathOf(subject), "DELETE");
   }
 
-  async plotly(): Promise<Blob> {
-    // Jupyter's own setting would fetch its 5 MB again for each page.
-    const response = await this.request("plotly.js", { cache: "default" });
-    if (!response.ok) throw new Error(`plotly.js could not be loaded (HTTP ${response.status}).`);
-    return response.blob();
-  }
-
-  private request(path: string, init: RequestInit): Promise<Response> {
+  private request(path: string, method: string): Promise<Response> {
     // Not joined, which would resolve a name of `..`.
     const url = `${URLExt.join(this.settings.baseUrl, "nbfinetune")}/${path}`;
-    return ServerConnection.makeRequest(url, init, this.settings);
+    return ServerConnection.makeRequest(url, { method }, this.settings);
   }
 
   private async json<Answer>(path: string, method = "GET"): Promise<Answer> {
-    const response = await this.request(path, { method });
+    const response = await this.request(path, method);
     const body = (await response.json().catch(() => ({}))) as { gone?: boolean; message?: string } | null;
     if (body?.gone || response.status === 404) {
       throw new Gone(

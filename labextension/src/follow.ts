@@ -2,7 +2,7 @@
 
 import { Client, Gone, Subject, isGoing, messageOf } from "./client";
 import { Repeat } from "./repeat";
-import { News, View, element, loadPlotly } from "./shared";
+import { News, View, element } from "./shared";
 
 const GOING_MS = 400;
 const ENDED_MS = 2000; // an ended run can be resumed
@@ -31,7 +31,7 @@ export function follow(client: Client, parent: HTMLElement, subject: Subject, ho
 
   const turn = async () => {
     try {
-      const [feed, plotly] = await Promise.all([client.feed(subject, cursor), loadPlotly(() => client.plotly())]);
+      const [feed, { plotly }] = await Promise.all([client.feed(subject, cursor), import("./plotly")]);
       if (ended) return 0;
       cursor = feed.cursor;
       feed.messages.forEach((message) => news.take(message));

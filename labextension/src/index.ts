@@ -2,7 +2,7 @@ import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyte
 import { ICommandPalette, WidgetTracker } from "@jupyterlab/apputils";
 import { IEditorExtensionRegistry } from "@jupyterlab/codemirror";
 import { ILauncher } from "@jupyterlab/launcher";
-import { INotebookTracker, NotebookActions } from "@jupyterlab/notebook";
+import { INotebookTracker } from "@jupyterlab/notebook";
 import { IStatusBar } from "@jupyterlab/statusbar";
 
 import { Cells } from "./cells";
@@ -14,7 +14,7 @@ import { CARD_PICTURE } from "./icon";
 import { COMMANDS } from "./ids";
 import { addRenderer } from "./renderer";
 import { Runs } from "./runs";
-import { loadPlotly, page } from "./shared";
+import { page } from "./shared";
 import { Sidebar } from "./sidebar";
 import { announceEnds, showProgress } from "./status";
 import { Tab } from "./tab";
@@ -36,12 +36,7 @@ const runsPlugin: JupyterFrontEndPlugin<void> = {
     const client = new Client(app.serviceManager.serverSettings);
     const runs = new Runs(client);
     const cells = new Cells(app, notebooks);
-    // Loading plotly.js is half of a first chart's time, so it starts at the first sign of one.
-    const prepareCharts = () => void loadPlotly(() => client.plotly()).catch(() => {});
-    NotebookActions.executionScheduled.connect((_, { cell }) => {
-      if (/\bnbfinetune\b|^%%finetune/.test(cell.model.sharedModel.getSource())) prepareCharts();
-    });
-    const sidebar = new Sidebar(runs, app.commands, prepareCharts);
+    const sidebar = new Sidebar(runs, app.commands);
     const tabs = new WidgetTracker<Tab>({ namespace: "nbfinetune" });
     addCommands(app, { client, runs, cells, sidebar, tabs });
 

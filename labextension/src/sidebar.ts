@@ -20,7 +20,6 @@ export class Sidebar extends Widget {
   constructor(
     private readonly runs: Runs,
     private readonly commands: JupyterFrontEnd["commands"],
-    prepareCharts: () => void,
   ) {
     super();
     this.id = "nbfinetune-runs";
@@ -41,7 +40,6 @@ export class Sidebar extends Widget {
     this.filter.placeholder = "Filter";
     this.filter.title = this.filter.ariaLabel = "Filter by name, model or status";
     this.filter.oninput = this.list.onchange = () => this.update();
-    for (const event of ["pointerenter", "focusin"]) this.list.addEventListener(event, prepareCharts);
     this.list.onkeydown = (event) => this.move(event);
     this.node.append(element("header", "", element("h2", "", "Fine-tuning runs"), ...buttons));
     this.node.append(this.filter, this.message, this.list);

@@ -26,9 +26,6 @@ def one_module(entry: str) -> str:
     return "\n".join(sources.values())
 
 
-def plotly_source() -> bytes:
-    return (files("plotly") / "package_data" / "plotly.min.js").read_bytes()
-
-
 def gzipped_plotly() -> bytes:
-    return gzip.compress(plotly_source(), compresslevel=1)
+    source = files("plotly") / "package_data" / "plotly.min.js"
+    return gzip.compress(source.read_bytes(), compresslevel=1)

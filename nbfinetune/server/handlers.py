@@ -14,7 +14,6 @@ from nbfinetune.api.remove import remove
 from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import NbfinetuneError
-from nbfinetune.notebook.assets import plotly_source
 from nbfinetune.notebook.feed import Feed
 from nbfinetune.notebook.joint_feed import JointFeed
 from nbfinetune.runs.files import read_json
@@ -111,14 +110,6 @@ class LogsHandler(_Handler):
         await self.answer(lambda: read_log(run_named(name), log, cursor))
 
 
-class PlotlyHandler(_Handler):
-    @web.authenticated
-    @authorized
-    async def get(self) -> None:
-        self.set_header("Cache-Control", "private, max-age=86400")
-        await self.finish(await asyncio.to_thread(plotly_source), set_content_type="text/javascript")
-
-
 def routes() -> list[tuple[str, type[APIHandler], dict[str, Any]]]:
     shared = {"listing": Listing(), "feeds": Feeds()}
     return [
@@ -127,5 +118,4 @@ def routes() -> list[tuple[str, type[APIHandler], dict[str, Any]]]:
         ("(runs|sweeps)/([^/]+)", RunHandler, shared),
         ("(runs|sweeps)/([^/]+)/(stop|resume)", ActionHandler, shared),
         ("(compare)", FeedHandler, shared),
-        (r"plotly\.js", PlotlyHandler, shared),
     ]

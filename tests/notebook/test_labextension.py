@@ -61,6 +61,17 @@ def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(no_mlflow, lab, 
     assert lab.console_errors == []
 
 
+def test_our_charts_leave_the_plotly_of_a_users_own_figures_alone(lab):
+    run = WrittenRun("beside")
+    run.train(3)
+    run.end()
+    lab.open_launcher()
+    lab.page.evaluate("window.Plotly = 'theirs'")
+    lab.command("nbfinetune:open", names=["beside"])
+    assert lab.wait_for_step(3) == [1, 2, 3]
+    assert lab.page.evaluate("window.Plotly") == "theirs"
+
+
 def test_the_keyboard_filters_opens_and_compares_runs_whose_names_stay_text(lab):
     first, second, odd = WrittenRun("first"), WrittenRun("second"), WrittenRun("odd", max_steps=None)
     for run, margin in ((first, 1.0), (second, 2.0)):

@@ -40,7 +40,7 @@ def test_the_routes_need_the_token_and_reach_only_the_runs_folder(ask, home, tmp
     moved.end()
     beside = moved.folder.path.rename(tmp_path / "root" / "beside")
     (home / "runs" / "linked.1").symlink_to(beside)
-    reads = ["runs", "runs/mine", "runs/mine/logs", "sweeps/grid", "compare?run=mine", "plotly.js"]
+    reads = ["runs", "runs/mine", "runs/mine/logs", "sweeps/grid", "compare?run=mine"]
     calls = [*((path, "GET") for path in reads), ("runs/mine/stop", "POST"), ("runs/mine", "DELETE")]
     for token in (None, "wrong"):
         assert {ask(path, method, token)[0] for path, method in calls} == {403}

@@ -18,7 +18,7 @@ export function hideStill(key) {
   return element("style", "", `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`);
 }
 
-/** What the page's widgets and the labextension share: one plotly.js, and `lab` where the extension is. */
+/** What the page's widgets share: one plotly.js, and `lab` where the labextension is. */
 export const page = (globalThis[Symbol.for("nbfinetune")] ??= {});
 
 /** In a notebook JupyterLab takes the arrows and Enter from whatever has the focus, unless that says no. */

@@ -2,30 +2,14 @@
 //
 //   const news = new News();
 //   news.take(message);
-//   const view = new View(parent, await loadPlotly(getSource), (action) => ...);
+//   const view = new View(parent, plotly, (action) => ...);
 //   view.show(news);
 //   view.dispose();
 
 import { RunChart } from "./chart.js";
 import { ComparisonChart } from "./comparison.js";
 import { Curves } from "./curves.js";
-import { keepKeys, page } from "./dom.js";
-
-/** One plotly.js for the page, however many runs and kernels it shows. `getSource` gives it as a Blob. */
-export function loadPlotly(getSource) {
-  const load = async () => {
-    // Given a `module`, the bundle exports to it, whatever loader the page has.
-    const parts = ["const module = { exports: {} };\n", await getSource(), "\n;export default module.exports;"];
-    const url = URL.createObjectURL(new Blob(parts, { type: "text/javascript" }));
-    const { default: plotly } = await import(/* webpackIgnore: true */ url);
-    URL.revokeObjectURL(url);
-    return plotly;
-  };
-  return (page.plotly ??= load().catch((error) => {
-    page.plotly = null;
-    throw error;
-  }));
-}
+import { keepKeys } from "./dom.js";
 
 /** What the messages about a run, or about several, add up to. */
 export class News {

@@ -1,16 +1,21 @@
 // Hosts the chart module in anywidget. All data comes as messages, which a saved notebook never holds.
 
 import { hideStill, page } from "./dom.js";
-import { News, View, loadPlotly } from "./view.js";
+import { News, View } from "./view.js";
 
 const SILENCE_MS = 20_000;
 
 // A kernel sends plotly.js once, to whichever of its widgets is first.
 page.sent ??= new Promise((resolve) => (page.receivePlotly = resolve));
 
-async function sentPlotly() {
-  const stream = new Blob([await page.sent]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).blob();
+async function importPlotly(gzipped) {
+  const stream = new Blob([gzipped]).stream().pipeThrough(new DecompressionStream("gzip"));
+  // Given a `module`, the bundle exports to it, whatever loader the page has.
+  const parts = ["const module = { exports: {} };\n", await new Response(stream).blob(), "\n;export default module.exports;"];
+  const url = URL.createObjectURL(new Blob(parts, { type: "text/javascript" }));
+  const { default: plotly } = await import(url);
+  URL.revokeObjectURL(url);
+  return plotly;
 }
 
 export default () => {
@@ -58,13 +63,13 @@ export default () => {
       view.show(news, notice);
     };
     views.add(draw);
-    Promise.race([page.sent, page.plotly ?? page.sent]).then(async () => {
-      plotly = await loadPlotly(sentPlotly);
+    (page.plotly ??= page.sent.then(importPlotly)).then((loaded) => {
+      plotly = loaded;
       if (views.has(draw)) draw();
     });
     // A new widget is sent enough unasked, since a busy kernel cannot answer. This is for a reload, or a long run.
     const asking = setTimeout(() => {
-      const lacks = !page.hasPlotly && !page.plotly && Date.now() - (page.asked ?? 0) > SILENCE_MS;
+      const lacks = !page.hasPlotly && Date.now() - (page.asked ?? 0) > SILENCE_MS;
       if (lacks) page.asked = Date.now();
       if (lacks || !news.whole) model.send({ want: { plotly: lacks, events: !news.whole } });
     }, 1000);
