@@ -23,22 +23,25 @@ ON_GPU = {"compute__gpus": [0], "data__eval": 5, "train__max_steps": 8, "train__
 
 
 @pytest.mark.parametrize(
-    ("engine", "settings"),
+    ("engine", "family", "settings"),
     [
-        ("fast", {}),
-        ("fast", {"load_in_4bit": True, "train__optim": "adamw_8bit"}),
-        ("fast", {"lora": False, "train__learning_rate": 2e-4}),
-        ("fast", {"lora__use_dora": True}),
-        ("unsloth", {}),
+        ("fast", "llama", {}),
+        ("fast", "llama", {"load_in_4bit": True, "train__optim": "adamw_8bit"}),
+        ("fast", "llama", {"lora": False, "train__learning_rate": 2e-4}),
+        ("fast", "llama", {"lora__use_dora": True}),
+        *(("fast", family, {}) for family in ("mistral", "qwen2", "qwen3", "phi3")),
+        ("unsloth", "llama", {}),
     ],
     ids=str,
 )
-def test_an_engine_gives_the_losses_of_trl(tmp_path, chats, engine, settings):
+def test_an_engine_gives_the_losses_of_trl(tmp_path, chats, engine, family, settings):
     if engine == "unsloth" and not importlib.util.find_spec("unsloth"):
         pytest.skip("needs the unsloth extra")
-    model = tiny.save_model(
-        tmp_path / "model", hidden_size=128, intermediate_size=256, initializer_range=0.05
-    )
+    shape = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.05}
+    window = {} if family == "llama" else {"sliding_window": 9}
+    if family.startswith("qwen"):
+        window |= {"use_sliding_window": True, "max_window_layers": 1}
+    model = tiny.save_model(tmp_path / "model", family, **shape, **window)
     runs = [start(model, chats, engine=name, **ON_GPU | settings) for name in (engine, "trl")]
     ours, reference = (run.wait() for run in runs)
     assert f"Engine: {engine}" in notes(ours)
