@@ -19,15 +19,20 @@ from tests.notebook.lab import Lab
 from tests.notebook.written_run import WrittenRun
 
 LONG, RUNS, REPEATS = 100_000, 500, 5
+SPIKE = 50.0  # the loss of one step
 PAUSE = 2  # seconds from a page's loading, or from `%load_ext`, to the opening
 DRAWN = """([run, step]) => [...document.querySelectorAll(".nbf-run")].some((view) =>
     view.querySelector(".nbf-name").textContent === run
     && view.querySelector(".nbf-canvas")?.data?.[0].x.at(-1) >= step)"""
+# The sketch that comes first leaves that step out.
+WHOLE = f"document.querySelector('.nbf-canvas')?.data?.[0].y.includes({SPIKE})"
 
 
 def written(name: str, steps: int) -> WrittenRun:
     run = WrittenRun(name, max_steps=2 * steps)
-    run.train(steps, gpus=1)  # with a hardware sample at each step, which is more than a real run has
+    run.train(steps // 2, gpus=1)  # with a hardware sample at each step, which is more than a real run has
+    run.train(1, gpus=1, loss=SPIKE)
+    run.train(steps - run.step, gpus=1)
     return run
 
 
@@ -45,18 +50,29 @@ def report(what: str, times: list[float]) -> None:
     )
 
 
-def open_tab(lab: Lab, run: WrittenRun) -> float:
+def opening(lab: Lab, act: Callable[[], object], run: WrittenRun) -> tuple[float, float]:
+    """Until the chart is there, and until it has every step."""
+    drawn = seconds(lab, act, DRAWN, [run.name, run.step])
+    return drawn, drawn + seconds(lab, lambda: None, WHOLE)
+
+
+def report_openings(what: str, times: list[tuple[float, float]]) -> None:
+    report(what, [drawn for drawn, _ in times])
+    report("... and has every step", [whole for _, whole in times])
+
+
+def open_tab(lab: Lab, run: WrittenRun) -> tuple[float, float]:
     lab.command("application:close-all")
-    return seconds(lab, lambda: lab.command("nbfinetune:open", names=[run.name]), DRAWN, [run.name, run.step])
+    return opening(lab, lambda: lab.command("nbfinetune:open", names=[run.name]), run)
 
 
-def open_cell(lab: Lab, run: WrittenRun, after: WrittenRun | None = None) -> float:
+def open_cell(lab: Lab, run: WrittenRun, after: WrittenRun | None = None) -> tuple[float, float]:
     first = f"nbfinetune.Run({after.name!r})" if after else ""
     lab.open(f"%load_ext nbfinetune\nimport nbfinetune\n{first}", f"nbfinetune.Run({run.name!r})")
     seconds(lab, lambda: lab.run(0), DRAWN if after else "true", after and [after.name, after.step])
     lab.command("notebook:clear-all-cell-outputs")
     time.sleep(PAUSE)
-    taken = seconds(lab, lambda: lab.start(1), DRAWN, [run.name, run.step])
+    taken = opening(lab, lambda: lab.start(1), run)
     lab.shut_down_kernel()
     return taken
 
@@ -122,17 +138,17 @@ def main(work: Path) -> None:
             lab.open_launcher()
             time.sleep(PAUSE)
             cold.append(open_tab(lab, run))
-        report(f"A run of {LONG:,} steps opens, as a page's first chart", cold)
-        report(
+        report_openings(f"A run of {LONG:,} steps opens, as a page's first chart", cold)
+        report_openings(
             "The same, once the page has plotly.js",
             [open_tab(lab, run) for run in longs[REPEATS : 2 * REPEATS]],
         )
         updates(lab, short)
         updates(lab, longs[0])
         in_cells = [open_cell(lab, run) for run in longs[2 * REPEATS : 3 * REPEATS]]
-        report("It opens in a cell, as a page's and a kernel's first chart", in_cells)
+        report_openings("It opens in a cell, as a page's and a kernel's first chart", in_cells)
         in_cells = [open_cell(lab, run, after=short) for run in longs[3 * REPEATS :]]
-        report("The same, after another chart", in_cells)
+        report_openings("The same, after another chart", in_cells)
         for run in (short, *longs):
             run.end()
         listing(lab, Path(os.environ["NBFINETUNE_HOME"]))

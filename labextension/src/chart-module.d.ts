@@ -3,6 +3,7 @@
 declare module "*/static/view.js" {
   export class News {
     status: { name: string; state: string } | null;
+    whole: boolean;
     take(message: unknown): void;
   }
   export class View {

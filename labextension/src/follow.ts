@@ -51,6 +51,7 @@ export function follow(client: Client, parent: HTMLElement, subject: Subject, ho
       }
       return ENDED_MS;
     }
+    if (!news.whole) return 0; // that was a sketch, and the next answer has every step
     return isGoing(news.status!.state) && !document.hidden ? GOING_MS : ENDED_MS;
   };
 

@@ -17,7 +17,7 @@ from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 Message = dict[str, Any]
 """What static/view.js takes."""
 _DRAWN_SAMPLES = 1000
-_SKETCHED_FROM = 5000  # steps
+_SKETCHED_STEPS = 2000
 _PACES = 50  # the steps from which the time left is told
 
 
@@ -47,31 +47,41 @@ def _curves(rows: list[Event]) -> list[Event]:
 
 
 class Sample:
-    """Evenly spaced items of a growing sequence, and its last: at most `limit` and one."""
+    """Items of a growing sequence, evenly spaced in `key`, and its last: at most `limit` and one."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self._stride, self._count = limit, 1, 0
+    def __init__(self, limit: int, key: str) -> None:
+        self._limit, self._key, self._gap = limit, key, -1.0
         self._kept: list[Event] = []
         self._last: list[Event] = []
 
     def extend(self, items: list[Event]) -> None:
         if not items:
             return
-        self._kept += items[-self._count % self._stride :: self._stride]
-        self._count += len(items)
+        self._take(items)
         while len(self._kept) > self._limit:
-            self._kept, self._stride = self._kept[::2], self._stride * 2
+            places = [item[self._key] for item in self._kept]
+            self._gap = max(1.5 * self._gap, (max(places) - min(places)) / self._limit)
+            crowded, self._kept = self._kept, []
+            self._take(crowded)
         self._last = [] if self._kept[-1] is items[-1] else items[-1:]
 
     def items(self) -> list[Event]:
         return self._kept + self._last
 
+    def _take(self, items: list[Event]) -> None:
+        kept, key, gap = self._kept, self._key, self._gap
+        for item in items:
+            if not kept or abs(item[key] - kept[-1][key]) > gap:  # a clock can be set back
+                kept.append(item)
+
 
 class Feed:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, may_sketch: bool = False) -> None:
+        """A sketch reads only some of a long run's steps so far, in a fraction of the time."""
         self.folder = folder
         self.status = status_of(folder)
-        self.history = History(folder, _DRAWN_SAMPLES)
+        self.history = History(folder, _DRAWN_SAMPLES, _SKETCHED_STEPS if may_sketch else None)
+        self.is_sketch = self.history.thinned
         # By node, or thinning samples that come in turns would lose a node altogether.
         self._hardware: dict[int, Sample] = {}
         self._latest_hardware: deque[Event] = deque(maxlen=HARDWARE_WINDOW)
@@ -101,13 +111,12 @@ class Feed:
         status = {"name": self.folder.name, **asdict(self.status), "symptoms": list(self.symptoms.values())}
         return {"events": events or [], "status": status}
 
-    def from_start(self, may_sketch: bool = False) -> Message:
-        """A message that brings an empty chart up to the last poll. A sketch has only some of the steps."""
+    def from_start(self) -> Message:
+        """A message that brings an empty chart up to the last poll."""
         history, rows = self.history, self._rows()
-        sketch = may_sketch and len(rows) > _SKETCHED_FROM
         events = [
             {"kind": "start", "step": history.step, "max_steps": history.max_steps},
-            *_curves(self._sampled_rows() if sketch else rows),
+            *_curves(rows),
             # Their numbers are in the curves already. These bring the pace, and the confusion matrix.
             *({"kind": "metrics", **history.rows[step]} for step in history.evaluated[-1:]),
             *({"kind": "metrics", **row} for row in rows[-_PACES:]),
@@ -116,7 +125,7 @@ class Feed:
             *history.notes,
             {"kind": "phase", "phase": history.phase},
         ]
-        return {**self.message(events), "from_start": True, "sketch": sketch}
+        return {**self.message(events), "from_start": True, "sketch": self.is_sketch}
 
     def charts(self) -> list[Chart]:
         """With a bounded number of points."""
@@ -137,15 +146,11 @@ class Feed:
         rows = self.history.rows
         return [rows[step] for step in sorted(rows)]
 
-    def _sampled_rows(self) -> list[Event]:
-        steps = {row["step"] for sample in (self._training, self._evaluation) for row in sample.items()}
-        return [self.history.rows[step] for step in sorted(steps)]
-
     def _sample_hardware(self) -> None:
         # A sample a second adds up over days, so the kernel does not keep them all.
         new = self.history.hardware
         for node, samples in itertools.groupby(new, lambda sample: sample.get("node", 0)):
-            self._hardware.setdefault(node, Sample(_DRAWN_SAMPLES)).extend(list(samples))
+            self._hardware.setdefault(node, Sample(_DRAWN_SAMPLES, "time")).extend(list(samples))
         self._latest_hardware.extend(new[-HARDWARE_WINDOW:])
         new.clear()
 
@@ -153,7 +158,7 @@ class Feed:
         return [event for sample in self._hardware.values() for event in sample.items()]
 
     def _restart_sampling(self) -> None:
-        self._training, self._evaluation = Sample(1000), Sample(200)
+        self._training, self._evaluation = Sample(1000, "step"), Sample(200, "step")
         self._sample_rows(self._rows())
 
     def _sample_rows(self, rows: list[Event]) -> None:

@@ -13,9 +13,10 @@ _OVERLAID = ("start", "curves", "metrics")
 
 
 class JointFeed:
-    def __init__(self, folders: Sequence[RunFolder], sweep: str | None) -> None:
+    def __init__(self, folders: Sequence[RunFolder], sweep: str | None, may_sketch: bool = False) -> None:
         self._sweep = sweep
-        self._feeds = [Feed(folder) for folder in folders]
+        self._feeds = [Feed(folder, may_sketch) for folder in folders]
+        self.is_sketch = any(feed.is_sketch for feed in self._feeds)
         self._settings: dict[tuple[RunFolder, bool], dict[str, Any]] = {}
         self._rank()
 
@@ -48,9 +49,9 @@ class JointFeed:
             },
         }
 
-    def from_start(self, may_sketch: bool = False) -> Message:
-        starts = [feed.from_start(may_sketch) for feed in self._feeds]
-        return {**self.message(starts), "from_start": True, "sketch": any(each["sketch"] for each in starts)}
+    def from_start(self) -> Message:
+        starts = [feed.from_start() for feed in self._feeds]
+        return {**self.message(starts), "from_start": True, "sketch": self.is_sketch}
 
     def charts(self) -> list[Chart]:
         return overlaid({feed.folder.name: feed.charts() for feed in self._feeds})

@@ -37,10 +37,10 @@ _STILL_SECONDS = 3.0
 _views: dict[str, "LiveView"] = {}
 
 
-def _feed_of(shown: Run | Comparison) -> Feed | JointFeed:
+def _feed_of(shown: Run | Comparison, may_sketch: bool = True) -> Feed | JointFeed:
     if isinstance(shown, Run):
-        return Feed(RunFolder(shown.folder))
-    return JointFeed([RunFolder(run.folder) for run in shown.runs], shown._name)
+        return Feed(RunFolder(shown.folder), may_sketch)
+    return JointFeed([RunFolder(run.folder) for run in shown.runs], shown._name, may_sketch)
 
 
 def _subject(shown: Run | Comparison) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class LiveView(anywidget.AnyWidget):
         feed = _feed_of(self._shown)
         # Unasked, because the kernel hears no request while it runs a cell, and Run All keeps it busy.
         # Of a long run only a sketch, because most pages draw it from the server. The others ask for it all.
-        self.send(feed.from_start(may_sketch=True))
+        self.send(feed.from_start())
         if not LiveView._plotly_sent:
             self._send_plotly()
         return feed
@@ -143,6 +143,9 @@ class LiveView(anywidget.AnyWidget):
         wanted = message.get("want", {})
         if wanted.get("events"):
             with self._lock:
+                if self._feed.is_sketch:
+                    self._feed = _feed_of(self._shown, may_sketch=False)
+                    self._still_is_stale = True
                 self.send(self._feed.from_start())
         if wanted.get("plotly"):
             self._send_plotly()

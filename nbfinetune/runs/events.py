@@ -30,7 +30,9 @@ NOT_CURVES = frozenset(
     {"kind", "attempt", "time", "step", "epoch", "tokens", "step_seconds", "eval_runtime", "peak_memory_gib"}
 )
 """What a metrics event holds beside the values that are worth a chart. static/curves.js has the same."""
-_SAMPLE = b'{"kind": "hardware"'
+_SAMPLE, _METRICS = b'{"kind": "hardware"', b'{"kind": "metrics"'
+_LATEST = 200  # lines, which thinning leaves whole
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class EventLog:
@@ -68,19 +70,28 @@ def parse_lines(whole: bytes) -> list[Event]:
     return [value for value in values if type(value) is dict]
 
 
-def _thinned(whole: bytes, most: int) -> bytes:
-    """With about `most` of its hardware samples, and the latest all. Those left out are never parsed."""
-    if (every := whole.count(b"\n") // most) < 2:
+def _thinned(whole: bytes, kind: bytes, most: int | None) -> bytes:
+    """With about `most` of the lines of that kind, and its evaluations. The others are never parsed."""
+    if not most or whole.count(b"\n") < 2 * most + _LATEST:
         return whole
     lines = whole.splitlines(keepends=True)
-    kept = (line for n, line in enumerate(lines[:-100]) if not (n % every and line.startswith(_SAMPLE)))
-    return b"".join([*kept, *lines[-100:]])
+    share = most / len(lines)
+    # Evenly spread, but with no period: every nth line could miss a metric that is logged in turns.
+    kept = (
+        line
+        for n, line in enumerate(lines[:-_LATEST])
+        if n * _GOLDEN % 1 < share or not line.startswith(kind) or b'"eval_' in line
+    )
+    return b"".join([*kept, *lines[-_LATEST:]])
 
 
 def read_events(
-    folder: RunFolder, cursor: Cursor, most_samples: int | None = None
+    folder: RunFolder, cursor: Cursor, most_samples: int | None = None, most_steps: int | None = None
 ) -> tuple[list[Event], Cursor]:
-    """The events after `cursor`, attempt by attempt, each with its `attempt`; and the next cursor."""
+    """The events after `cursor`, attempt by attempt, each with its `attempt`; and the next cursor.
+
+    Where `most_steps` has left steps out, an event of the kind `thinned` says so.
+    """
     events, cursor = [], dict(cursor)
     for attempt in folder.attempts():
         number = attempt.number
@@ -95,9 +106,11 @@ def read_events(
                 continue
             whole = new[: new.rfind(b"\n") + 1]  # the last line may be half written
             cursor[key] = cursor.get(key, 0) + len(whole)
-            for event in parse_lines(
-                _thinned(whole, most_samples) if most_samples and path in nodes else whole
-            ):
+            if path in nodes:
+                kept = _thinned(whole, _SAMPLE, most_samples)
+            elif len(kept := _thinned(whole, _METRICS, most_steps)) < len(whole):
+                events.append({"kind": "thinned", "attempt": number})
+            for event in parse_lines(kept):
                 event["attempt"] = number
                 events.append(event)
     return events, cursor
@@ -106,9 +119,15 @@ def read_events(
 class History:
     """What a run's events add up to. `update()` reads only what is new."""
 
-    def __init__(self, folder: RunFolder, most_samples: int | None = None) -> None:
-        """`most_samples` thins out what one reading takes of a node's hardware samples."""
+    def __init__(
+        self, folder: RunFolder, most_samples: int | None = None, most_steps: int | None = None
+    ) -> None:
+        """`most_samples` thins out what one reading takes of a node's hardware samples.
+
+        `most_steps` does so to the training steps that are there already.
+        """
         self.folder, self._most_samples = folder, most_samples
+        self.thinned = False  # whether `rows` lacks steps
         self.rows: dict[int, dict[str, Any]] = {}  # by step: training and eval metrics together
         self.evaluated: list[int] = []  # the steps whose rows have an eval loss
         self.samples: dict[int, Event] = {}  # by step
@@ -118,12 +137,12 @@ class History:
         self.step = 0
         self.max_steps: int | None = None
         self._cursor: Cursor = {}
-        self.first_events = self.update()[-200:]
+        self.first_events = self.update(most_steps)[-200:]
         """The latest of the events that were there when this was made."""
 
-    def update(self) -> list[Event]:
+    def update(self, most_steps: int | None = None) -> list[Event]:
         """Takes in the new events, and returns them."""
-        events, self._cursor = read_events(self.folder, self._cursor, self._most_samples)
+        events, self._cursor = read_events(self.folder, self._cursor, self._most_samples, most_steps)
         for event in events:
             match event.get("kind"):
                 case "start":
@@ -146,6 +165,8 @@ class History:
                     self.notes.append(event)
                 case "phase":
                     self.phase = event["phase"]
+                case "thinned":
+                    self.thinned = True
         return events
 
     def seconds_left(self) -> float | None:

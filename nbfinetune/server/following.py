@@ -12,10 +12,12 @@ from nbfinetune.notebook.joint_feed import JointFeed
 
 _BACKLOG = 100  # messages. A page that is further behind starts again
 _FORGET_SECONDS = 120
+Make = Callable[[bool], Feed | JointFeed]
+"""Takes whether a sketch will do."""
 
 
 class _Followed:
-    def __init__(self, make: Callable[[], Feed | JointFeed]) -> None:
+    def __init__(self, make: Make) -> None:
         self.asked = time.monotonic()
         self._make = make
         self._feed: Feed | JointFeed | None = None
@@ -26,7 +28,10 @@ class _Followed:
     def after(self, cursor: str) -> dict[str, Any]:
         with self._lock:
             if self._feed is None:
-                self._feed = self._make()
+                self._feed = self._make(True)
+            elif self._feed.is_sketch:
+                # Under a new id, so that every page starts again, with all the steps.
+                self._feed, self._id = self._make(False), uuid.uuid4().hex
             elif message := self._feed.poll():
                 self._backlog.append(message)
                 self._count += 1
@@ -44,7 +49,7 @@ class Feeds:
         self._followed: dict[Hashable, _Followed] = {}
         self._lock = threading.Lock()
 
-    def after(self, key: Hashable, make: Callable[[], Feed | JointFeed], cursor: str) -> dict[str, Any]:
+    def after(self, key: Hashable, make: Make, cursor: str) -> dict[str, Any]:
         """The messages since `cursor`, and the next cursor. With an unknown one, the whole run."""
         with self._lock:
             followed = self._followed.setdefault(key, _Followed(make))

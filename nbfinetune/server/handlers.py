@@ -74,8 +74,10 @@ class FeedHandler(_Handler):
         if not folders or (meant and not set(created) <= _numbers(meant)):
             raise NoSuchRun("That is not a run of this server.")
 
-        def make() -> Feed | JointFeed:
-            return Feed(folders[0]) if kind == "runs" else JointFeed(folders, name or None)
+        def make(may_sketch: bool) -> Feed | JointFeed:
+            if kind == "runs":
+                return Feed(folders[0], may_sketch)
+            return JointFeed(folders, name or None, may_sketch)
 
         return self.feeds.after((kind, *names, *created), make, self.get_query_argument("cursor", ""))
 

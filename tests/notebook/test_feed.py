@@ -1,5 +1,6 @@
 import base64
 import io
+import itertools
 import json
 
 import pytest
@@ -29,12 +30,35 @@ def test_an_update_to_a_long_run_holds_only_what_is_new(written):
 
 
 def test_a_sketch_is_small_and_only_of_a_long_run(written):
-    written.train(5000)
-    assert not Feed(written.folder).from_start(may_sketch=True)["sketch"]
-    written.train(15_000)
-    sketch, whole = (Feed(written.folder).from_start(may_sketch) for may_sketch in (True, False))
+    written.train(4000)
+    assert not Feed(written.folder, may_sketch=True).from_start()["sketch"]
+    written.train(16_000)
+    sketch, whole = (Feed(written.folder, may_sketch).from_start() for may_sketch in (True, False))
     assert sketch["sketch"] and not whole["sketch"]
-    assert len(json.dumps(sketch)) < 250_000 < len(json.dumps(whole))
+    assert len(json.dumps(sketch)) < 300_000 < len(json.dumps(whole))
+
+
+def test_a_sketch_has_every_evaluation_the_latest_steps_and_all_that_come_later(written):
+    for count in range(7):
+        written.train(1001)
+        written.evaluate(count)
+    feed = Feed(written.folder, may_sketch=True)
+    assert feed.is_sketch and set(range(6900, 7008)) < set(feed.history.rows)
+    assert feed.charts()[0].lines[2].y == list(range(7))
+    written.train(7000)
+    assert [e["step"] for e in feed.poll()["events"] if e["kind"] == "metrics"] == list(range(7008, 14_008))
+    steps = feed.charts()[0].lines[0].x
+    assert len(steps) <= 1001 and max(after - before for before, after in itertools.pairwise(steps)) < 40
+
+
+@pytest.mark.parametrize("turns", [2, 3, 5])
+def test_a_sketch_has_each_of_the_metrics_that_are_logged_in_turns(written, turns):
+    for line in range(2000 * turns + 400):
+        written.log.write("metrics", step=line // turns, **{f"metric {line % turns}": 1.0})
+    feed = Feed(written.folder, may_sketch=True)
+    assert feed.is_sketch
+    for turn in range(turns):
+        assert sum(f"metric {turn}" in row for row in feed.history.rows.values()) > 1500 / turns
 
 
 def test_the_still_of_a_long_noisy_run_is_small_and_keeps_every_evaluation(written):

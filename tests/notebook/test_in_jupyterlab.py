@@ -13,7 +13,7 @@ from nbfinetune.notebook.feed import Feed
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import write_json
 from nbfinetune.runs.folder import RunFolder
-from tests.notebook.written_run import WrittenRun
+from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike
 
 pytestmark = pytest.mark.slow
 
@@ -193,19 +193,16 @@ def test_a_long_run_draws_few_points_keeps_its_spike_and_fits_a_narrow_dark_pane
 
 
 def test_a_kernel_sketches_a_long_run_while_it_is_busy_and_sends_every_step_afterwards(plain_lab):
-    lab, run = plain_lab, WrittenRun("sketched", max_steps=20_000)
-    run.train(12_343)
-    run.train(1, loss=50.0)
-    run.train(7656)
-    run.end()
+    lab = plain_lab
+    long_run_with_a_spike("sketched")
     busy = "import time\nwhile not os.path.exists('go'): time.sleep(0.1)"
     lab.open(f"{LOAD}\nimport os\ndisplay(nbfinetune.Run('sketched'))\n{busy}")
     lab.start(0)
-    assert 12_344 not in lab.wait_for_step(20_000)
+    assert SPIKE not in lab.wait_for_step(20_000)
     (lab.root / "go").touch()
     loss = lab.page.get_by_label("Loss", exact=True).locator(".nbf-canvas").element_handle()
-    lab.page.wait_for_function("(plot) => plot.data[0].x.includes(12344)", arg=loss)
-    assert 12_344 in lab.wait_for_step(20_000)
+    lab.page.wait_for_function(f"(plot) => plot.data[0].x.includes({SPIKE})", arg=loss)
+    assert SPIKE in lab.wait_for_step(20_000)
 
 
 def test_a_run_on_a_cluster_shows_its_place_in_the_queue_and_every_node(plain_lab):

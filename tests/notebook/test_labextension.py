@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from nbfinetune import Run, Sweep
 from nbfinetune.runs.folder import RunFolder
-from tests.notebook.written_run import WrittenRun
+from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike
 from tests.training import start, wait_until
 
 pytestmark = pytest.mark.slow
@@ -70,6 +70,18 @@ def test_our_charts_leave_the_plotly_of_a_users_own_figures_alone(lab):
     lab.command("nbfinetune:open", names=["beside"])
     assert lab.wait_for_step(3) == [1, 2, 3]
     assert lab.page.evaluate("window.Plotly") == "theirs"
+
+
+def test_every_step_of_a_long_run_follows_its_sketch(lab):
+    long_run_with_a_spike("long")
+    lab.open_launcher()
+    lab.command("nbfinetune:open", names=["long"])
+    lab.wait_for_step(20_000)
+    loss = lab.page.get_by_label("Loss", exact=True).locator(".nbf-canvas").element_handle()
+    lab.page.wait_for_function(f"(plot) => plot.data[0].x.includes({SPIKE})", arg=loss)
+    steps = lab.wait_for_step(20_000)
+    assert SPIKE in steps and steps == sorted(set(steps))
+    assert lab.console_errors == []
 
 
 def test_the_keyboard_filters_opens_and_compares_runs_whose_names_stay_text(lab):

@@ -1,6 +1,7 @@
 import json
 import urllib.error
 import urllib.request
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -61,11 +62,25 @@ def test_the_routes_need_the_token_and_reach_only_the_runs_folder(ask, home, tmp
     assert ask("runs/mine", "DELETE")[0] == 200 and not run.folder.path.exists()
 
 
+def test_a_long_run_comes_as_a_sketch_and_then_whole_to_every_page():
+    run, feeds = WrittenRun("long", max_steps=20_000), Feeds()
+    run.train(10_000)
+    after = partial(feeds.after, "key", partial(Feed, run.folder))
+    first = after("")
+    assert [message["sketch"] for message in first["messages"]] == [True]
+    run.train(1)
+    for cursor in ("", first["cursor"]):
+        answer = after(cursor)
+        assert answer["messages"] == [Feed(run.folder).from_start()]
+    assert after(answer["cursor"])["messages"] == []
+    run.end()
+
+
 def test_pages_share_a_feed_and_each_gets_what_it_lacks():
     run, feeds = WrittenRun("shared"), Feeds()
 
     def after(cursor):
-        answer = feeds.after("key", lambda: Feed(run.folder), cursor)
+        answer = feeds.after("key", partial(Feed, run.folder), cursor)
         steps = [e["step"] for m in answer["messages"] for e in m["events"] if e["kind"] == "metrics"]
         return answer["cursor"], steps, any("from_start" in message for message in answer["messages"])
 

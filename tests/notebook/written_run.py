@@ -11,6 +11,8 @@ from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import hold_lock, write_json
 from nbfinetune.runs.folder import RunFolder
 
+SPIKE = 12_344  # a step that a sketch leaves out
+
 
 class WrittenRun:
     def __init__(self, name: str, max_steps: int | None = 100) -> None:
@@ -59,3 +61,11 @@ class WrittenRun:
         end = {"state": state, "error": error, "traceback": traceback, "bad_input": False}
         write_json(self.attempt.exit, end)
         os.close(self._lock)
+
+
+def long_run_with_a_spike(name: str) -> None:
+    run = WrittenRun(name, max_steps=20_000)
+    run.train(SPIKE - 1)
+    run.train(1, loss=50.0)
+    run.train(20_000 - SPIKE)
+    run.end()
