@@ -131,6 +131,13 @@ def _query_gradients(
 
 
 @triton.jit
+def _statistics(log_sums, means, turn, offset, length, GROUP: tl.constexpr, TURN: tl.constexpr):
+    queries = offset + turn // GROUP * TURN + tl.arange(0, TURN)
+    place, inside = turn % GROUP * length + queries, queries < length
+    return tl.load(log_sums + place, inside, 0.0), tl.load(means + place, inside, 0.0)
+
+
+@triton.jit
 def _key_gradients(
     q, k, v, grad, log_sums, means, dk, dv, tiles, q_stride, v_stride, grad_stride, d_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
@@ -143,8 +150,11 @@ def _key_gradients(
     value = _load(v + start * v_stride + own * DIM, v_stride, offset, length, TILE, DIM, DIM_2)
     q += start * q_stride
     grad += start * grad_stride
+    log_sums += start * HEADS + own * GROUP * length
+    means += start * HEADS + own * GROUP * length
     end = tl.minimum(offset + TILE + WINDOW - 1, length) if WINDOW > 0 else length
     key_result, value_result = tl.zeros([TILE, DIM_2], tl.float32), tl.zeros([TILE, DIM_2], tl.float32)
+    ahead = _statistics(log_sums, means, 0, offset, length, GROUP, TURN)
     # One loop over both the queries and the heads that share these keys, so that it is one pipeline.
     for turn in range(tl.cdiv(end - offset, TURN) * GROUP):
         head, first = own * GROUP + turn % GROUP, offset + turn // GROUP * TURN
@@ -152,11 +162,9 @@ def _key_gradients(
         # Past the row's end these are zero, and so add nothing.
         query = _load(q + head * DIM, q_stride, first, length, TURN, DIM, DIM_2)
         incoming = _load(grad + head * DIM, grad_stride, first, length, TURN, DIM, DIM_2)
-        theirs = start * HEADS + head * length + queries
-        log_sum, mean = (
-            tl.load(log_sums + theirs, queries < length, 0.0),
-            tl.load(means + theirs, queries < length, 0.0),
-        )
+        # A turn ahead, into registers. Triton would pass these through shared memory, which is slower.
+        log_sum, mean = ahead
+        ahead = _statistics(log_sums, means, turn + 1, offset, length, GROUP, TURN)
         scores, share_grads = tl.dot(key, tl.trans(query)), tl.dot(value, tl.trans(incoming))
         shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[None, :])
         if WINDOW > 0 or first < offset + TILE:
