@@ -3,8 +3,11 @@
 python benchmarks/profile_step.py [SHAPE]
 """
 
+import re
 import sys
 import time
+from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,39 +29,47 @@ def build(shape: str) -> FlatModel:
     return FlatModel(model, kernels, torch.bfloat16, GPU)
 
 
-def timed_steps() -> list[list[dict]]:
+def steps_between(first: int, end: int) -> list[list[dict]]:
     rows = [{key: np.array(ids) for key, ids in row.items()} for row in workload.examples()]
     size = workload.ROWS_PER_STEP
-    return [rows[step * size :][:size] for step in range(workload.WARMUP, workload.STEPS)]
+    return [rows[step * size :][:size] for step in range(first, end)]
 
 
-def run(model: FlatModel, steps: list[list[dict]]) -> tuple[float, float]:
-    """Milliseconds a step: in all, and until the host had launched everything."""
-    total = host = 0.0
+def run(model: FlatModel, steps: list[list[dict]]) -> float:
+    """Milliseconds a step, with the host running ahead as it does in training."""
+    began = time.perf_counter()
     for rows in steps:
-        torch.cuda.synchronize()
-        began = time.perf_counter()
         model.take_adapters()
-        loss = model(Piece.of(rows, GPU), 8192, 1e-4)
-        host += time.perf_counter() - began
-        loss.item()
-        total += time.perf_counter() - began
-    return total / len(steps) * 1000, host / len(steps) * 1000
+        model(Piece.of(rows, GPU), 8192, 1e-4)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / len(steps) * 1000
+
+
+def kind_of(event: Any) -> str:
+    """Our own kernels by name. cuBLAS has dozens, of which the adapters' take under 70 microseconds."""
+    if event.key.startswith("_"):
+        return event.key
+    if re.search("nvjet|gemm|splitK", event.key):
+        return "large products" if event.device_time > 70 else "thin products"
+    return "other"
 
 
 def profile(model: FlatModel, steps: list[list[dict]]) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run(model, steps)
-    events = sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)
+    events = profiler.key_averages()
     print(f"GPU: {sum(event.device_time_total for event in events) / len(steps) / 1000:.1f} ms a step")
-    for event in events[:45]:
-        milliseconds = event.device_time_total / len(steps) / 1000
-        print(f"{milliseconds:7.2f} ms {event.count / len(steps):6.1f} calls  {event.key[:70]}")
+    kinds: Counter[str] = Counter()
+    for event in events:
+        kinds[kind_of(event)] += event.device_time_total / len(steps) / 1000
+    for kind, milliseconds in kinds.most_common():
+        print(f"{milliseconds:7.2f} ms  {kind}")
 
 
 if __name__ == "__main__":
-    flat, every = build(sys.argv[1] if sys.argv[1:] else "3b"), timed_steps()
-    run(flat, every)
-    tokens = sum(len(row["input_ids"]) for rows in every for row in rows) / len(every)
-    print("{:.0f} tokens a step; {:.1f} ms, of which the host needs {:.1f}".format(tokens, *run(flat, every)))
-    profile(flat, every)
+    flat, timed = build(sys.argv[1] if sys.argv[1:] else "3b"), steps_between(workload.WARMUP, workload.STEPS)
+    run(flat, steps_between(0, workload.WARMUP))
+    tokens = sum(len(row["input_ids"]) for rows in timed for row in rows) / len(timed)
+    # For a length that is new to it, cuBLAS chooses kernels, and may have to load them.
+    print(f"{tokens:.0f} tokens a step: {run(flat, timed):.1f} ms at first, {run(flat, timed):.1f} ms again")
+    profile(flat, timed)
