@@ -16,23 +16,22 @@ from pathlib import Path
 from nbfinetune.notebook.feed import Feed
 from tests.notebook.conftest import link_labextension, open_lab
 from tests.notebook.lab import Lab
-from tests.notebook.written_run import WrittenRun
+from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike
 
 LONG, RUNS, REPEATS = 100_000, 500, 5
-SPIKE = 50.0  # the loss of one step
-PAUSE = 2  # seconds from a page's loading, or from `%load_ext`, to the opening
+PAUSE = 2  # seconds from a page's loading, or from another chart, to the opening
 DRAWN = """([run, step]) => [...document.querySelectorAll(".nbf-run")].some((view) =>
     view.querySelector(".nbf-name").textContent === run
     && view.querySelector(".nbf-canvas")?.data?.[0].x.at(-1) >= step)"""
-# The sketch that comes first leaves that step out.
-WHOLE = f"document.querySelector('.nbf-canvas')?.data?.[0].y.includes({SPIKE})"
+WHOLE = f"document.querySelector('.nbf-canvas')?.data?.[0].x.includes({SPIKE})"
 
 
 def written(name: str, steps: int) -> WrittenRun:
+    """With a hardware sample at each step, which is more than a real run has."""
+    if steps > SPIKE:
+        return long_run_with_a_spike(name, steps, gpus=1)
     run = WrittenRun(name, max_steps=2 * steps)
-    run.train(steps // 2, gpus=1)  # with a hardware sample at each step, which is more than a real run has
-    run.train(1, gpus=1, loss=SPIKE)
-    run.train(steps - run.step, gpus=1)
+    run.train(steps, gpus=1)
     return run
 
 
@@ -67,10 +66,10 @@ def open_tab(lab: Lab, run: WrittenRun) -> tuple[float, float]:
 
 
 def open_cell(lab: Lab, run: WrittenRun, after: WrittenRun | None = None) -> tuple[float, float]:
-    first = f"nbfinetune.Run({after.name!r})" if after else ""
-    lab.open(f"%load_ext nbfinetune\nimport nbfinetune\n{first}", f"nbfinetune.Run({run.name!r})")
-    seconds(lab, lambda: lab.run(0), DRAWN if after else "true", after and [after.name, after.step])
-    lab.command("notebook:clear-all-cell-outputs")
+    lab.open(*(f"import nbfinetune\nnbfinetune.Run({each.name!r})" for each in (after or run, run)))
+    if after:
+        seconds(lab, lambda: lab.run(0), DRAWN, [after.name, after.step])
+        lab.command("notebook:clear-all-cell-outputs")
     time.sleep(PAUSE)
     taken = opening(lab, lambda: lab.start(1), run)
     lab.shut_down_kernel()

@@ -29,7 +29,7 @@ export function follow(client: Client, parent: HTMLElement, subject: Subject, ho
       .then(() => repeat.now());
   };
 
-  const turn = async () => {
+  const turn = async (): Promise<number> => {
     try {
       const [feed, { plotly }] = await Promise.all([client.feed(subject, cursor), import("./plotly")]);
       if (ended) return 0;
@@ -51,7 +51,7 @@ export function follow(client: Client, parent: HTMLElement, subject: Subject, ho
       }
       return ENDED_MS;
     }
-    if (!news.whole) return 0; // that was a sketch, and the next answer has every step
+    if (!news.whole) return turn(); // at once, so that the server reads every step while the sketch is drawn
     return isGoing(news.status!.state) && !document.hidden ? GOING_MS : ENDED_MS;
   };
 

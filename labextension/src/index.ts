@@ -2,7 +2,7 @@ import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyte
 import { ICommandPalette, WidgetTracker } from "@jupyterlab/apputils";
 import { IEditorExtensionRegistry } from "@jupyterlab/codemirror";
 import { ILauncher } from "@jupyterlab/launcher";
-import { INotebookTracker } from "@jupyterlab/notebook";
+import { INotebookTracker, NotebookActions } from "@jupyterlab/notebook";
 import { IStatusBar } from "@jupyterlab/statusbar";
 
 import { Cells } from "./cells";
@@ -42,6 +42,11 @@ const runsPlugin: JupyterFrontEndPlugin<void> = {
 
     notebooks.forEach((notebook) => addRenderer(notebook.content.rendermime, client));
     notebooks.widgetAdded.connect((_, notebook) => addRenderer(notebook.content.rendermime, client));
+    // Such a cell is likely to show a chart, and the page has time to spare while the kernel imports.
+    NotebookActions.executionScheduled.connect((_, { cell }) => {
+      // If it fails, the view tries again and says why.
+      if (/nbfinetune|%%finetune/.test(cell.model.sharedModel.getSource())) import("./plotly").catch(() => null);
+    });
     // What the widgets may ask of us: see static/widget.js and static/cell.js.
     page.lab = {
       follow: (parent: HTMLElement, subject: Subject, hooks: Hooks) => follow(client, parent, subject, hooks),

@@ -6,6 +6,7 @@ import math
 from array import array
 from collections import deque
 from dataclasses import asdict
+from operator import itemgetter
 from typing import Any
 
 from nbfinetune.notebook.charts import Chart, charts_of
@@ -21,8 +22,9 @@ _SKETCHED_STEPS = 2000
 _PACES = 50  # the steps from which the time left is told
 
 
-def _packed(numbers: list[Any]) -> str:
+def _column(rows: list[Event], name: str) -> str:
     """As doubles: printing and parsing half a million numbers would be most of opening a long run."""
+    numbers = list(map(itemgetter(name), rows))
     try:
         doubles = array("d", numbers)
     except TypeError:
@@ -33,16 +35,19 @@ def _packed(numbers: list[Any]) -> str:
 def _curves(rows: list[Event]) -> list[Event]:
     """An event for each set of steps, with the metrics that were logged at just those."""
     curves: dict[str, list[tuple[str, str]]] = {}
-    every_step = _packed([row["step"] for row in rows])
-    for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
-        if name in NOT_CURVES:
+    latest: Event = {}
+    for row in rows:
+        latest |= row
+    every_step = _column(rows, "step")
+    for name, value in latest.items():
+        if name in NOT_CURVES or not isinstance(value, int | float | None):
             continue
-        values = [row[name] for row in rows if name in row]
-        if isinstance(values[-1], int | float | None):
-            steps = (
-                every_step if len(values) == len(rows) else _packed([r["step"] for r in rows if name in r])
-            )
-            curves.setdefault(steps, []).append((name, _packed(values)))
+        try:
+            steps, values = every_step, _column(rows, name)
+        except KeyError:
+            having = [row for row in rows if name in row]
+            steps, values = _column(having, "step"), _column(having, name)
+        curves.setdefault(steps, []).append((name, values))
     return [{"kind": "curves", "steps": steps, "values": values} for steps, values in curves.items()]
 
 
@@ -75,6 +80,18 @@ class Sample:
                 kept.append(item)
 
 
+class _Steps:
+    """Two samples, or thinning the many training rows would lose the few with an evaluation."""
+
+    def __init__(self, rows: list[Event]) -> None:
+        self.training, self.evaluation = Sample(1000, "step"), Sample(200, "step")
+        self.extend(rows)
+
+    def extend(self, rows: list[Event]) -> None:
+        self.training.extend([row for row in rows if "loss" in row or "eval_loss" not in row])
+        self.evaluation.extend([row for row in rows if "eval_loss" in row])
+
+
 class Feed:
     def __init__(self, folder: RunFolder, may_sketch: bool = False) -> None:
         """A sketch reads only some of a long run's steps so far, in a fraction of the time."""
@@ -86,7 +103,7 @@ class Feed:
         self._hardware: dict[int, Sample] = {}
         self._latest_hardware: deque[Event] = deque(maxlen=HARDWARE_WINDOW)
         self._sample_hardware()
-        self._restart_sampling()
+        self._sampled: _Steps | None = None
         self.symptoms = symptoms(self.history, self._latest_hardware)
 
     @property
@@ -100,9 +117,9 @@ class Feed:
         events = self.history.update()
         self._sample_hardware()
         if any(event.get("kind") == "start" for event in events):
-            self._restart_sampling()
-        else:
-            self._sample_rows([event for event in events if event.get("kind") == "metrics"])
+            self._sampled = None
+        elif self._sampled:
+            self._sampled.extend([event for event in events if event.get("kind") == "metrics"])
         if events:
             self.symptoms = symptoms(self.history, self._latest_hardware)
         return self.message(events) if events or self.status != before else None
@@ -131,15 +148,17 @@ class Feed:
         """With a bounded number of points."""
         evaluations = [
             {key: value for key, value in row.items() if key == "step" or key.startswith("eval_")}
-            for row in self._evaluation.items()
+            for row in self._steps.evaluation.items()
         ]
         apart = {key for row in evaluations for key in row} - {"step"}
-        training = [{key: row[key] for key in row if key not in apart} for row in self._training.items()]
+        training = [
+            {key: row[key] for key in row if key not in apart} for row in self._steps.training.items()
+        ]
         rows = sorted([*training, *evaluations], key=lambda row: row["step"])
         return charts_of(rows, self._hardware_samples(), self.history.max_steps)
 
     def latest_losses(self) -> dict[str, float | None]:
-        last = [*self._training.items()[-1:], *self._evaluation.items()[-1:]]
+        last = [*self._steps.training.items()[-1:], *self._steps.evaluation.items()[-1:]]
         return {key: row[key] for key in ("loss", "eval_loss") for row in last if key in row}
 
     def _rows(self) -> list[Event]:
@@ -157,11 +176,8 @@ class Feed:
     def _hardware_samples(self) -> list[Event]:
         return [event for sample in self._hardware.values() for event in sample.items()]
 
-    def _restart_sampling(self) -> None:
-        self._training, self._evaluation = Sample(1000, "step"), Sample(200, "step")
-        self._sample_rows(self._rows())
-
-    def _sample_rows(self, rows: list[Event]) -> None:
-        # Apart, or thinning the many training rows would lose the few with an evaluation.
-        self._training.extend([row for row in rows if "loss" in row or "eval_loss" not in row])
-        self._evaluation.extend([row for row in rows if "eval_loss" in row])
+    @property
+    def _steps(self) -> _Steps:
+        """Made when first needed, since only the kernel's picture needs it."""
+        self._sampled = self._sampled or _Steps(self._rows())
+        return self._sampled

@@ -15,6 +15,7 @@ Each has `kind` and `time`. The kinds:
 
 import json
 import math
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def parse_lines(whole: bytes) -> list[Event]:
     """The events in whole lines of a file."""
     try:
         # As one array, which is several times quicker than line by line.
-        values = from_json(b"[" + whole.rstrip().replace(b"\n", b",") + b"]")
+        values = from_json(b"[%bnull]" % whole.replace(b"\n", b","))
     except ValueError:
         values = []
         for line in whole.splitlines():
@@ -74,15 +75,17 @@ def _thinned(whole: bytes, kind: bytes, most: int | None) -> bytes:
     """With about `most` of the lines of that kind, and its evaluations. The others are never parsed."""
     if not most or whole.count(b"\n") < 2 * most + _LATEST:
         return whole
-    lines = whole.splitlines(keepends=True)
-    share = most / len(lines)
+    latest = len(whole)
+    for _ in range(_LATEST):
+        latest = whole.rfind(b"\n", 0, latest - 1) + 1
     # Evenly spread, but with no period: every nth line could miss a metric that is logged in turns.
-    kept = (
-        line
-        for n, line in enumerate(lines[:-_LATEST])
-        if n * _GOLDEN % 1 < share or not line.startswith(kind) or b'"eval_' in line
-    )
-    return b"".join([*kept, *lines[-_LATEST:]])
+    places = [int((n + n * _GOLDEN % 1) * latest / most) for n in range(most)]
+    places += [other.end() for other in re.finditer(rb"\n(?!%b)" % re.escape(kind), whole)]
+    evaluation = 0
+    while evaluation := whole.find(b'"eval_', evaluation) + 1:  # several times quicker than a pattern
+        places.append(evaluation)
+    starts = sorted({whole.rfind(b"\n", 0, place) + 1 for place in places if place < latest})
+    return b"".join([*(whole[start : whole.index(b"\n", start) + 1] for start in starts), whole[latest:]])
 
 
 def read_events(

@@ -120,6 +120,9 @@ class Lab:
         """The Plotly trace that the page's last view has drawn."""
         return self.page.evaluate(_POINTS, [title, name])
 
+    def wait_for_point(self, step: int) -> None:
+        self.page.wait_for_function(f"({_POINTS})(['Loss', 'train'])?.x.includes({step})", polling=100)
+
     def wait_for_step(self, step: int) -> list[int]:
         """Until the loss curve reaches this step. Returns the steps that are drawn."""
         self.page.locator(".nbf-run").last.scroll_into_view_if_needed()

@@ -164,15 +164,12 @@ def test_a_view_updates_in_a_busy_kernel_is_saved_as_a_picture_and_survives_a_re
 
 
 def test_a_long_run_draws_few_points_keeps_its_spike_and_fits_a_narrow_dark_pane(lab):
-    run = WrittenRun("long", max_steps=20_000)
-    run.train(12_344)
-    run.train(1, loss=50.0)
-    run.train(7655)
-    run.end()
+    long_run_with_a_spike("long").end()
     lab.open(f"{LOAD}\ndisplay(nbfinetune.Panel(), nbfinetune.Run('long'))")
     lab.run(0)
-    drawn = lab.wait_for_step(20_000)
-    assert len(drawn) <= 1002 and 12_345 in drawn
+    lab.wait_for_step(20_000)
+    lab.wait_for_point(SPIKE)
+    assert len(lab.line()["x"]) <= 1002
 
     loss = lab.page.get_by_label("Loss", exact=True).locator(".nbf-canvas")
     box = loss.bounding_box()
@@ -194,14 +191,13 @@ def test_a_long_run_draws_few_points_keeps_its_spike_and_fits_a_narrow_dark_pane
 
 def test_a_kernel_sketches_a_long_run_while_it_is_busy_and_sends_every_step_afterwards(plain_lab):
     lab = plain_lab
-    long_run_with_a_spike("sketched")
+    long_run_with_a_spike("sketched").end()
     busy = "import time\nwhile not os.path.exists('go'): time.sleep(0.1)"
     lab.open(f"{LOAD}\nimport os\ndisplay(nbfinetune.Run('sketched'))\n{busy}")
     lab.start(0)
     assert SPIKE not in lab.wait_for_step(20_000)
     (lab.root / "go").touch()
-    loss = lab.page.get_by_label("Loss", exact=True).locator(".nbf-canvas").element_handle()
-    lab.page.wait_for_function(f"(plot) => plot.data[0].x.includes({SPIKE})", arg=loss)
+    lab.wait_for_point(SPIKE)
     assert SPIKE in lab.wait_for_step(20_000)
 
 

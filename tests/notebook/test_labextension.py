@@ -73,12 +73,11 @@ def test_our_charts_leave_the_plotly_of_a_users_own_figures_alone(lab):
 
 
 def test_every_step_of_a_long_run_follows_its_sketch(lab):
-    long_run_with_a_spike("long")
+    long_run_with_a_spike("long").end()
     lab.open_launcher()
     lab.command("nbfinetune:open", names=["long"])
     lab.wait_for_step(20_000)
-    loss = lab.page.get_by_label("Loss", exact=True).locator(".nbf-canvas").element_handle()
-    lab.page.wait_for_function(f"(plot) => plot.data[0].x.includes({SPIKE})", arg=loss)
+    lab.wait_for_point(SPIKE)
     steps = lab.wait_for_step(20_000)
     assert SPIKE in steps and steps == sorted(set(steps))
     assert lab.console_errors == []

@@ -37,7 +37,7 @@ class WrittenRun:
         noise = self._rng.random
         with self.attempt.events.open("a") as events, self.attempt.node_events(0).open("a") as node:
             for self.step in range(self.step + 1, self.step + steps + 1):  # noqa: B020
-                done, now = self.step / (self.max_steps or 100), time.time() + self.step
+                done, now = self.step / (self.max_steps or 100), int(time.time()) + self.step
                 metrics = {
                     "loss": 0.5 + 2 * math.exp(-5 * done) + 0.3 * noise(),
                     "learning_rate": 2e-4 * (1 - done),
@@ -63,9 +63,9 @@ class WrittenRun:
         os.close(self._lock)
 
 
-def long_run_with_a_spike(name: str) -> None:
-    run = WrittenRun(name, max_steps=20_000)
-    run.train(SPIKE - 1)
-    run.train(1, loss=50.0)
-    run.train(20_000 - SPIKE)
-    run.end()
+def long_run_with_a_spike(name: str, steps: int = 20_000, gpus: int = 0) -> WrittenRun:
+    run = WrittenRun(name, max_steps=2 * steps)
+    run.train(SPIKE - 1, gpus)
+    run.train(1, gpus, loss=50.0)
+    run.train(steps - SPIKE, gpus)
+    return run
