@@ -52,7 +52,7 @@ def report(what: str, times: list[float]) -> None:
 def opening(lab: Lab, act: Callable[[], object], run: WrittenRun) -> tuple[float, float]:
     """Until the chart is there, and until it has every step."""
     drawn = seconds(lab, act, DRAWN, [run.name, run.step])
-    return drawn, drawn + seconds(lab, lambda: None, WHOLE)
+    return drawn, drawn + seconds(lab, lambda: None, WHOLE if run.step > SPIKE else "true")
 
 
 def report_openings(what: str, times: list[tuple[float, float]]) -> None:
