@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from nbfinetune import InputError, Recipe, Sweep, compare, finetune
-from nbfinetune.api import sweep as sweep_module
+from nbfinetune.api import finetune as finetune_module
 from nbfinetune.api.finetune import recipes_of
 from nbfinetune.notebook.joint_feed import JointFeed
 from nbfinetune.notebook.still import still_bundle
@@ -69,10 +69,10 @@ def test_a_sweep_with_one_wrong_point_starts_nothing(home, keys, message):
 )
 def test_as_many_train_at_once_as_there_are_gpus_and_memory_for(monkeypatch, compute, host_gib, at_once):
     monkeypatch.setattr(
-        sweep_module, "visible_gpus", lambda: [Gpu(n, "", "", 1, 1, (9, 0)) for n in range(4)]
+        finetune_module, "visible_gpus", lambda: [Gpu(n, "", "", 1, 1, (9, 0)) for n in range(4)]
     )
-    monkeypatch.setattr(sweep_module, "free_host_memory", lambda: host_gib * 2**30)
-    assert sweep_module.runs_at_once([Recipe(**BASE, compute=compute)]) == at_once
+    monkeypatch.setattr(finetune_module, "free_host_memory", lambda: host_gib * 2**30)
+    assert finetune_module.runs_at_once([Recipe(**BASE, compute=compute)]) == at_once
 
 
 def test_a_run_waits_until_one_of_those_ahead_has_ended():

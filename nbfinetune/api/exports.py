@@ -12,9 +12,6 @@ from nbfinetune.api.results import Answer, ModelVersion
 from nbfinetune.api.server import Server
 from nbfinetune.errors import InputError
 from nbfinetune.launch.child import call
-from nbfinetune.recipe.data import Source, is_section
-from nbfinetune.recipe.freeze import freeze
-from nbfinetune.recipe.load import given_keys, load_recipe
 from nbfinetune.runs.disk import existing
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
@@ -106,6 +103,9 @@ class Exports:
         a number or a bool; a dict names several. `limit` is the size of a random sample; None takes all.
         """
         from nbfinetune.api.evaluation import Evaluation, named_metrics
+        from nbfinetune.recipe.data import Source, is_section
+        from nbfinetune.recipe.freeze import freeze
+        from nbfinetune.recipe.load import given_keys, load_recipe
 
         metrics, recipe = named_metrics(metric), self._folder.recipe()
         _check_count("max_new_tokens", max_new_tokens)

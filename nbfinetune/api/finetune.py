@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.api.run import Run
-from nbfinetune.api.sweep import Sweep, runs_at_once
+from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError
 from nbfinetune.launch.afterwards import register_afterwards
 from nbfinetune.launch.attempt import start_attempt
@@ -17,7 +17,9 @@ from nbfinetune.launch.checks import check_machine, check_no_secrets
 from nbfinetune.launch.follower import start_follower
 from nbfinetune.launch.ssh.client import check_on_host, start_on_host
 from nbfinetune.plan.decide import check_before_launch
+from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.plan.hub import earlier_run
+from nbfinetune.plan.memory import HOST_OF_A_GPU_RANK
 from nbfinetune.plan.profiles import with_profile
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
@@ -26,6 +28,7 @@ from nbfinetune.recipe.load import RecipeLike, dump_yaml, given_keys, load_recip
 from nbfinetune.runs.files import write_text
 from nbfinetune.runs.folder import RunFolder, check_name, home
 from nbfinetune.runs.sweeps import Member
+from nbfinetune.system import free_host_memory
 
 _Start = Callable[[RunFolder, int], None]
 
@@ -120,3 +123,16 @@ def _with_absolute_model(recipe: Recipe) -> Recipe:
     run = earlier_run(recipe.model)
     path = run.path if run else Path(recipe.model).expanduser().absolute()
     return recipe.model_copy(update={"model": str(path)}) if path.is_dir() else recipe
+
+
+def runs_at_once(recipes: list[Recipe]) -> int | None:
+    """How many of a sweep's runs this machine has room for. None where others do the queueing."""
+    computes = [recipe.compute for recipe in recipes]
+    if all(compute.slurm is not None or compute.host for compute in computes):
+        return None
+    gpus = visible_gpus()
+    # On a CPU one run takes every core. Named GPUs are shared, and offloading fills the host's memory.
+    if any(c.processes or c.gpus == 0 or isinstance(c.gpus, list) or c.offload for c in computes) or not gpus:
+        return 1
+    ranks = max(c.gpus if isinstance(c.gpus, int) else 1 for c in computes)
+    return max(min(len(gpus), free_host_memory() // HOST_OF_A_GPU_RANK) // ranks, 1)

@@ -1,4 +1,8 @@
-"""A handle on a run. It holds no state of its own: everything is read from the run's folder."""
+"""A handle on a run. It holds no state of its own: everything is read from the run's folder.
+
+Showing a run needs no recipe, whose schema is over half of the time that imports would take. So here and in
+what this imports, whatever brings the schema is imported where it is used.
+"""
 
 import os
 import time
@@ -7,16 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from nbfinetune.api.exports import Exports, say
-from nbfinetune.api.ranks import results_of
 from nbfinetune.errors import InputError, RunError
 from nbfinetune.launch.afterwards import register_afterwards, registration_problem
-from nbfinetune.launch.attempt import resume_attempt, stop_attempt
-from nbfinetune.launch.checks import check_no_secrets
 from nbfinetune.launch.follower import catch_up, start_follower
-from nbfinetune.launch.slurm import wait_until_gone
-from nbfinetune.launch.ssh.client import revive_mirror, start_on_host
-from nbfinetune.plan.moving import changed_compute
-from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import History
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import read_json
@@ -27,6 +24,8 @@ if TYPE_CHECKING:
     import pandas
     import plotly.graph_objects
 
+    from nbfinetune.recipe import Recipe
+
 _POLL_SECONDS = 0.1
 
 
@@ -36,7 +35,7 @@ class Run(Exports):
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._folder = RunFolder.open(name)
         self._history: History | None = None
-        revive_mirror(self._folder)
+        self._revive_mirror()
 
     @property
     def name(self) -> str:
@@ -47,7 +46,7 @@ class Run(Exports):
         return self._folder.path
 
     @property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> "Recipe":
         return self._folder.recipe()
 
     @property
@@ -79,6 +78,8 @@ class Run(Exports):
 
     def results(self) -> list[Any]:
         """For a run of your own code: waits, and returns what each rank returned."""
+        from nbfinetune.api.ranks import results_of
+
         return results_of(self.wait()._folder)
 
     def figure(self) -> "plotly.graph_objects.Figure":
@@ -99,12 +100,15 @@ class Run(Exports):
 
     def stop(self, wait: bool = True, force: bool = False) -> None:
         """Ends the run with a checkpoint at the step reached. `force` ends it at once, with none."""
+        from nbfinetune.launch.attempt import stop_attempt
+        from nbfinetune.launch.slurm import wait_until_gone
+
         asked = None
         while not (status := status_of(self._folder)).ended:
             # Again at each change: Slurm may requeue the job just as the request arrives.
             if asked != (asked := (status.state, len(self._folder.attempts()))):
                 stop_attempt(self._folder, force)
-            revive_mirror(self._folder)
+            self._revive_mirror()
             if not wait:
                 return
             time.sleep(_POLL_SECONDS)
@@ -116,6 +120,11 @@ class Run(Exports):
 
         Keys of `compute:`, such as `gpus=4` or `slurm={"time": "8:00:00"}`, change where it trains.
         """
+        from nbfinetune.launch.attempt import resume_attempt
+        from nbfinetune.launch.checks import check_no_secrets
+        from nbfinetune.launch.ssh.client import start_on_host
+        from nbfinetune.plan.moving import changed_compute
+
         number = len(self._folder.attempts()) + 1  # before the status, so that two resumes collide
         if (state := self.status) not in ("failed", "stopped"):
             more = f" To train on from its result, start a run with `model: {self.name}`."
@@ -129,6 +138,12 @@ class Run(Exports):
         start_follower(self._folder)
         register_afterwards(self._folder)
         return self
+
+    def _revive_mirror(self) -> None:
+        if self._folder.remote.exists():
+            from nbfinetune.launch.ssh.client import revive_mirror
+
+            revive_mirror(self._folder)
 
     def _await_result(self, of_a_checkpoint: bool) -> None:
         self._folder.recipe()  # refuses a run of the user's own code
@@ -148,7 +163,7 @@ class Run(Exports):
             while not (status := status_of(self._folder)).ended:
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"The run {self.name} is still {status.state} after {timeout} s.")
-                revive_mirror(self._folder)
+                self._revive_mirror()
                 time.sleep(_POLL_SECONDS)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(f"The run goes on. To stop it: nbfinetune.Run({self.name!r}).stop()")

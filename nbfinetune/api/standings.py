@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
-from nbfinetune.recipe.data import FROZEN_PREFIX
 from nbfinetune.runs.events import NOT_CURVES, History
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
@@ -21,7 +20,6 @@ _LAST_STEPS = 10
 _RATE, _TOKENS = "train.learning_rate", "data (tokens)"
 _CHANGE_THE_TOKENS = ("model", "revision", "data.", "task", "chat_template", "train.max_length", "train.seed")
 _CHANGE_THE_LOSS = ("model", "data.source", "data.eval", "data.columns", "task", "chat_template", _TOKENS)
-_FROZEN = re.compile(rf".*/{FROZEN_PREFIX}\d+(\.\w+)?")
 
 
 def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -34,9 +32,12 @@ def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _portable(value: Any) -> Any:
     """Each run has its own copy of a notebook's value, and the copies' paths say nothing."""
+    from nbfinetune.recipe.data import FROZEN_PREFIX
+
     if isinstance(value, list):
         return [dict(_flat(item)) if isinstance(item, dict) else _portable(item) for item in value]
-    return "(from the notebook)" if isinstance(value, str) and _FROZEN.fullmatch(value) else value
+    frozen = isinstance(value, str) and re.fullmatch(rf".*/{FROZEN_PREFIX}\d+(\.\w+)?", value)
+    return "(from the notebook)" if frozen else value
 
 
 def settings_of(folder: RunFolder) -> dict[str, Any]:

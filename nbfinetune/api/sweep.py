@@ -6,13 +6,9 @@ from typing import Any, Self
 from nbfinetune.api.compare import Comparison
 from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError, NbfinetuneError
-from nbfinetune.plan.hardware import visible_gpus
-from nbfinetune.plan.memory import HOST_OF_A_GPU_RANK
-from nbfinetune.recipe import Recipe
 from nbfinetune.runs.folder import home
 from nbfinetune.runs.status import State
 from nbfinetune.runs.sweeps import joint_state, members
-from nbfinetune.system import free_host_memory
 
 
 class Sweep(Comparison):
@@ -80,16 +76,3 @@ def run_or_sweep(name: str) -> Run | Sweep:
         if members(home() / "runs", name):
             return Sweep(name)
         raise
-
-
-def runs_at_once(recipes: list[Recipe]) -> int | None:
-    """How many of a sweep's runs this machine has room for. None where others do the queueing."""
-    computes = [recipe.compute for recipe in recipes]
-    if all(compute.slurm is not None or compute.host for compute in computes):
-        return None
-    gpus = visible_gpus()
-    # On a CPU one run takes every core. Named GPUs are shared, and offloading fills the host's memory.
-    if any(c.processes or c.gpus == 0 or isinstance(c.gpus, list) or c.offload for c in computes) or not gpus:
-        return 1
-    ranks = max(c.gpus if isinstance(c.gpus, int) else 1 for c in computes)
-    return max(min(len(gpus), free_host_memory() // HOST_OF_A_GPU_RANK) // ranks, 1)

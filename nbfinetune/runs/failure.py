@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Self
 
 from nbfinetune.errors import InputError, NbfinetuneError, RunError
-from nbfinetune.recipe.pickles import with_cell_names
 from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.secrets import redact
 
@@ -32,6 +31,8 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
+        from nbfinetune.recipe.pickles import with_cell_names
+
         if isinstance(error, NbfinetuneError):
             return cls(redact(str(error)), None, isinstance(error, InputError), time.time())
         stack = with_cell_names("".join(traceback.format_exception(error)))

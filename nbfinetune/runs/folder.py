@@ -8,15 +8,16 @@ import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from nbfinetune import __version__
 from nbfinetune.errors import InputError
-from nbfinetune.recipe import Recipe
-from nbfinetune.recipe.function import Function
-from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.disk import check_room
 from nbfinetune.runs.files import read_json, write_json
+
+if TYPE_CHECKING:  # api/run.py says why
+    from nbfinetune.recipe import Recipe
+    from nbfinetune.recipe.function import Function
 
 FORMAT_VERSION = 1
 _NAME = re.compile(r"\w[\w.+-]{0,79}")
@@ -124,12 +125,16 @@ class RunFolder:
     def is_at_home(self) -> bool:
         return self.path.parent.resolve() == (home() / "runs").resolve()
 
-    def recipe(self) -> Recipe:
+    def recipe(self) -> "Recipe":
+        from nbfinetune.recipe.load import load_recipe
+
         if self.function_file.exists():
             raise InputError(f"The run {self.name} ran your own code, and has no recipe.")
         return load_recipe(self.recipe_file, self._moved())
 
-    def function(self) -> Function | None:
+    def function(self) -> "Function | None":
+        from nbfinetune.recipe.function import Function
+
         fields = read_json(self.function_file)
         return Function(**fields | self._moved()) if fields else None
 
@@ -137,7 +142,7 @@ class RunFolder:
         changes = (read_json(attempt.compute) for attempt in reversed(self.attempts()))
         return next(({"compute": keys} for keys in changes if keys), {})
 
-    def asked(self) -> Recipe | Function:
+    def asked(self) -> "Recipe | Function":
         return self.function() or self.recipe()
 
     def result(self, rank: int) -> Path:

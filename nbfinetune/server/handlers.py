@@ -10,6 +10,7 @@ from jupyter_server.base.handlers import APIHandler
 from pydantic_core import to_json
 from tornado import web
 
+import nbfinetune.recipe.load  # noqa: F401  now, and not by several requests' threads at once
 from nbfinetune.api.remove import remove
 from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep

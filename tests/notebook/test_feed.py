@@ -2,6 +2,8 @@ import base64
 import io
 import itertools
 import json
+import subprocess
+import sys
 
 import pytest
 from PIL import Image
@@ -118,3 +120,15 @@ def test_a_long_runs_hardware_is_thinned_but_the_notes_among_it_are_kept(written
     assert [event["text"] for event in events if event["kind"] == "note"] == [f"note {n}" for n in range(5)]
     times = [event["time"] for event in events if event["kind"] == "hardware"]
     assert 500 < len(times) <= 1001 and times[-1] - times[0] > 5003
+
+
+def test_showing_a_run_does_not_wait_for_the_recipes_schema(written):
+    written.train(3)
+    script = f"""
+import sys, nbfinetune
+from nbfinetune.notebook import view
+view.view_of(nbfinetune.Run({written.name!r})).refresh(now=True)
+print(*sys.modules)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "nbfinetune.notebook.feed" in loaded and "nbfinetune.recipe" not in loaded
