@@ -24,6 +24,7 @@ THOROUGH = (
     "test_the_buttons_merge_and_register",
     "test_a_panels_run_is_stopped_in_a_busy_kernel",
     "test_samples_change_no_loss_on_two_ranks",
+    "test_evaluations_and_samples_change_no_loss_of_a_qlora_run",
     "test_dpo_after_an_earlier_run",
     "test_a_full_fine_tune_of_a_16_bit_base_is_merged",
     "test_a_base_model_learns_to_stop_at_a_token_that_was_never_trained[False",

@@ -24,6 +24,18 @@ def expose_head_bias(model: Any) -> None:
         vars(head)["bias"] = head.original_module.bias
 
 
+def keep_four_bits_trainable(model: Any) -> Any:
+    """On a CPU with AVX512-BF16, bitsandbytes 0.51 repacks a weight for good at its first use in eval mode.
+
+    From then on no gradient passes through the layer, and unpacking the weight scrambles it, with no error.
+    Ends when `train()` undoes that.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
 def hide_deepspeed() -> None:
     """Accelerate imports DeepSpeed wherever it is installed, just to test a model's class.
 

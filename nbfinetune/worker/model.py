@@ -9,6 +9,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.worker.compat import keep_four_bits_trainable
 from nbfinetune.worker.stop_tokens import token_rows
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -44,7 +45,7 @@ def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
     if plan.task == "classify":
         options["ignore_mismatched_sizes"] = True  # the model may have a head for other labels
     try:
-        return cls.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code, **extra, **options)
+        model = cls.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code, **extra, **options)
     except ValueError as error:
         if "Unrecognized configuration class" in str(error):
             raise InputError(
@@ -52,6 +53,7 @@ def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
                 "Choose a decoder-only language model."
             ) from None
         raise
+    return keep_four_bits_trainable(model)
 
 
 def lora_settings(lora: Lora) -> dict[str, Any]:
