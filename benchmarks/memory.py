@@ -14,14 +14,17 @@ estimates say that they fit, since imports and saving take longer than the steps
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import workload
 
 import nbfinetune
@@ -31,6 +34,7 @@ from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.events import History
+from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 
 HERE = Path(__file__).absolute().parent
@@ -76,25 +80,37 @@ def estimated(name: str, recipe: nbfinetune.Recipe, facts: dict[str, Any]) -> tu
     return recipe, estimate_with(recipe, facts)
 
 
+def highest_resident_set(folder: RunFolder) -> float:
+    """Of the run's rank so far, in GiB. Linux keeps it, where a sample each second misses the peak."""
+    with suppress(OSError, psutil.Error):
+        claim = read_json(folder.attempt(1).claim)
+        for child in psutil.Process(claim["pid"]).children() if claim else []:
+            if "nbfinetune.worker.rank" in child.cmdline():
+                found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{child.pid}/status").read_text())
+                return round(int(found[1]) / 2**20, 3) if found else 0
+    return 0
+
+
 def peak_of(run: nbfinetune.Run) -> float | None:
     """Returns once the last step is logged: writing the checkpoint can take longer than all else."""
-    history = History(RunFolder(run.folder))
+    history, resident = History(RunFolder(run.folder)), 0.0
     while run.status in ("queued", "running") and history.step < 2:
         time.sleep(0.1)
         history.update()
+        resident = max(resident, highest_resident_set(history.folder))
     error = run.error
     run.stop(force=True)
     history.update()
     if 2 not in history.rows:
         print(f"{run.name}: {error}", file=sys.stderr)
         return None
-    return history.rows[2].get("peak_memory_gib") or max(sample["memory_gib"] for sample in history.hardware)
+    return history.rows[2].get("peak_memory_gib") or resident
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="SETTING", help=", ".join(SETTINGS))
-    parser.add_argument("--cpu", action="store_true", help="memory is then the highest sampled resident set")
+    parser.add_argument("--cpu", action="store_true", help="memory is then the highest resident set (Linux)")
     parser.add_argument("--work", type=Path, help="a folder that keeps the models for the next call")
     options = parser.parse_args()
     known = ON_CPU if options.cpu else SETTINGS
