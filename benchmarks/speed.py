@@ -1,8 +1,9 @@
 """Times `nbfinetune run` beside Unsloth and plain TRL, and prints a table.
 
-    python benchmarks/speed.py                       every GPU case
+    python benchmarks/speed.py                       every case on a GPU with random weights
     python benchmarks/speed.py 3b 3b-8gib            some cases
     python benchmarks/speed.py cpu --data FILE       SmolLM2-135M on the CPU, on a file of your own
+    python benchmarks/speed.py trained --data FILE   the engines' losses with that model, on a GPU
 
 Each arm is a process of its own, on the same rows in the same order. Arms run one after another, and
 share each tool's compiled kernels, but for those of the `cold` case, which start with none.
@@ -25,7 +26,7 @@ import psutil
 import workload
 
 HERE = Path(__file__).absolute().parent
-CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ TRL_BEST = Arm("trl", batch=4, accumulate=2, checkpointing=False)
 TUTORIAL = {"steps": 25, "optim": "adamw_8bit"}
 ON_CPU = {"batch": 4, "accumulate": 1, "steps": 20}
 
-# The model's shape, and the arms. Ratios are to the first arm.
+# The model's shape, or None for a trained model, and the arms. Each is compared with the case's first.
 CASES = {
     "cold": ("3b", [Arm("unsloth", **TUTORIAL), replace(FAST, **TUTORIAL)]),
     "3b": ("3b", [UNSLOTH_BEST, FAST]),
@@ -72,6 +73,7 @@ CASES = {
         [replace(TRL_BEST, tool="nbfinetune:trl"), replace(UNSLOTH_BEST, tool="nbfinetune:unsloth")],
     ),
     "fp32": ("3b", [replace(TRL_BEST, tool="nbfinetune:trl", batch=1, accumulate=8, fp32=True)]),
+    "trained": (None, [Arm("nbfinetune:trl"), FAST, Arm("nbfinetune:trl", fp32=True)]),
     "cpu": (None, [Arm("trl", **ON_CPU), Arm("trl", checkpointing=False, **ON_CPU), replace(FAST, **ON_CPU)]),
 }
 
@@ -148,7 +150,7 @@ def measure(arm: Arm, model: str, data: Path, work: Path, caches: Path) -> dict[
     }
 
 
-def inputs_for(shape: str | None, source: Path | None, work: Path) -> tuple[str, Path]:
+def inputs_for(shape: str | None, trained: str, source: Path | None, work: Path) -> tuple[str, Path]:
     """The model, and a file of tokenised rows, which every arm takes as they are."""
     if shape:
         if not (work / shape / "tokenizer.json").is_file():
@@ -164,50 +166,54 @@ def inputs_for(shape: str | None, source: Path | None, work: Path) -> tuple[str,
 
     folder = Path(tempfile.mkdtemp(dir=work))
     prepare(
-        Recipe(model=CPU_MODEL, data=str(source)),
-        fetch_model(CPU_MODEL).tokenizer,
+        Recipe(model=trained, data=str(source)),
+        fetch_model(trained).tokenizer,
         folder,
         workload.MAX_LENGTH,
     )
     rows = Rows(folder / "train.arrow")
     lines = (json.dumps({key: ids.tolist() for key, ids in rows[n].items()}) + "\n" for n in range(len(rows)))
     (folder / "rows.jsonl").write_text("".join(lines))
-    return CPU_MODEL, folder / "rows.jsonl"
+    return trained, folder / "rows.jsonl"
 
 
 def print_table(results: list[dict[str, Any]]) -> None:
     print(
         "| case | arm | tokens/s | ratio | mean tokens/s | peak GiB "
-        "| first step, s | total, s | losses 1, 5 and last |"
+        "| first step, s | total, s | first and last loss | losses 1 to 8, off by |"
     )
-    print("|---" * 9 + "|")
+    print("|---" * 10 + "|")
     for result in results:
         first = next(other for other in results if other["case"] == result["case"])
         cells = [result["case"], result["arm"], f"{result['tokens_per_s']:,}"]
         cells += [f"{result['tokens_per_s'] / first['tokens_per_s']:.2f}", f"{result['mean_tokens_per_s']:,}"]
         cells += [result[key] for key in ("peak_gib", "first_step_s", "total_s")]
-        cells.append(", ".join(f"{result['losses'][step]:.3f}" for step in (0, 4, -1)))
+        cells.append(", ".join(f"{result['losses'][step]:.3f}" for step in (0, -1)))
+        pairs = zip(result["losses"][:8], first["losses"], strict=False)
+        cells.append(f"{max(abs(own / other - 1) for own, other in pairs):.2%}")
         print("| " + " | ".join(map(str, cells)) + " |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--data", type=Path, help="the data of the cpu case")
+    parser.add_argument("--data", type=Path, help="the data of the cases cpu and trained")
+    parser.add_argument("--model", default=TRAINED_MODEL, help="their model: a hub id, or an absolute path")
     parser.add_argument("--only", default="", help="just the arms whose tool starts with this")
     parser.add_argument("--work", type=Path, help="a folder that keeps models and kernels for the next call")
     parser.add_argument("--json", type=Path, help="a file to append each arm's figures and losses to")
     options = parser.parse_args()
-    cases = options.cases or [case for case in CASES if case != "cpu"]
-    if set(cases) - CASES.keys() or ("cpu" in cases and not options.data):
-        parser.error(f"the cases are {', '.join(CASES)}; cpu needs --data")
+    on_shapes = [case for case, (shape, _) in CASES.items() if shape]
+    cases = options.cases or on_shapes
+    if set(cases) - set(CASES if options.data else on_shapes):
+        parser.error(f"the cases are {', '.join(CASES)}; cpu and trained need --data")
     results, failed = [], False
     with tempfile.TemporaryDirectory() as scratch:
         work = (options.work or Path(scratch)).absolute()
         work.mkdir(exist_ok=True)
         for case in cases:
             shape, arms = CASES[case]
-            model, data = inputs_for(shape, options.data and options.data.absolute(), work)
+            model, data = inputs_for(shape, options.model, options.data and options.data.absolute(), work)
             for arm in (arm for arm in arms if arm.tool.startswith(options.only)):
                 caches = work / f"kernels-{arm.tool.rpartition(':')[2]}"
                 if case == "cold":
