@@ -131,7 +131,7 @@ def _joint_rank(setting: Setting, group: list[Linear]) -> int:
 
 
 def _stride(setting: Setting, width: int) -> int:
-    """A row of activations or weights, with its spare columns: see worker/fast/projections.py."""
+    """A row of activations, with its spare columns: see worker/fast/projections.py."""
     return _round_up(width + max(_joint_rank(setting, group) for group in setting.shape.groups), 64)
 
 
@@ -143,27 +143,29 @@ def _fast_buffers(setting: Setting) -> int:
     """What folding the adapters into the weights adds to them."""
     if not _is_folded(setting.recipe):
         return 0
-    thin, folded = 0, []
+    a, b, folded = 0, 0, []
     for group in setting.shape.groups:
         rank, inputs, outputs = _joint_rank(setting, group), group[0].inputs, sum(x.outputs for x in group)
-        thin += rank * (inputs + outputs)
-        folded.append((outputs + rank) * _stride(setting, inputs))
+        a, b = a + rank * inputs, b + rank * outputs
+        folded.append((outputs + rank) * _round_up(inputs, 64))
+    # Each has its gradient. A lies under the weights, unless those are in 4 bits and share one room.
     if setting.recipe.load_in_4bit:
-        return setting.number * (2 * thin * setting.shape.layers + max(folded))
-    return setting.number * setting.shape.layers * (thin + sum(folded) - setting.shape.layer_size)
+        return setting.number * (2 * (a + b) * setting.shape.layers + max(folded))
+    return setting.number * setting.shape.layers * (a + 2 * b + sum(folded) - setting.shape.layer_size)
 
 
 def fast_layer_bytes(setting: Setting) -> int:
     """What a layer of `fast` keeps of a token: see Layer.forward."""
     shape, lora = setting.shape, setting.recipe.lora
     qkv, q, gated = (sum(x.outputs for x in shape.groups[0]), shape.groups[1][0].inputs, 2 * shape.mlp)
-    widths = [shape.hidden, qkv, q, shape.hidden, gated]
+    widths = [shape.hidden, qkv, q, shape.hidden, shape.hidden, gated]
     widths += [(qkv + q) // 2] * shape.head_norms
     widths += [q] * (not setting.on_gpu)  # plain attention keeps its own result
     folded = _is_folded(setting.recipe)
     if not (folded and all(_joint_rank(setting, group) for group in shape.groups[2:])):
         widths.append(shape.mlp)
-    kept = (2 * shape.hidden + sum(_stride(setting, width) for width in widths)) * setting.number
+    thin = sum(_joint_rank(setting, group) for group in shape.groups) * folded
+    kept = (shape.hidden + thin + sum(_stride(setting, width) for width in widths)) * setting.number
     if lora and not folded:
         # PEFT's own forward keeps each adapter's input, dropout's mask, and for DoRA two outputs.
         for linear in shape.adapted(setting.recipe):

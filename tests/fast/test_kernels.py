@@ -43,17 +43,61 @@ def assert_close(actual, expected):
         assert actual._base[:, -16:].isnan().all()
 
 
+def random_term(tokens, width, rank):
+    return plain.Term(random(tokens, rank).contiguous(), random(width, rank).contiguous() / rank**0.5)
+
+
 @pytest.mark.parametrize(("groups", "width", "add"), [(1, 3072, True), (1, 80, False), (5, 128, False)])
 def test_norm(groups, width, add):
     x, grad, out, grad_out = (random(5, groups * width) for _ in range(4))
-    delta, weight = random(5, groups * width) if add else None, random(1, width)[0]
+    residual, weight = random(5, groups * width) if add else None, random(1, width)[0]
     out32, grad_out32 = exact(out, grad_out)
-    saved32 = plain.norm(*exact(x, delta, weight), 1e-5, out32)
-    plain.norm_backward(*exact(grad, *saved32, weight, delta), grad_out32)
-    saved = kernels.norm(x, delta, weight, 1e-5, out)
-    kernels.norm_backward(grad, *saved, weight, delta, grad_out)
-    for actual, expected in zip((*saved, out, grad_out), (*saved32, out32, grad_out32), strict=True):
+    scale32 = plain.norm(*exact(x, weight), 1e-5, out32)
+    plain.norm_backward(*exact(grad, x, scale32, weight, residual), grad_out32)
+    scale = kernels.norm(x, weight, 1e-5, out)
+    kernels.norm_backward(grad, x, scale, weight, residual, grad_out)
+    for actual, expected in zip((scale, out, grad_out), (scale32, out32, grad_out32), strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("rank", "with_residual"), [(16, True), (48, False), (112, True)])
+def test_add(rank, with_residual):
+    y, term = random(70, 200), random_term(70, 200, rank)
+    residual = random(70, 200) if with_residual else None
+    expected = plain.add(*exact(y), plain.Term(*exact(*term)), *exact(residual))
+    assert kernels.add(y, term, residual) is y
+    assert_close(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "rotated", "rank"),
+    [(128, 128, 48), (96, 96, 16), (24, 24, 16), (128, 96, 48), (64, 64, 192)],
+)
+def test_add_and_rotate(head_dim, rotated, rank):
+    qkv, term = random(40, 7 * head_dim), random_term(40, 7 * head_dim, rank)
+    angles, (expected,) = torch.randn(40, rotated // 2, device=DEVICE).repeat(1, 2), exact(qkv)
+    rest = angles.cos(), angles.sin(), head_dim, 5 * head_dim
+    plain.add_and_rotate(expected, plain.Term(*exact(*term)), *rest)
+    kernels.add_and_rotate(qkv, term, *rest)
+    assert_close(qkv, expected)
+
+
+def test_a_term_too_small_for_16_bits_is_lost_in_each_kernel_as_it_is_in_peft():
+    def short(tensor):  # the interpreter has no bf16
+        return tensor.to(DTYPE if ON_GPU else torch.float16)
+
+    y, (thin, b) = short(random(40, 256).abs() + 1), random_term(40, 256, 16)
+    residual, down_a, angles = short(-y), short(random(16, 128)), torch.randn(40, 128, device=DEVICE)
+
+    def results(size):
+        term, qkv, active = plain.Term(short(thin), short(b * size)), y.clone(), short(blank(40, 128))
+        kernels.add_and_rotate(qkv, term, angles.cos(), angles.sin(), 128, 128)
+        kernels.swiglu_with_adapters(y.clone(), term, down_a, active)
+        return qkv, active, kernels.add(y.clone(), term, residual)
+
+    for none, small, large in zip(*map(results, (0, torch.finfo(y.dtype).eps / 20, 1)), strict=True):
+        assert torch.equal(small, none)
+        assert not torch.equal(large, none)
 
 
 @pytest.mark.parametrize("backward", [False, True])
@@ -101,16 +145,16 @@ def test_attention(heads, kv_heads, head_dim, window):
 
 
 @pytest.mark.parametrize(("width", "rank"), [(256, 32), (256, 48), (96, 16)])
-def test_swiglu_backward_with_adapters(width, rank):
+def test_swiglu_with_adapters(width, rank):
     tokens = 300  # more than one tile for some groups of tokens
-    inputs = [
-        random(*shape)
-        for shape in ((tokens, width), (tokens, 2 * width), (tokens, rank), (2 * width, rank), (tokens, 16))
-    ]
-    given = [*inputs, blank(tokens, rank), blank(2 * width, rank), blank(16, width)]
+    inputs = random(tokens, 2 * width), random(tokens, width), random(16, width), random(tokens, 16)
+    results = blank(tokens, width), blank(tokens, rank), blank(2 * width, rank), blank(16, width)
+    given = [*inputs, *random_term(tokens, 2 * width, rank), *results]
     wanted = exact(*given)
-    for ops, (grad, gate_up, *adapters) in ((plain, wanted), (kernels, given)):
-        ops.swiglu_backward_with_adapters(grad, gate_up, plain.MlpAdapters(*adapters))
+    for ops, tensors in ((plain, wanted), (kernels, given)):
+        gate_up, grad, down_a, down_thin_grad, thin, b, active, *grads = tensors
+        tensors.append(ops.swiglu_with_adapters(gate_up, plain.Term(thin, b), down_a, active))
+        ops.swiglu_backward_with_adapters(grad, gate_up, plain.MlpAdapters(thin, b, down_thin_grad, *grads))
     for actual, expected in zip(given, wanted, strict=True):
         assert_close(actual, expected)
 
@@ -167,5 +211,6 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
 def test_the_kernels_compile_for_a_desktop_gpu_and_fit_its_shared_memory():
     command = [sys.executable, "-m", "tests.fast.compile_only", "89"]
     shared = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
-    assert {"_forward", "_query_gradients", "_key_gradients", "_with_adapters"} <= shared.keys()
+    assert {"_forward", "_query_gradients", "_key_gradients", "_add", "_add_and_rotate"} <= shared.keys()
+    assert {"_forward_with_adapters", "_backward_with_adapters"} <= shared.keys()
     assert max(shared.values()) <= 99 * 1024

@@ -66,7 +66,7 @@ def _kept_bytes(model: FlatModel, tokens: int) -> list[int]:
     sizes = []
     for layer in model.layers[:-1] or model.layers:  # the last keeps less, unless every token is trained
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            saved = layer.forward(stream, stream, at)[2]
+            saved = layer.forward(stream, at)[1]
         storages = {
             t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
             for t in _tensors_in([saved, by_autograd])

@@ -12,9 +12,24 @@ import triton.language as tl
 from torch import Tensor
 
 from nbfinetune.worker.fast.attention_kernels import attention, attention_backward
-from nbfinetune.worker.fast.swiglu_kernels import swiglu, swiglu_backward, swiglu_backward_with_adapters
+from nbfinetune.worker.fast.plain import Term
+from nbfinetune.worker.fast.swiglu_kernels import (
+    swiglu,
+    swiglu_backward,
+    swiglu_backward_with_adapters,
+    swiglu_with_adapters,
+)
+from nbfinetune.worker.fast.term_kernels import LARGEST_RANK, add, add_and_rotate_whole_heads
 
-__all__ = ["attention", "attention_backward", "swiglu", "swiglu_backward", "swiglu_backward_with_adapters"]
+__all__ = [
+    "add",
+    "attention",
+    "attention_backward",
+    "swiglu",
+    "swiglu_backward",
+    "swiglu_backward_with_adapters",
+    "swiglu_with_adapters",
+]
 
 
 def _padded(size: int) -> int:
@@ -33,16 +48,12 @@ def _groups(GROUPS: tl.constexpr, WIDTH: tl.constexpr, GROUPS_2: tl.constexpr, W
 
 @triton.jit
 def _norm(
-    x, delta, weight, total, scale, out, x_stride, delta_stride, out_stride, eps,
+    x, weight, scale, out, x_stride, out_stride, eps,
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, GROUPS_2: tl.constexpr, WIDTH_2: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     group, column, place, inside = _groups(GROUPS, WIDTH, GROUPS_2, WIDTH_2)
-    values = tl.load(x + token * x_stride + place, inside, 0.0)
-    if delta is not None:
-        values += tl.load(delta + token * delta_stride + place, inside, 0.0)
-        tl.store(total + token * (GROUPS * WIDTH) + place, values, inside)
-    exact = values.to(tl.float32)
+    exact = tl.load(x + token * x_stride + place, inside, 0.0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(exact * exact, 1, keep_dims=True) / WIDTH + eps)
     tl.store(scale + token * GROUPS + group, inverse, group < GROUPS)
     tl.store(
@@ -55,26 +66,24 @@ def _group_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
     return x.shape[1] // width, width, _padded(x.shape[1] // width), _padded(width)
 
 
-def norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> tuple[Tensor, Tensor]:
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
     sizes, tokens = _group_sizes(x, weight), x.shape[0]
-    total = x if delta is None else x.new_empty(x.shape)
     scale = x.new_empty((tokens, sizes[0], 1), dtype=torch.float32)
-    strides = x.stride(0), 0 if delta is None else delta.stride(0), out.stride(0)
     _norm[(tokens,)](
-        x, delta, weight, total, scale, out, *strides, eps, *sizes, num_warps=_warps(sizes[2] * sizes[3])
+        x, weight, scale, out, x.stride(0), out.stride(0), eps, *sizes, num_warps=_warps(sizes[2] * sizes[3])
     )
-    return total, scale
+    return scale
 
 
 @triton.jit
 def _norm_backward(
-    grad, total, scale, weight, residual, out, grad_stride, total_stride, residual_stride, out_stride,
+    grad, x, scale, weight, residual, out, grad_stride, x_stride, residual_stride, out_stride,
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, GROUPS_2: tl.constexpr, WIDTH_2: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     group, column, place, inside = _groups(GROUPS, WIDTH, GROUPS_2, WIDTH_2)
     inverse = tl.load(scale + token * GROUPS + group, group < GROUPS, 0.0)
-    normed = tl.load(total + token * total_stride + place, inside, 0.0) * inverse
+    normed = tl.load(x + token * x_stride + place, inside, 0.0) * inverse
     weighted = tl.load(grad + token * grad_stride + place, inside, 0.0).to(tl.float32)
     weighted *= tl.load(weight + column, column < WIDTH, 0.0)
     result = (weighted - normed * (tl.sum(weighted * normed, 1, keep_dims=True) / WIDTH)) * inverse
@@ -84,12 +93,12 @@ def _norm_backward(
 
 
 def norm_backward(
-    grad: Tensor, total: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
+    grad: Tensor, x: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
 ) -> None:
     sizes = _group_sizes(grad, weight)
-    strides = grad.stride(0), total.stride(0), 0 if residual is None else residual.stride(0), out.stride(0)
+    strides = grad.stride(0), x.stride(0), 0 if residual is None else residual.stride(0), out.stride(0)
     _norm_backward[(grad.shape[0],)](
-        grad, total, scale, weight, residual, out, *strides, *sizes, num_warps=_warps(sizes[2] * sizes[3])
+        grad, x, scale, weight, residual, out, *strides, *sizes, num_warps=_warps(sizes[2] * sizes[3])
     )
 
 
@@ -112,6 +121,15 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, head_dim: int, backward: boo
     count, half = heads.shape[1] // head_dim, cos.shape[1] // 2
     sizes = head_dim, count, half, _padded(count), _padded(half)
     _rotate[(heads.shape[0],)](heads, cos, sin, heads.stride(0), -1.0 if backward else 1.0, *sizes)
+
+
+def add_and_rotate(
+    qkv: Tensor, term: Term | None, cos: Tensor, sin: Tensor, head_dim: int, qk_width: int
+) -> None:
+    if term is not None and term.rank <= LARGEST_RANK and cos.shape[1] == head_dim:
+        add_and_rotate_whole_heads(qkv, term, cos, sin, qk_width)
+    else:
+        rotate(add(qkv, term)[:, :qk_width], cos, sin, head_dim, False)
 
 
 @triton.jit

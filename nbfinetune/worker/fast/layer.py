@@ -33,24 +33,20 @@ class Norm:
         self._weight, self._eps, self._shop = module.weight, module.variance_epsilon, shop
         self.trained = self._weight.requires_grad
 
-    def forward(
-        self, x: Tensor, delta: Tensor | None, out: Tensor | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """The norm of `x + delta`; and for `backward` that sum (the residual stream) and its scale."""
+    def forward(self, x: Tensor, out: Tensor | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The norm of `x`, and what `backward` needs."""
         out = self._shop.new(*x.shape) if out is None else out
-        return out, self._shop.ops.norm(x, delta, self._weight, self._eps, out)
+        return out, (x, self._shop.ops.norm(x, self._weight, self._eps, out))
 
     def backward(
         self, grad: Tensor, saved: tuple[Tensor, Tensor], residual: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
-        total, scale = saved
+        x, scale = saved
         if self.trained:
             groups = (-1, len(self._weight))
-            self._weight.grad += (
-                (total.unflatten(1, groups) * scale).mul_(grad.unflatten(1, groups)).sum((0, 1))
-            )
+            self._weight.grad += (x.unflatten(1, groups) * scale).mul_(grad.unflatten(1, groups)).sum((0, 1))
         out = self._shop.new(*grad.shape) if out is None else out
-        self._shop.ops.norm_backward(grad, total, scale, self._weight, residual, out)
+        self._shop.ops.norm_backward(grad, x, scale, self._weight, residual, out)
         return out
 
 
@@ -78,38 +74,40 @@ class Layer:
         self._window = getattr(attention, "sliding_window", whole_model)
         self.has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in layer.modules())
 
-    def forward(
-        self, stream: Tensor, delta: Tensor | None, at: Positions, need_output: bool = True
-    ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """The input is `stream + delta`, and so is the output: the next norm adds them in its own pass."""
+    def forward(self, stream: Tensor, at: Positions, need_output: bool = True) -> tuple[Any, dict[str, Any]]:
+        """Returns the residual stream after this layer, and what `backward` needs."""
         ops, new, tokens = self._shop.ops, self._shop.new, stream.shape[0]
         saved: dict[str, Any] = {}
-        x, saved["first_norm"] = self._first_norm.forward(stream, delta)
-        qkv, saved["qkv"] = self._qkv.forward(x)
+        x, saved["first_norm"] = self._first_norm.forward(stream)
+        qkv, term, saved["qkv"] = self._qkv.forward(x)
         qk, v = qkv.split_with_sizes([self._q + self._k, self._k], 1)
         if self._head_norms:
+            ops.add(qkv, term)
             raw, qk = self._q_and_k(qk), new(tokens, self._q + self._k)
             parts = zip(self._head_norms, raw, self._q_and_k(qk), strict=True)
-            saved["head_norms"] = [norm.forward(heads, None, out)[1] for norm, heads, out in parts]
-        ops.rotate(qk, at.cos, at.sin, self._head_dim, False)
+            saved["head_norms"] = [norm.forward(heads, out)[1] for norm, heads, out in parts]
+            ops.rotate(qk, at.cos, at.sin, self._head_dim, False)
+        else:
+            ops.add_and_rotate(qkv, term, at.cos, at.sin, self._head_dim, self._q + self._k)
         attended = new(tokens, self._q)
         saved["attention"] = ops.attention(
             *self._q_and_k(qk), v, at.piece, self._head_dim, self._window, attended
         )
-        stream = saved["first_norm"][0]
         if self._is_last:
             stream, tokens = stream[at.piece.predicting], len(at.piece.predicting)
             attended = new(tokens, self._q).copy_(attended[at.piece.predicting])
-        delta, saved["out"] = self._out.forward(attended)
+        delta, term, saved["out"] = self._out.forward(attended)
+        stream = ops.add(delta, term, stream)
 
-        x, saved["second_norm"] = self._second_norm.forward(stream, delta)
-        saved["gated"], saved["gate_up"] = self._gate_up.forward(x)
-        active = new(tokens, saved["gated"].shape[1] // 2)
-        ops.swiglu(saved["gated"], active)
-        delta, saved["down"] = self._down.forward(active, need_output)
+        x, saved["second_norm"] = self._second_norm.forward(stream)
+        saved["gated"], term, saved["gate_up"] = self._gate_up.forward(x)
         if self._mlp_as_one:
-            saved["down"] = saved["down"][1].clone()  # the thin product alone, so that `active` is freed
-        return saved["second_norm"][0], delta, saved
+            delta, term, saved["down"] = self._down.forward_from_gated(saved["gated"], term, need_output)
+        else:
+            active = new(tokens, saved["gated"].shape[1] // 2)
+            ops.swiglu(ops.add(saved["gated"], term), active)
+            delta, term, saved["down"] = self._down.forward(active, need_output)
+        return ops.add(delta, term, stream) if need_output else None, saved
 
     def _among_zeros(self, grad: Tensor, piece: Piece) -> Tensor:
         return self._shop.new(len(piece.ids), grad.shape[1]).zero_().index_copy_(0, piece.predicting, grad)

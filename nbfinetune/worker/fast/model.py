@@ -99,17 +99,16 @@ class FlatModel(nn.Module):
         The first `recomputed` layers keep only their input, and run again in the backward pass.
         """
         embedded, at = self.embed(piece, train=weight is not None)
-        stream, delta, tape = embedded.detach(), None, []
+        stream, tape = embedded.detach(), []
         for number, layer in enumerate(self.layers):
             again = weight is not None and number < recomputed
             dice = self._dice().get_rng_state() if again and layer.has_dropout else None
-            stream, delta, saved = layer.forward(stream, delta, at)
+            stream, saved = layer.forward(stream, at)
             if weight is not None:
                 tape.append({"input": saved["first_norm"][0], "dice": dice} if again else saved)
             del saved
-        assert delta is not None
-        x, norm_saved = self._norm.forward(stream, delta)
-        del stream, delta
+        x, norm_saved = self._norm.forward(stream)
+        del stream
         loss = self._head_loss(x, piece.targets, head_chunk, weight)
         if weight is None:
             return loss
@@ -120,7 +119,7 @@ class FlatModel(nn.Module):
             saved = tape.pop()
             if "input" in saved:
                 with self._same_dice(saved["dice"]):
-                    saved = layer.forward(saved["input"], None, at, need_output=False)[2]
+                    saved = layer.forward(saved["input"], at, need_output=False)[1]
             grad = layer.backward(grad, saved, at, need_input=number > 0 or embedded.requires_grad)
         if embedded.requires_grad:
             embedded.backward(grad)

@@ -17,20 +17,37 @@ def _split(x: Tensor, width: int) -> Tensor:
     return x.unflatten(1, (-1, width))
 
 
-def norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> tuple[Tensor, Tensor]:
-    """RMS-normalises `x + delta` in groups as wide as `weight`. Returns that sum, and 1 / RMS."""
-    total = x if delta is None else x + delta
-    groups = _split(total, len(weight)).float()
+class Term(NamedTuple):
+    """An adapter's term `thin @ b.T`, still to be added to a product. Both tensors are contiguous."""
+
+    thin: Tensor
+    b: Tensor
+
+    @property
+    def rank(self) -> int:
+        return self.b.shape[1]
+
+
+def add(y: Tensor, term: Term | None, residual: Tensor | None = None) -> Tensor:
+    """Adds `term` to `y`, and then `residual`."""
+    if term is not None:
+        y.addmm_(term.thin, term.b.T)
+    return y if residual is None else y.add_(residual)
+
+
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
+    """RMS-normalises `x` in groups as wide as `weight`. Returns 1 / RMS."""
+    groups = _split(x, len(weight)).float()
     scale = groups.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
     out.copy_((groups * scale).mul_(weight).flatten(1))
-    return total, scale
+    return scale
 
 
 def norm_backward(
-    grad: Tensor, total: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
+    grad: Tensor, x: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
 ) -> None:
     """The gradient of the norm's input, plus `residual`, which reached that input by the other road."""
-    normed = _split(total, len(weight)) * scale
+    normed = _split(x, len(weight)) * scale
     weighted = _split(grad, len(weight)).float() * weight
     along = (weighted * normed).mean(-1, keepdim=True)
     result = weighted.addcmul_(normed, along, value=-1).mul_(scale).flatten(1)
@@ -47,6 +64,12 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, head_dim: int, backward: boo
     second.copy_(new_second)
 
 
+def add_and_rotate(
+    qkv: Tensor, term: Term | None, cos: Tensor, sin: Tensor, head_dim: int, qk_width: int
+) -> None:
+    rotate(add(qkv, term)[:, :qk_width], cos, sin, head_dim, False)
+
+
 def swiglu(gate_up: Tensor, out: Tensor) -> None:
     gate, up = gate_up.chunk(2, dim=1)
     torch.mul(functional.silu(gate), up, out=out)
@@ -58,6 +81,15 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
     gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
     torch.mul(functional.silu(gate), grad, out=up)
     gate.copy_(gate_grad)
+
+
+def swiglu_with_adapters(gate_up: Tensor, term: Term, down_a: Tensor, out: Tensor) -> Tensor:
+    """SwiGLU of `gate_up` plus `term`. Returns the thin product of the adapter that follows.
+
+    It leaves `gate_up` as the same module's `swiglu_backward_with_adapters` wants it: with or without `term`.
+    """
+    swiglu(add(gate_up, term), out)
+    return out @ down_a.T
 
 
 class MlpAdapters(NamedTuple):

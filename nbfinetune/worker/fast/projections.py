@@ -8,7 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from nbfinetune.worker.fast.plain import MlpAdapters
+from nbfinetune.worker.fast.plain import MlpAdapters, Term
 
 Blocks = list[tuple[Tensor, Tensor, float]]
 
@@ -31,7 +31,7 @@ class Workshop:
     dtype: torch.dtype
     device: torch.device
     spare: int
-    """Columns left free after each activation, for the adapters' own."""
+    """Columns left free after each activation or gradient, for the adapters' own."""
     unpacked: Tensor
     """Room for the largest matrix of 4-bit weights. Each is unpacked there for each product."""
 
@@ -43,7 +43,7 @@ class Workshop:
         for group in groups:
             if _is_4bit(group[0]):
                 rows = sum(_base(module).out_features for module in group) + spare
-                room = max(room, rows * _stride(_base(group[0]).in_features + spare))
+                room = max(room, rows * _stride(_base(group[0]).in_features))
         return cls(ops, dtype, device, spare, torch.empty(room, dtype=dtype, device=device))
 
     def new(self, tokens: int, width: int) -> Tensor:
@@ -83,14 +83,17 @@ def projection(modules: list[nn.Module], shop: Workshop) -> Any:
 
 
 class Folded:
-    """Frozen weights W with plain LoRA adapters A and B, as one product each way.
+    """Frozen weights W with plain LoRA adapters A and B, as one large product each way.
 
-        [ W  sB ]      forward:   y = [x  xA'] [W  sB]'
-        [ A     ]      backward: dx = [dy  dy sB] [W; A]
+        forward:   y = xW' + (xA') sB'
+        backward: dx = [dy  dy sB] [W; A]
 
-    The thin products xA' and dy sB go into the spare columns of x and dy. So the adapters' terms are
-    added inside the big product, in fp32, with no pass of their own over y or dx. Unlike adding sBA to
-    W, this loses nothing to rounding.
+    The thin product dy sB goes into the spare columns of dy, so its term needs no pass of its own over dx.
+
+    The forward term could be folded in likewise, and would be more exact. But PEFT adds it to an xW' that
+    is already rounded, which in bf16 swallows a young adapter's term. Folded in, the first losses fall up
+    to 6% below those of the other engines, and below those of the saved adapter. So `forward` hands the
+    term on, to the kernel that reads y next.
     """
 
     scratch_bytes = 0
@@ -107,28 +110,20 @@ class Folded:
         self._b_grad = shop.unpacked.new_empty((self._out, self._rank))
         shape = self._out + self._rank, self._in
         packed = _is_4bit(modules[0])
-        self._tall = (
-            shop.unpacked.as_strided(shape, (_stride(self._in + shop.spare), 1))
-            if packed
-            else shop.new(*shape)
-        )
-        wide = self._widened(self._tall[: self._out])
-        self._a_place, self._b_place = self._tall[self._out :], wide[:, self._in :]
+        stride = _stride(self._in)
+        room = shop.unpacked if packed else shop.unpacked.new_empty(shape[0] * stride)
+        self._tall = room.as_strided(shape, (stride, 1))
         weights = list(
             zip((base.weight for base in bases), self._tall[: self._out].split(self._widths), strict=True)
         )
+        self._a_place, self._b = self._tall[self._out :], torch.zeros_like(self._b_grad)
         if packed:
-            self._packed = weights
-            self._a, self._b = torch.zeros_like(self._a_grad), torch.zeros_like(self._b_grad)
+            self._packed, self._a = weights, torch.zeros_like(self._a_grad)
         else:
-            self._packed = []
-            self._a, self._b = self._a_place.zero_(), self._b_place.zero_()
+            self._packed, self._a = [], self._a_place.zero_()
             for weight, rows in weights:
                 weight.data = rows.copy_(weight)  # the model's own weights now live here
-        self._wide_t, self._a_t = wide.T, self._a.T
-
-    def _widened(self, x: Tensor) -> Tensor:
-        return x.as_strided((x.shape[0], x.shape[1] + self._rank), x.stride())
+        self._w_t, self._a_t = self._tall[: self._out].T, self._a.T
 
     def adapter_blocks(self) -> tuple[Blocks, Blocks]:
         """What to copy from the adapters' parameters before a step, and to their gradients after a pass."""
@@ -149,27 +144,29 @@ class Folded:
             row += width
         return inward, outward
 
-    def _unpack(self, adapter: Tensor, place: Tensor) -> None:
-        if self._packed:
-            for weight, rows in self._packed:
-                self._shop.ops.dequantize(weight, rows)
-            place.copy_(adapter)
+    def _unpack(self) -> None:
+        for weight, rows in self._packed:
+            self._shop.ops.dequantize(weight, rows)
 
-    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Any]:
-        """Returns y, and what `backward` needs."""
-        wide = self._widened(x)
-        thin = wide.narrow(1, self._in, self._rank)
-        if self._rank:
-            torch.mm(x, self._a_t, out=thin)
-        if not need_output:
-            return None, (x, thin)
-        self._unpack(self._b, self._b_place)
+    def _product(self, x: Tensor) -> Tensor:
+        self._unpack()
         y = self._shop.new(x.shape[0], self._out)
         if self._bias is None:
-            torch.mm(wide, self._wide_t, out=y)
-        else:
-            torch.addmm(self._bias, wide, self._wide_t, out=y)
-        return y, (x, thin)
+            return torch.mm(x, self._w_t, out=y)
+        return torch.addmm(self._bias, x, self._w_t, out=y)
+
+    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Term | None, Any]:
+        """Returns y less the adapters' term, that term, and what `backward` needs."""
+        term = Term(x @ self._a_t, self._b) if self._rank else None
+        return self._product(x) if need_output else None, term, (x, term and term.thin)
+
+    def forward_from_gated(
+        self, gated: Tensor, gated_term: Term, need_output: bool
+    ) -> tuple[Any, Term, Tensor]:
+        """For down, with SwiGLU before it. `mlp_backward` makes SwiGLU's result again, so it is not kept."""
+        active = self._shop.new(gated.shape[0], self._in)
+        thin = self._shop.ops.swiglu_with_adapters(gated, gated_term, self._a, active)
+        return self._product(active) if need_output else None, Term(thin, self._b), thin
 
     def _thin_part(self, grad: Tensor) -> Tensor:
         return grad.as_strided((grad.shape[0], self._rank), grad.stride(), self._out)
@@ -179,8 +176,10 @@ class Folded:
         return torch.mm(grad, self._b, out=self._thin_part(grad))
 
     def _input_gradient(self, grad: Tensor) -> Tensor:
-        self._unpack(self._a, self._a_place)
-        return torch.mm(self._widened(grad), self._tall)
+        if self._packed:
+            self._unpack()
+            self._a_place.copy_(self._a)
+        return torch.mm(grad.as_strided((grad.shape[0], len(self._tall)), grad.stride()), self._tall)
 
     def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
         x, thin = saved
@@ -218,7 +217,7 @@ class Stock:
     def adapter_blocks(self) -> tuple[Blocks, Blocks]:
         return [], []
 
-    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Any]:
+    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, None, Any]:
         shop, leaf = self._shop, x.detach().requires_grad_()
         with (
             torch.enable_grad(),
@@ -231,7 +230,7 @@ class Stock:
             columns.copy_(output)
         # The edges, not the outputs, so that the outputs' memory is free again.
         edges = [torch.autograd.graph.get_gradient_edge(output) for output in outputs]
-        return y, (leaf, edges, widths)
+        return y, None, (leaf, edges, widths)
 
     def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
         leaf, edges, widths = saved

@@ -1,4 +1,4 @@
-"""SwiGLU in Triton. Its tensors are the widest in a layer, so its backward pass also serves the adapters."""
+"""SwiGLU in Triton. Its tensors are the widest in a layer, so its passes also serve the adapters."""
 
 import functools
 
@@ -7,10 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nbfinetune.worker.fast.plain import MlpAdapters, swiglu_adapter_gradients
+from nbfinetune.worker.fast.plain import MlpAdapters, Term, swiglu_adapter_gradients
+from nbfinetune.worker.fast.term_kernels import add
 
 _BLOCK = 1024
-_TOKENS, _COLUMNS = 16, 128  # a tile of the kernel with adapters; the quickest on an H200
+# The tiles of the kernels with adapters, and the turns of a forward program: the quickest on an H100.
+_FORWARD_TOKENS, _FORWARD_COLUMNS, _FORWARD_TURNS = 64, 64, 4
+_TOKENS, _COLUMNS = 16, 128
 _PROGRAMS = 264  # two on each multiprocessor of a large GPU
 _FUSED_RANKS = (16, 32)  # with more, the sums no longer fit in registers
 
@@ -55,6 +58,48 @@ def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
     _run(gate_up, grad, backward=True)
 
 
+def _can_fuse(width: int, rank: int, down_rank: int) -> bool:
+    """Then `gate_up` is kept without its term, and both passes add it: that is quicker than to store it."""
+    return width % _COLUMNS == 0 and rank in _FUSED_RANKS and down_rank in _FUSED_RANKS
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _forward_with_adapters(
+    gate_up, thin, b, down_a, out, down_thins, tokens, stride, a_stride, out_stride,
+    WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    block, group, groups = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
+    column = block * COLUMNS + tl.arange(0, COLUMNS)
+    rank, down_rank = tl.arange(0, RANK), tl.arange(0, DOWN_RANK)[None, :]
+    gate_b = tl.load(b + column[None, :] * RANK + rank[:, None])
+    up_b = tl.load(b + (WIDTH + column[None, :]) * RANK + rank[:, None])
+    a = tl.load(down_a + down_rank * a_stride + column[:, None])
+    for first in tl.range(group * TOKENS, tokens, groups * TOKENS, num_stages=3):
+        token = (first + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
+        inside, place = token < tokens, gate_up + token * stride + column[None, :]
+        own_thin = tl.load(thin + token * RANK + rank[None, :], inside, 0.0)
+        gate, up = tl.load(place, inside, 0.0), tl.load(place + WIDTH, inside, 0.0)
+        gate = (gate + tl.dot(own_thin, gate_b).to(up.dtype)).to(tl.float32)
+        up += tl.dot(own_thin, up_b).to(up.dtype)
+        active = (gate * tl.sigmoid(gate) * up).to(up.dtype)
+        tl.store(out + token * out_stride + column[None, :], active, inside)
+        tl.store(down_thins + (block * tokens + token) * DOWN_RANK + down_rank, tl.dot(active, a), inside)
+
+
+def swiglu_with_adapters(gate_up: Tensor, term: Term, down_a: Tensor, out: Tensor) -> Tensor:
+    (tokens, width), down_rank = out.shape, len(down_a)
+    if not _can_fuse(width, term.rank, down_rank):
+        swiglu(add(gate_up, term), out)
+        return out @ down_a.T
+    parts = out.new_empty((width // _FORWARD_COLUMNS, tokens, down_rank))
+    _forward_with_adapters[(len(parts), -(-tokens // (_FORWARD_TOKENS * _FORWARD_TURNS)))](
+        gate_up, *term, down_a, out, parts, tokens, gate_up.stride(0), down_a.stride(0), out.stride(0),
+        width, term.rank, down_rank, _FORWARD_TOKENS, _FORWARD_COLUMNS,
+    )  # fmt: skip
+    return parts.sum(0)
+
+
 @triton.jit
 def _load_tile(grad, gate_up, grad_stride, stride, token, tokens, column, WIDTH: tl.constexpr):
     inside, place = token < tokens, gate_up + token * stride + column[None, :]
@@ -63,7 +108,7 @@ def _load_tile(grad, gate_up, grad_stride, stride, token, tokens, column, WIDTH:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _with_adapters(
+def _backward_with_adapters(
     grad, gate_up, thin, b, down_thin_grad, thin_grads, b_grads, a_grads, tokens,
     grad_stride, stride, thin_stride, b_stride, down_stride,
     WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
@@ -88,6 +133,8 @@ def _with_adapters(
         ahead = _load_tile(grad, gate_up, grad_stride, stride, token + step, tokens, column, WIDTH)
         own_thin = tl.load(thin + token * thin_stride + rank, inside, 0.0)
         down = tl.load(down_thin_grad + token * down_stride + down_rank, inside, 0.0)
+        gate += tl.trans(tl.dot(gate_b, tl.trans(own_thin)).to(gate.dtype))
+        up += tl.trans(tl.dot(up_b, tl.trans(own_thin)).to(up.dtype))
         active, gate_grad, up_grad = _gradients(gate.to(tl.float32), up.to(tl.float32), incoming)
         gate_grad, up_grad = gate_grad.to(incoming.dtype), up_grad.to(incoming.dtype)
         tl.store(place, gate_grad, inside)
@@ -113,7 +160,7 @@ def _token_groups(blocks: int) -> int:
 
 def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
     (tokens, width), rank, down_rank = grad.shape, adapters.thin.shape[1], adapters.down_thin_grad.shape[1]
-    if width % _COLUMNS or rank not in _FUSED_RANKS or down_rank not in _FUSED_RANKS:
+    if not _can_fuse(width, rank, down_rank):
         active = grad.new_empty(grad.shape)
         swiglu(gate_up, active)
         swiglu_backward(grad, gate_up)
@@ -124,7 +171,7 @@ def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAd
     shapes = (blocks, tokens, rank), (groups, 2 * width, rank), (groups, down_rank, width)
     parts = [grad.new_empty(shape) for shape in shapes]
     inputs = grad, gate_up, adapters.thin, adapters.b, adapters.down_thin_grad
-    _with_adapters[(blocks, groups)](
+    _backward_with_adapters[(blocks, groups)](
         *inputs, *parts, tokens, *(tensor.stride(0) for tensor in inputs),
         width, rank, down_rank, _TOKENS, _COLUMNS,
     )  # fmt: skip
