@@ -110,8 +110,10 @@ def test_rotate(head_dim, rotated, backward):
     assert_close(heads, expected)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered")
 def test_swiglu():
     gate_up, grad, out = random(3, 2 * 1500), random(3, 1500), blank(3, 1500)
+    gate_up[0, :2] = torch.tensor([-200, 20])  # the first overflows an exponential
     gate_up32, grad32, out32 = exact(gate_up, grad, out)
     for ops, tensors in ((plain, (gate_up32, grad32, out32)), (kernels, (gate_up, grad, out))):
         ops.swiglu(tensors[0], tensors[2])
@@ -188,11 +190,15 @@ def test_copier(add):
         assert_close(target, wanted)
 
 
-@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("lora", [{}, {"r": 16}, None], ids=["r4", "r16", "full"])
 @pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3"])
 def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
     model_type, changes = FAMILIES[family]
-    model = adapted(tiny.build_model(model_type, **changes), {} if lora else None).to(DEVICE)
+    # The second setting takes SwiGLU's kernels with adapters.
+    model = adapted(
+        tiny.build_model(model_type, **changes | ({"intermediate_size": 128} if lora else {})), lora
+    )
+    model.to(DEVICE)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPE)
     rows = random_rows((37, 2, 70, 21) if ON_GPU else (14, 3))

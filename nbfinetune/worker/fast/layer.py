@@ -100,10 +100,10 @@ class Layer:
         stream = ops.add(delta, term, stream)
 
         x, saved["second_norm"] = self._second_norm.forward(stream)
-        saved["gated"], term, saved["gate_up"] = self._gate_up.forward(x)
         if self._mlp_as_one:
-            delta, term, saved["down"] = self._down.forward_from_gated(saved["gated"], term, need_output)
+            delta, term, saved["mlp"] = self._gate_up.mlp_forward(self._down, x, need_output)
         else:
+            saved["gated"], term, saved["gate_up"] = self._gate_up.forward(x)
             active = new(tokens, saved["gated"].shape[1] // 2)
             ops.swiglu(ops.add(saved["gated"], term), active)
             delta, term, saved["down"] = self._down.forward(active, need_output)
@@ -119,9 +119,7 @@ class Layer:
         """Empties `saved` as it goes, so that each activation is freed after its last use."""
         ops = self._shop.ops
         if self._mlp_as_one:
-            x_grad = self._gate_up.mlp_backward(
-                self._down, grad, *map(saved.pop, ("gated", "gate_up", "down"))
-            )
+            x_grad = self._gate_up.mlp_backward(self._down, grad, saved.pop("mlp"))
         else:
             ops.swiglu_backward(self._down.backward(grad, saved.pop("down")), saved["gated"])
             x_grad = self._gate_up.backward(saved.pop("gated"), saved.pop("gate_up"))

@@ -97,6 +97,7 @@ class MlpAdapters(NamedTuple):
 
     thin: Tensor
     b: Tensor
+    """These two are gate and up's `Term`."""
     down_thin_grad: Tensor
     thin_grad: Tensor
     """This one and the next two are results."""

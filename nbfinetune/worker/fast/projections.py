@@ -160,13 +160,13 @@ class Folded:
         term = Term(x @ self._a_t, self._b) if self._rank else None
         return self._product(x) if need_output else None, term, (x, term and term.thin)
 
-    def forward_from_gated(
-        self, gated: Tensor, gated_term: Term, need_output: bool
-    ) -> tuple[Any, Term, Tensor]:
-        """For down, with SwiGLU before it. `mlp_backward` makes SwiGLU's result again, so it is not kept."""
-        active = self._shop.new(gated.shape[0], self._in)
-        thin = self._shop.ops.swiglu_with_adapters(gated, gated_term, self._a, active)
-        return self._product(active) if need_output else None, Term(thin, self._b), thin
+    def mlp_forward(self, down: Self, x: Tensor, need_output: bool) -> tuple[Any, Term, Any]:
+        """For gate and up: the whole MLP. `mlp_backward` makes SwiGLU's result again, so it is not kept."""
+        gated, term, saved = self.forward(x)
+        active = self._shop.new(x.shape[0], down._in)
+        down_thin = self._shop.ops.swiglu_with_adapters(gated, term, down._a, active)
+        y = down._product(active) if need_output else None
+        return y, Term(down_thin, down._b), (gated, *saved, down_thin)
 
     def _thin_part(self, grad: Tensor) -> Tensor:
         return grad.as_strided((grad.shape[0], self._rank), grad.stride(), self._out)
@@ -191,12 +191,11 @@ class Folded:
     def has_adapter(self) -> bool:
         return self._rank > 0
 
-    def mlp_backward(self, down: Self, grad: Tensor, gated: Tensor, saved: Any, down_thin: Tensor) -> Tensor:
-        """For gate and up: the whole MLP's backward pass, which reads SwiGLU's tensors once."""
-        (x, thin), thin_grad = saved, self._thin_part(gated)
-        adapters = MlpAdapters(
-            thin, self._b, down._through_b(grad, down_thin), thin_grad, self._b_grad, down._a_grad
-        )
+    def mlp_backward(self, down: Self, grad: Tensor, saved: Any) -> Tensor:
+        """It reads SwiGLU's tensors once."""
+        gated, x, thin, down_thin = saved
+        thin_grad, down_thin_grad = self._thin_part(gated), down._through_b(grad, down_thin)
+        adapters = MlpAdapters(thin, self._b, down_thin_grad, thin_grad, self._b_grad, down._a_grad)
         self._shop.ops.swiglu_backward_with_adapters(down._input_gradient(grad), gated, adapters)
         torch.mm(thin_grad.T, x, out=self._a_grad)
         return self._input_gradient(gated)

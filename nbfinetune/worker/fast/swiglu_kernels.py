@@ -1,6 +1,7 @@
 """SwiGLU in Triton. Its tensors are the widest in a layer, so its passes also serve the adapters."""
 
 import functools
+import math
 
 import torch
 import triton
@@ -10,12 +11,20 @@ from torch import Tensor
 from nbfinetune.worker.fast.plain import MlpAdapters, Term, swiglu_adapter_gradients
 from nbfinetune.worker.fast.term_kernels import add
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _BLOCK = 1024
 # The tiles of the kernels with adapters, and the turns of a forward program: the quickest on an H100.
 _FORWARD_TOKENS, _FORWARD_COLUMNS, _FORWARD_TURNS = 64, 64, 4
 _TOKENS, _COLUMNS = 16, 128
 _PROGRAMS = 264  # two on each multiprocessor of a large GPU
 _FUSED_RANKS = (16, 32)  # with more, the sums no longer fit in registers
+
+
+@triton.jit
+def _sigmoid(x):
+    """In under half the instructions of tl.sigmoid, whose division and exponential mind subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(x * -_LOG2_E))
+    return root * root
 
 
 @triton.jit
@@ -32,13 +41,13 @@ def _swiglu(
         tl.store(place, gate_grad, inside)
         tl.store(place + WIDTH, up_grad, inside)
     else:
-        tl.store(other + token * other_stride + column, gate * tl.sigmoid(gate) * up, inside)
+        tl.store(other + token * other_stride + column, gate * _sigmoid(gate) * up, inside)
 
 
 @triton.jit
 def _gradients(gate, up, grad):
     """SwiGLU's result again, and the gradients of its inputs."""
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = _sigmoid(gate)
     silu = gate * sigmoid
     return silu * up, grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu
 
@@ -82,7 +91,7 @@ def _forward_with_adapters(
         gate, up = tl.load(place, inside, 0.0), tl.load(place + WIDTH, inside, 0.0)
         gate = (gate + tl.dot(own_thin, gate_b).to(up.dtype)).to(tl.float32)
         up += tl.dot(own_thin, up_b).to(up.dtype)
-        active = (gate * tl.sigmoid(gate) * up).to(up.dtype)
+        active = (gate * _sigmoid(gate) * up).to(up.dtype)
         tl.store(out + token * out_stride + column[None, :], active, inside)
         tl.store(down_thins + (block * tokens + token) * DOWN_RANK + down_rank, tl.dot(active, a), inside)
 
@@ -109,8 +118,8 @@ def _load_tile(grad, gate_up, grad_stride, stride, token, tokens, column, WIDTH:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _backward_with_adapters(
-    grad, gate_up, thin, b, down_thin_grad, thin_grads, b_grads, a_grads, tokens,
-    grad_stride, stride, thin_stride, b_stride, down_stride,
+    grad, gate_up, down_thin_grad, thin, b, thin_grads, b_grads, a_grads, tokens,
+    grad_stride, stride, down_stride,
     WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
     TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -118,8 +127,8 @@ def _backward_with_adapters(
     block, group, groups = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     column = block * COLUMNS + tl.arange(0, COLUMNS)
     rank, down_rank = tl.arange(0, RANK)[None, :], tl.arange(0, DOWN_RANK)[None, :]
-    gate_b = tl.load(b + column[:, None] * b_stride + rank)
-    up_b = tl.load(b + (WIDTH + column[:, None]) * b_stride + rank)
+    gate_b = tl.load(b + column[:, None] * RANK + rank)
+    up_b = tl.load(b + (WIDTH + column[:, None]) * RANK + rank)
     gate_b_grad, up_b_grad = tl.zeros([COLUMNS, RANK], tl.float32), tl.zeros([COLUMNS, RANK], tl.float32)
     a_grad = tl.zeros([COLUMNS, DOWN_RANK], tl.float32)
     step = groups * TOKENS
@@ -131,7 +140,7 @@ def _backward_with_adapters(
         # Triton does not load ahead what goes into products in two layouts, so we do.
         gate, up, incoming = ahead
         ahead = _load_tile(grad, gate_up, grad_stride, stride, token + step, tokens, column, WIDTH)
-        own_thin = tl.load(thin + token * thin_stride + rank, inside, 0.0)
+        own_thin = tl.load(thin + token * RANK + rank, inside, 0.0)
         down = tl.load(down_thin_grad + token * down_stride + down_rank, inside, 0.0)
         gate += tl.trans(tl.dot(gate_b, tl.trans(own_thin)).to(gate.dtype))
         up += tl.trans(tl.dot(up_b, tl.trans(own_thin)).to(up.dtype))
@@ -170,9 +179,9 @@ def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAd
     groups = _token_groups(blocks)
     shapes = (blocks, tokens, rank), (groups, 2 * width, rank), (groups, down_rank, width)
     parts = [grad.new_empty(shape) for shape in shapes]
-    inputs = grad, gate_up, adapters.thin, adapters.b, adapters.down_thin_grad
+    strided = grad, gate_up, adapters.down_thin_grad
     _backward_with_adapters[(blocks, groups)](
-        *inputs, *parts, tokens, *(tensor.stride(0) for tensor in inputs),
+        *strided, adapters.thin, adapters.b, *parts, tokens, *(tensor.stride(0) for tensor in strided),
         width, rank, down_rank, _TOKENS, _COLUMNS,
     )  # fmt: skip
     for part, out in zip(parts, (adapters.thin_grad, adapters.b_grad, adapters.down_a_grad), strict=True):
