@@ -47,9 +47,8 @@ class Server:
         finally:
             connection.close()
         if response.status == 400:
-            problem = json.loads(body)
-            cause = (problem.get("stack_trace") or "").strip().rpartition("\n")[2] or problem["message"]
-            raise InputError(f"The model refuses the request: {cause.rpartition('Error: ')[2]}")
+            cause = json.loads(body)["message"].rpartition("Error: ")[2]  # the request itself comes first
+            raise InputError(f"The model refuses the request: {cause}")
         if response.status != 200:
             raise RunError(f"The server answered with HTTP {response.status}: {body[:500]}")
         return json.loads(body)

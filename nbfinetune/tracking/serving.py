@@ -23,12 +23,27 @@ def load_version(folder: RunFolder, uri: str) -> Any:
         raise RunError(f"MLflow could not load {uri}: {error.message}") from None
 
 
+def _telling_why(predict: Callable[..., Any]) -> Callable[..., Any]:
+    """From MLflow 3.19 the server hides what other exceptions say. Our client is the model's owner."""
+
+    def told(data: Any, params: dict[str, Any] | None = None) -> Any:
+        try:
+            return predict(data, params=params)
+        except MlflowException:
+            raise
+        except Exception as error:
+            raise MlflowException.invalid_parameter_value(str(error) or repr(error)) from error
+
+    return told
+
+
 def serve_forever(model: Any, listening: socket.socket, on_ready: Callable[[], None]) -> None:
     """The application that `mlflow models serve` runs, but on our socket, and in this process."""
     os.environ.setdefault("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "3600")  # a CPU may need over 60 s
     from mlflow.pyfunc import scoring_server
     from starlette.middleware.trustedhost import TrustedHostMiddleware
 
+    model.predict = _telling_why(model.predict)
     app = scoring_server.init(model)
     # A web page could otherwise reach it, through a name of its own that resolves to loopback.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])

@@ -26,6 +26,10 @@ for name in ("counter@champion", "adapter/1"):
     model = mlflow.pyfunc.load_model(f"models:/{name}")
     found[name] = [ask(model, prompt, temperature=0) for prompt in prompts]
 found["example"] = model.predict(model.input_example)[0]["object"]
+try:
+    ask(model, prompts[0], temperature=-1.0)
+except ValueError as error:
+    found["refusal"] = [error.get_http_status_code(), error.message]
 pipeline = mlflow.transformers.load_model("models:/counter/1")
 said = pipeline([{"role": "user", "content": prompts[0]}], do_sample=False)[0]["generated_text"]
 print(json.dumps(found | {"pipeline": said[-1]["content"]}))
@@ -60,6 +64,8 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
             assert server.predict(request | {"max_tokens": 1})[0]["choices"][0]["finish_reason"] == "length"
             with pytest.raises(InputError, match="temperature must be 0 or more"):
                 server.chat("Hello", temperature=-1)
+            with pytest.raises(InputError, match="refuses the request: `top_p` has to be"):
+                server.predict(request | {"temperature": 1.0, "top_p": -1.0})
         wait_until(lambda: not answers(urlsplit(server.url).port))
 
         assert run.register("counter") == version
@@ -71,6 +77,7 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
             said = [(choice["message"]["content"], choice["finish_reason"]) for choice in found[name]]
             assert said == [(answer, "stop") for answer in expected]
         assert (found["example"], found["pipeline"]) == ("chat.completion", expected[0])
+        assert found["refusal"] == [400, "temperature must be 0 or more, and max_tokens 1 or more."]
 
         client = MlflowClient(address, address)
         registered = client.get_model_version("counter", "1")

@@ -5,7 +5,7 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.worker.export.models import base_and_tuned, tokenizer_of
 from nbfinetune.worker.export.result import Result
-from nbfinetune.worker.export.served import BadPrompt, generate, prompt_tokens
+from nbfinetune.worker.export.served import BadRequest, generate, prompt_tokens
 from nbfinetune.worker.prompts import as_prompt
 
 
@@ -19,7 +19,7 @@ def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) 
     def answers(model: Any, _: str) -> list[str]:
         try:
             found = generate(model, rows, result.stops, max_new_tokens)
-        except BadPrompt as error:
+        except BadRequest as error:
             raise InputError(str(error)) from None
         return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in found]
 

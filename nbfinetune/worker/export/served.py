@@ -19,7 +19,7 @@ MAX_TOKENS = 256
 _NOT_OFFERED = ("stream", "frequency_penalty", "presence_penalty")
 
 
-class BadPrompt(ValueError):
+class BadRequest(ValueError):
     pass
 
 
@@ -49,9 +49,9 @@ def generate(
     """Each row's new tokens, up to its stop token. Greedy, unless `options` say otherwise."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 10**9
     if (longest := max(map(len, rows), default=0)) > context:
-        raise BadPrompt(f"A prompt has {longest:,} tokens, and the model takes {context:,}. Shorten it.")
+        raise BadRequest(f"A prompt has {longest:,} tokens, and the model takes {context:,}. Shorten it.")
     if not all(rows):
-        raise BadPrompt("A prompt is empty. Give some text to go on from.")
+        raise BadRequest("A prompt is empty. Give some text to go on from.")
     budget = 4096 if model.device.type == "cpu" else 32768  # tokens in a batch, which its cache must hold
     waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
     pad, answers = stops[0] if stops else 0, {}
@@ -96,6 +96,16 @@ def _with_parsed_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return messages
 
 
+def _refusal(error: BadRequest) -> Exception:
+    """MLflow's servers tell a client the text of their own exceptions only. It stays a ValueError too."""
+    from mlflow.exceptions import MlflowException  # `run.chat()` need not wait for this import
+
+    class Refusal(MlflowException, ValueError):
+        pass
+
+    return Refusal.invalid_parameter_value(str(error))
+
+
 class Generator:
     """Answers requests in the form of OpenAI's chat or completions API."""
 
@@ -104,15 +114,19 @@ class Generator:
         self._one_at_a_time = threading.Lock()
 
     def predict(self, requests: Any, params: dict[str, Any] | None = None) -> list[dict[str, Any]]:
-        with self._one_at_a_time:
-            return [self._reply(_plain(params or {}) | _plain(row)) for row in requests.to_dict("records")]
+        rows = [_plain(params or {}) | _plain(row) for row in requests.to_dict("records")]
+        try:
+            with self._one_at_a_time:
+                return [self._reply(row) for row in rows]
+        except BadRequest as error:
+            raise _refusal(error) from None
 
     def _reply(self, request: dict[str, Any]) -> dict[str, Any]:
         if asked := [key for key in _NOT_OFFERED if request.get(key)]:
-            raise ValueError(f"This model does not offer `{asked[0]}`. Leave it out.")
+            raise BadRequest(f"This model does not offer `{asked[0]}`. Leave it out.")
         temperature, limit = float(request.get("temperature", 0)), int(request.get("max_tokens", MAX_TOKENS))
         if temperature < 0 or limit < 1:
-            raise ValueError("temperature must be 0 or more, and max_tokens 1 or more.")
+            raise BadRequest("temperature must be 0 or more, and max_tokens 1 or more.")
         options: dict[str, Any] = {}
         if temperature:
             options = {"do_sample": True, "temperature": temperature}
