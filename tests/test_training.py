@@ -34,7 +34,9 @@ def plain_training(run, global_batch):
     optimizer = torch.optim.AdamW(parameters, train.learning_rate, weight_decay=0)
     scheduler = get_scheduler("linear", optimizer, train.warmup_steps, train.max_steps)
     rows = all_rows(run.folder / "data" / "train.arrow")
-    units = epoch_units(Rows(run.folder / "data" / "train.arrow").lengths, train.packing, train.max_length)
+    units = epoch_units(
+        Rows(run.folder / "data" / "train.arrow").lengths, train.packing, train.max_length or 1024
+    )
     schedule, losses, norms = Schedule(units, global_batch, train.seed), {}, {}
     for step in range(train.max_steps):
         losses[step + 1] = stock_gradients(model, [rows[index] for index in schedule.rows(step)])[0]

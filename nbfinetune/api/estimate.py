@@ -107,7 +107,7 @@ def _value(value: Any) -> str:
 def estimate(recipe: RecipeLike, *, read_data: bool = True) -> Estimate:
     """Trainable parameters, memory, steps and disk, and whether they fit. It downloads no weights.
 
-    Without `read_data` it is instant, and takes every row to be `train.max_length` tokens long.
+    Without `read_data` it is instant, and takes every row to have `train.max_length` tokens, or 2,048.
     Of a sweep it describes the run that needs most.
     """
     loaded = load_recipe(recipe)

@@ -9,11 +9,13 @@ from nbfinetune.plan.hardware import Placement, expected_placement
 from nbfinetune.plan.hub import ModelFiles, check_model_name
 from nbfinetune.plan.plan import Plan, Precision
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
+from nbfinetune.plan.tokens import pack_length
 from nbfinetune.plan.trainer_keys import check_trainer_keys
 from nbfinetune.recipe import Recipe, Train
 from nbfinetune.system import free_host_memory
 
 _EVALS_PER_RUN = 4
+_ANY_LENGTH = 2**24  # for a model that names no context, such as a state-space model
 
 
 def check_before_launch(recipe: Recipe) -> Placement:
@@ -27,10 +29,11 @@ def check_before_launch(recipe: Recipe) -> Placement:
 
 
 def longest_row_allowed(recipe: Recipe, config: dict[str, Any]) -> int:
-    limit = config.get("max_position_embeddings") or config.get("n_positions")
-    if limit and "roberta" in config.get("model_type", ""):
-        limit -= 2  # its positions start after the padding index
-    return min(recipe.train.max_length, limit or recipe.train.max_length)
+    """The model's context, or `train.max_length` if that is less."""
+    context = config.get("max_position_embeddings") or config.get("n_positions") or _ANY_LENGTH
+    if "roberta" in config.get("model_type", ""):
+        context -= 2  # its positions start after the padding index
+    return min(recipe.train.max_length or context, context)
 
 
 def count_steps(train: Train, units: int, ranks: int) -> tuple[int, int, int]:
@@ -102,7 +105,7 @@ def _activations_fit(
     mlp = config.get("intermediate_size") or 4 * hidden
     number = 4 if precision == "fp32" else 2
     weights = layers * hidden * (4 * hidden + 3 * mlp) + 2 * hidden * config.get("vocab_size", 0)
-    row = recipe.train.max_length if recipe.train.packing else longest
+    row = pack_length(recipe.train, longest) if recipe.train.packing else longest
     # With PEFT a layer keeps about 24 values a token per hidden unit, and 8 per unit of the MLP.
     activations = recipe.train.per_device_train_batch_size * row * layers * (24 * hidden + 8 * mlp) * number
     frees = [gpu.free_bytes for gpu in placement.candidates] or [free_host_memory() // placement.ranks]

@@ -21,7 +21,7 @@ from nbfinetune.plan.memory import (
 )
 from nbfinetune.plan.shape import Shape
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
-from nbfinetune.plan.tokens import Tokens
+from nbfinetune.plan.tokens import Tokens, pack_length
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.disk import free_disk
@@ -77,7 +77,8 @@ def _steps(recipe: Recipe, data: dict[str, Any] | None, ranks: int) -> int | Non
     train = recipe.train
     if train.max_steps or not data:
         return train.max_steps
-    units = math.ceil(data["tokens"] / train.max_length) if train.packing else data["train_rows"]
+    pack = pack_length(train, data["longest"])
+    units = math.ceil(data["tokens"] / pack) if train.packing else data["train_rows"]
     return count_steps(train, units, ranks)[2]
 
 
@@ -113,7 +114,7 @@ def fit_of(
     strategy = choose_strategy(recipe, placement, config, task, precision)[0]
     engine = choose_engine(recipe, placement, config, task, strategy)[0]
     steps = _steps(recipe, data, placement.ranks)
-    tokens = Tokens.of(recipe, data, steps or 1) if data else Tokens.at_most(recipe, max_length)
+    tokens = Tokens.of(recipe, data, steps or 1) if data else Tokens.unread(recipe, max_length)
     checkpointing = checkpoints_activations(recipe, placement, config, precision, tokens.longest, task)
     setting = Setting(
         recipe,

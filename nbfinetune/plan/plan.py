@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from nbfinetune.plan.tokens import pack_length
+from nbfinetune.recipe import Train
 from nbfinetune.recipe.schema import Engine
 from nbfinetune.runs.files import flush_to_disk, read_json, write_text
 from nbfinetune.runs.folder import RunFolder
@@ -34,6 +36,7 @@ class Plan(BaseModel):
     data: dict[str, Any]
     """What preparing the data found: its fingerprint, row counts, stop tokens, label names."""
     max_length: int
+    """The longest row allowed: the model's context, or `train.max_length` if that is less."""
     global_batch: int
     """Rows, or packs, in one optimizer step."""
     steps_per_epoch: int
@@ -47,6 +50,9 @@ class Plan(BaseModel):
     """Stop tokens that the base model never learned, whose own weights the adapter trains."""
     memory_gib: dict[str, float] | None = None
     """Of a rank, on its GPU or the host: the estimated `peak`, the `least` it can do with, and `free`."""
+
+    def pack_length(self, train: Train) -> int:
+        return pack_length(train, self.data["longest"], self.max_length)
 
     def base_dir(self, folder: RunFolder) -> Path:
         """The weights that the run's adapter belongs to, or that its full fine-tune starts from."""

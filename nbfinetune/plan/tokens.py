@@ -6,9 +6,16 @@ import random
 from dataclasses import dataclass
 from typing import Any, Self
 
-from nbfinetune.recipe import Recipe
+from nbfinetune.recipe import Recipe, Train
+from nbfinetune.recipe.train import USUAL_LENGTH
 
 _DRAWS = 20_000  # rows
+
+
+def pack_length(train: Train, longest: int, limit: int | None = None) -> int:
+    """The tokens that a pack holds. `limit` is the longest row that the model may be given."""
+    length = train.max_length or max(USUAL_LENGTH, longest)
+    return min(length, limit or length)
 
 
 @dataclass(frozen=True)
@@ -21,21 +28,21 @@ class Tokens:
     trained_share: float = 1.0
 
     @classmethod
-    def at_most(cls, recipe: Recipe, max_length: int) -> Self:
-        """Before the data is read: as if every row were as long as a row may be."""
-        train = recipe.train
+    def unread(cls, recipe: Recipe, limit: int) -> Self:
+        """Before the data is read: as if every row had `max_length` tokens, or else the usual 2,048."""
+        train, max_length = recipe.train, min(recipe.train.max_length or USUAL_LENGTH, limit)
         batch = train.per_device_train_batch_size * max_length * (2 if recipe.task == "prefer" else 1)
         return cls(batch * train.gradient_accumulation_steps, batch, max_length)
 
     @classmethod
     def of(cls, recipe: Recipe, data: dict[str, Any], steps: int, step: int | None = None) -> Self:
         """`data` is what preparing it found. Unless `step` gives the heaviest step, that is estimated."""
-        train, longest = recipe.train, min(data["longest"], recipe.train.max_length)
+        train, longest = recipe.train, min(data["longest"], recipe.train.max_length or data["longest"])
         share = data["trained_tokens"] / data["tokens"] if data.get("trained_tokens") else 1.0
         sides = 2 if data["task"] == "prefer" else 1
         size, accumulation = train.per_device_train_batch_size, train.gradient_accumulation_steps
         if train.packing:
-            batch = min(size * train.max_length, data["train_rows"] * longest)
+            batch = min(size * pack_length(train, longest), data["train_rows"] * longest)
             return cls(step or min(batch * accumulation, data["tokens"]), batch, longest, share)
         rows = min(size * accumulation, data["train_rows"]) * sides
         step = step or _heaviest(data["histogram"], longest, rows, steps)

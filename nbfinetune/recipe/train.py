@@ -30,6 +30,8 @@ Optimizer = Literal[
     "sgd",
 ]
 Interval = Literal["steps", "epoch", "no"]
+USUAL_LENGTH = 2048
+"""Tokens in a pack, or in a row of a long text, when `max_length` is left out."""
 
 _DATA = "nbfinetune tokenises the data and makes the loss mask; use the `data:` section"
 _BATCHES = "nbfinetune forms the batches, so that they are the same on any number of ranks"
@@ -75,10 +77,10 @@ class Train(Section):
     """Rows per rank in one batch."""
     gradient_accumulation_steps: Count = 1
     """Batches per optimizer step. A step has batch size x accumulation x ranks rows."""
-    max_length: Annotated[Integer, Field(ge=2)] = 2048
-    """Longer rows are cut to this many tokens."""
+    max_length: Annotated[Integer, Field(ge=2)] | None = None
+    """Longer rows are cut to this many tokens, and plain text goes on in a new row. Left out: none is cut."""
     packing: bool = False
-    """Count a batch in packs of up to max_length tokens, not in rows. Rows never attend to each other."""
+    """Count a batch in packs of max_length tokens (left out: 2,048, or the longest row), not in rows."""
     learning_rate: Annotated[Number, Field(ge=0)] | None = None
     """The peak rate. Left out: 2e-4 with LoRA, 2e-5 for a full fine-tune; for DPO, 1e-5 and 1e-6."""
     lr_scheduler_type: Scheduler = "linear"

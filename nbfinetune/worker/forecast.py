@@ -21,7 +21,7 @@ def with_forecast(
         return plan
     train = recipe.train
     seed = train.seed if train.data_seed is None else train.data_seed
-    units = epoch_units(lengths, train.packing, plan.max_length)
+    units = epoch_units(lengths, train.packing, plan.pack_length(train))
     schedule = Schedule(units, plan.global_batch, seed if train.train_sampling_strategy == "random" else None)
     heaviest = max(
         int(lengths[schedule.rows(step)].sum()) for step in range(min(plan.max_steps, _STEPS_WEIGHED))

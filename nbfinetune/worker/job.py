@@ -47,7 +47,7 @@ class Job:
         held_out = open_rows(folder.data / "eval.arrow", plan.task) if plan.data["eval_rows"] else None
         seed = train.seed if train.data_seed is None else train.data_seed
         schedule = Schedule(
-            epoch_units(rows.lengths, train.packing, plan.max_length),
+            epoch_units(rows.lengths, train.packing, plan.pack_length(train)),
             plan.global_batch,
             seed if train.train_sampling_strategy == "random" else None,
         )

@@ -11,6 +11,7 @@ from nbfinetune.plan.decide import decide, longest_row_allowed
 from nbfinetune.plan.hardware import Placement, place, visible_gpus
 from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.tokens import pack_length
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import link_or_copy, read_json, whole_folder
@@ -77,9 +78,9 @@ def plan_for(
     from nbfinetune.worker.schedule import epoch_units, open_rows
 
     config = model.config()
-    max_length = longest_row_allowed(recipe, config)
+    pack = pack_length(recipe.train, data["longest"], longest_row_allowed(recipe, config))
     rows = open_rows(folder.data / "train.arrow", data["task"])
-    units = len(epoch_units(rows.lengths, recipe.train.packing, max_length))
+    units = len(epoch_units(rows.lengths, recipe.train.packing, pack))
     plan = decide(recipe, placement, model, config, data, units)
     check_adapter(recipe, model, plan)
     from nbfinetune.worker.forecast import with_forecast

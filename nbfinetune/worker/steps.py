@@ -67,15 +67,13 @@ class MicroBatches(WholeSteps):
         Every rank must make the same number of passes. One that is a batch short repeats a row that
         does not count.
         """
-        group, plan = self.job.group, self.job.plan
-        if self.job.recipe.train.packing:
+        group, train = self.job.group, self.job.recipe.train
+        if train.packing:
+            room = size * self.job.plan.pack_length(train)
             # Rows stay apart, so that none can attend to another. Sorted, they need little padding.
             batches: list[list[int]] = []
             for index in sorted(indices, key=lambda index: -rows.lengths[index]):
-                if (
-                    not batches
-                    or (len(batches[-1]) + 1) * rows.lengths[batches[-1][0]] > size * plan.max_length
-                ):
+                if not batches or (len(batches[-1]) + 1) * rows.lengths[batches[-1][0]] > room:
                     batches.append([])
                 batches[-1].append(index)
         else:

@@ -30,7 +30,7 @@ def build_trainer(job: Job) -> Any:
             str(plan.base_dir(folder)),
             tokenizer_name=str(folder.tokenizer),
             use_exact_model_name=True,
-            max_seq_length=plan.max_length,
+            max_seq_length=plan.pack_length(recipe.train),
             dtype=DTYPES[plan.precision],
             load_in_4bit=recipe.load_in_4bit,
             full_finetuning=not recipe.lora,
@@ -49,7 +49,7 @@ def build_trainer(job: Job) -> Any:
     if goes_on:
         set_peft_model_state_dict(model, load_peft_weights(str(folder.first_adapter)))
     inputs = trainer_inputs(job, model)
-    tell_unsloth_rows_are_cut(inputs["train_dataset"], plan.max_length)
+    tell_unsloth_rows_are_cut(inputs["train_dataset"], plan.pack_length(recipe.train))
     return sft_trainer(job, inputs)
 
 

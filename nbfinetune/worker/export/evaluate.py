@@ -10,6 +10,7 @@ import numpy as np
 
 from nbfinetune.data.cache import hash_files
 from nbfinetune.errors import InputError
+from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.files import read_json, write_json
@@ -50,9 +51,12 @@ def _held_out(result: Result, data: dict[str, Any] | None) -> Iterator[tuple[Pat
     from nbfinetune.data.prepare import prepared_folder
 
     # The run's own tokenizer has the template as trained.
-    keys = {"model": str(result.files), "data": data, "task": plan.task}
+    keys: dict[str, Any] = {"model": str(result.files), "data": data, "task": plan.task}
+    keys["train"] = {"max_length": result.recipe.train.max_length}
     recipe = load_recipe(keys | {"trust_remote_code": result.recipe.trust_remote_code})
-    with prepared_folder(recipe, fetch_model(recipe.model).tokenizer, plan.max_length) as (folder, prepared):
+    model = fetch_model(recipe.model)
+    limit = longest_row_allowed(recipe, model.config())
+    with prepared_folder(recipe, model.tokenizer, limit) as (folder, prepared):
         for warning in prepared.warnings:
             progress(warning)
         yield folder / "train.arrow", prepared.label_names
