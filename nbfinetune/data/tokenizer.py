@@ -24,9 +24,11 @@ def load_tokenizer(recipe: Recipe, model_dir: Path) -> Any:
         raise InputError(f"The tokenizer of {recipe.model} did not load: {error}") from None
     if not tokenizer("Some words", add_special_tokens=False)["input_ids"] or len(tokenizer) < 16:
         raise InputError(f"{recipe.model} has no tokenizer files. Save its tokenizer into the same folder.")
-    if tokenizer.pad_token is None:
+    known = range(vocabulary_size(model_dir, tokenizer))
+    if tokenizer.pad_token_id not in known:
         # Harmless: the loss mask comes from where a token stands, never from which token it is.
-        tokenizer.pad_token = tokenizer.eos_token
+        usable = (tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(next(n for n in usable if n in known))
     return tokenizer
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,16 @@ def test_tokenised_rows_are_taken_as_they_are_and_datasets_reads_them(prepared, 
 def test_padding_is_removed_from_tokenised_rows(prepared, tmp_path):
     prepared([{"input_ids": [1, 5, 6], "attention_mask": [0, 1, 1]}], "out")
     assert stored(tmp_path / "out/train.arrow") == [{"input_ids": [5, 6], "labels": [5, 6], "length": 2}]
+
+
+def test_a_pad_token_beyond_the_models_embedding_gives_way_to_eos(frozen, model, tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(padded := shutil.copytree(model, tmp_path / "padded"))
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(padded)
+    assert prepare(frozen(ROWS), padded, tmp_path / "out", 99).pad_token_id == tokenizer.eos_token_id
+    assert AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer").pad_token_id == tokenizer.eos_token_id
 
 
 def test_the_eval_split_follows_the_seed_and_keeps_the_order(prepared, tmp_path):
