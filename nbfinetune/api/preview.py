@@ -21,6 +21,8 @@ class Preview:
     """Read from all sources, the skipped ones too."""
     skipped: int
     truncated: int
+    tokens_lost: int
+    """To `max_length`."""
     train_rows: int
     eval_rows: int
     tokens: int
@@ -33,6 +35,9 @@ class Preview:
     label_counts: list[int]
     cached: bool
     warnings: list[str]
+    """Losses that follow from your own choices, such as `max_length`."""
+    notes: list[str]
+    """What else was found or done."""
     examples: list[dict[str, Any]]
     """Each has `text` (all that the model sees), `trained` (the spans under the loss), `spans` (where
     they are in the text) and `tokens`; for a classifier `label`, and for a preference `rejected`."""

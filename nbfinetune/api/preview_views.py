@@ -68,6 +68,7 @@ def _shortened(text: str) -> str:
 
 def as_text(facts: dict[str, Any]) -> str:
     lines = [_summary(facts), *([_labels(facts)] if facts["label_names"] else [])]
+    lines += facts["notes"]
     lines += [f"Warning: {warning}" for warning in facts["warnings"]]
     lines += ["", f"Tokens in a row (max_length is {facts['max_length']:,}):"]
     bins = _bins(facts)
@@ -118,6 +119,7 @@ def as_html(facts: dict[str, Any]) -> str:
     parts = [f"<p><b>{_safe(_summary(facts))}</b></p>"]
     if facts["label_names"]:
         parts.append(f"<p>{_safe(_labels(facts))}</p>")
+    parts += [f"<p>{_safe(note)}</p>" for note in facts["notes"]]
     for warning in facts["warnings"]:
         parts.append(f'<p style="{_WARNING}">Warning: {_safe(warning)}</p>')
     parts.append(_histogram(facts))

@@ -58,7 +58,8 @@ def cache_key(recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_
     data = recipe.data
     facts = [
         [[(reader.identity(), _content(reader)) for reader in group] for group in readers],
-        [data.on_bad_rows, data.split_turns, recipe.task, max_length, recipe.trust_remote_code],
+        [data.on_bad_rows, data.split_turns, data.label_names, recipe.task, recipe.trust_remote_code],
+        [max_length, recipe.train.max_length is None],
         [data.eval, recipe.train.seed] if isinstance(data.eval, int | float) else None,
         [model_hash, recipe.chat_template, recipe.chat_template_kwargs, dated and date.today().isoformat()],
         [hash_files(code), version("transformers"), version("tokenizers")],

@@ -15,6 +15,10 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
+def is_blank(value: Any) -> bool:
+    return is_missing(value) or (value.strip() if isinstance(value, str) else value) in ("", "[]", [], {})
+
+
 def describe(value: Any) -> str:
     if isinstance(value, dict) and OPAQUE in value:
         return f"a {value[OPAQUE]} object"
@@ -43,10 +47,6 @@ def as_text(value: Any, what: str) -> str:
 def as_label(value: Any) -> str:
     if isinstance(value, list):
         raise BadRow("the label is a list. A row can have only one label")
-    if isinstance(value, float) and not is_missing(value):
-        if not value.is_integer():
-            raise BadRow(f"the label {value} is not a class. Labels are names or whole numbers")
-        value = int(value)  # pandas turns a column of integers into floats when one is missing
     text = as_text(value, "label")
     if not text.strip():
         raise BadRow("the label is empty. Fill it in, or remove the row")

@@ -1,38 +1,32 @@
 """Writes a conversation with the model's template, adapting it where the template would lose something."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import replace
 from typing import Any
 
-from nbfinetune.data.dialect import Dialect
+from nbfinetune.data.dialect import THINK_TAGS, Dialect
 from nbfinetune.data.examples import Text
 from nbfinetune.data.messages import Conversation, Turn
 from nbfinetune.data.rows import BadRow, Notes
-from nbfinetune.data.spans import Lost, Rendered, SpanFinder
+from nbfinetune.data.spans import Lost, Rendered, SpanFinder, TextAfterResult
+from nbfinetune.data.variants import MOVED, variants
 
-_FOLDED = "The template would lose the system prompt of {rows}, so it was put at the start of a user turn."
-_ALTERNATED = (
-    "The template needs turns to alternate, and those of {rows} do not. "
-    "Neighbours with the same role were joined, and an empty user turn put before an opening answer."
-)
 _INLINED = (
     "The template has no field for reasoning, so that of {rows} was put in the answer, in <think> tags."
 )
-_DROPPED = (
-    "The template drops reasoning from {rows}, so the model will not learn it there. "
-    "To keep it, make one example per turn: `split_turns: true` under `data:`."
-)
-_RESTORED = (
-    "The template drops even the last turn's reasoning, so in {rows} it was put back after the prompt."
-)
-_REWRITTEN = "The template changes the text of {rows}. Check them in the preview."
+_SPLIT = "The template drops earlier turns' reasoning, so {rows} became several examples that keep all of it."
+_RESTORED = "The template drops even the last turn's reasoning, so in {rows} it was put after the prompt."
+_REWRITTEN = "The template changes the text of {rows}, as it will when serving."
 _OTHER_TEMPLATE = "Use a model or a `chat_template:` that can write it, such as `chatml`"
+_TYPED_THOUGHT = re.compile(r"(.*</think>\s*)(.*)", re.S)
+_EMPTY_THOUGHT = re.compile(r"\s*(<think>\s*)?</think>\s*")
+_Tools = list[dict[str, Any]]
 
 
 class ChatWriter:
     def __init__(self, tokenizer: Any, stops: set[str], split_turns: bool, notes: Notes) -> None:
         self.dialect = Dialect(tokenizer, stops)
-        self._finder = SpanFinder(self.dialect)
+        self._finders = {self.dialect: SpanFinder(self.dialect)}
         self._split_turns, self._notes = split_turns, notes
         self._has_calls = False
         # With nothing after the last answer, the model would never learn to stop.
@@ -48,114 +42,112 @@ class ChatWriter:
         return [*ending, self.dialect.call_ending] if self._has_calls else ending
 
     def write(self, conversation: Conversation) -> list[Text]:
-        turns = conversation.turns
+        turns, dialect = conversation.turns, self.dialect
         if any(turn.calls for turn in turns):
             self._has_calls = True
-            if not self.dialect.writes_calls:
+            if not dialect.writes_calls:
                 raise BadRow(f"the chat template would drop or garble its tool calls. {_OTHER_TEMPLATE}")
-        homeless = any(turn.reasoning for turn in turns) and not self.dialect.writes_reasoning
-        if homeless and (self._split_turns or self.dialect.keeps_think_tags):
-            turns = [_reasoning_inline(turn) for turn in turns]
+        if any(map(_reasons, turns)):
+            dialect = dialect.thinking
+            turns = [self._reasoning_placed(turn, dialect) for turn in turns]
+            for switch in dialect.variables:
+                self._notes.count(f"For the reasoning in {{rows}}, the template was given `{switch}: true`.")
+        if dialect not in self._finders:
+            self._finders[dialect] = SpanFinder(dialect)
+        groups = [turns]
+        if self._split_turns:
+            groups = [_up_to(turns, {n}) for n, t in enumerate(turns) if t.role == "assistant" and t.trained]
+        finder = self._finders[dialect]
+        return [text for group in groups for text in self._examples(group, conversation.tools, finder)]
+
+    def _reasoning_placed(self, turn: Turn, dialect: Dialect) -> Turn:
+        """In the field or in the text, whichever gives the form that this model writes."""
+        if dialect.writes_reasoning or dialect.doubles_think_tags or dialect.thought_frame != THINK_TAGS:
+            thought, answer = _thought_and_answer(turn)
+            if not turn.reasoning and thought.lstrip().startswith("<think>"):
+                reasoning = thought.strip().removeprefix("<think>").removesuffix("</think>").strip("\n")
+                return replace(turn, content=answer, reasoning=reasoning)
+        elif turn.reasoning and dialect.keeps_think_tags:
             self._notes.count(_INLINED)
-        if not self._split_turns:
-            return [self._write_one(turns, conversation.tools)]
-        context = [replace(turn, trained=False) for turn in turns]
-        answers = [n for n, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
-        return [self._write_one([*context[:n], turns[n]], conversation.tools) for n in answers]
+            return replace(turn, content=turn.reasoning.join(THINK_TAGS) + turn.content, reasoning="")
+        return turn
 
-    def _write_one(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Text:
-        turns, rendered = self._adapt(turns, tools)
-        text, spans = rendered.text, rendered.spans
-        if rendered.rewritten:
-            self._notes.count(_REWRITTEN)
-        if any(turns[piece.turn].trained for piece in rendered.dropped_reasoning):
-            if self._split_turns and "</think>" in turns[-1].content and not turns[-1].calls:
-                text, spans = self._restore_reasoning(turns, tools)
-            elif self._split_turns:
-                raise BadRow(f"the chat template would drop its reasoning. {_OTHER_TEMPLATE}")
-            else:
-                self._notes.count(_DROPPED)
-        if self._appended and spans and turns[-1].role == "assistant" and turns[-1].trained:
-            text = text[: spans[-1][1]] + self._appended
-            spans[-1] = (spans[-1][0], len(text))
-        return Text(text, spans)
+    def _examples(self, turns: list[Turn], tools: _Tools, finder: SpanFinder) -> list[Text]:
+        """Each trained turn once, in a part of the conversation for which the template writes all of it."""
+        texts = []
+        while True:
+            turns, rendered = self._adapt(turns, tools, finder)
+            last, incomplete = len(turns) - 1, rendered.incomplete
+            if last in incomplete:
+                texts.append(self._closed(self._restored(_up_to(turns, {last}), tools, finder), turns[last]))
+            if rendered.spans:
+                ended = turns[last].role == "assistant" and turns[last].trained and last not in incomplete
+                text = Text(rendered.text, rendered.spans)
+                texts.append(self._closed(text, turns[last]) if ended else text)
+            if not incomplete - {last}:
+                break
+            turns = _up_to(turns, incomplete - {last})
+        if len(texts) > 1:
+            self._notes.count(_SPLIT)
+        return texts[::-1]
 
-    def _adapt(self, turns: list[Turn], tools: list[dict[str, Any]]) -> tuple[list[Turn], Rendered]:
-        problems = []
-        for variant, changes in _variants(turns):
+    def _closed(self, text: Text, last: Turn) -> Text:
+        if not (self._appended and text.spans):
+            return text
+        (start, end), ending = text.spans[-1], (last.calls and self.dialect.call_ending) or self._appended
+        return Text(text.text[:end] + ending, [*text.spans[:-1], (start, end + len(ending))])
+
+    def _adapt(self, turns: list[Turn], tools: _Tools, finder: SpanFinder) -> tuple[list[Turn], Rendered]:
+        problems: list[BadRow] = []
+        for variant, changes in variants(turns):
+            if MOVED in changes and not any(isinstance(one, TextAfterResult) for one in problems):
+                continue
             try:
-                rendered = self._finder.render(variant, tools)
+                rendered = finder.render(variant, tools)
             except BadRow as problem:
                 problems.append(problem)
                 continue
-            for change in changes:
+            for change in (*changes, _REWRITTEN) if rendered.rewritten else changes:
                 self._notes.count(change)
             return variant, rendered
         # The last variant got furthest, unless it broke a rule that the row itself kept.
         cause = next((problem for problem in reversed(problems) if isinstance(problem, Lost)), problems[0])
-        spoken_calls = any(turn.calls and turn.content for turn in turns[:-1]) and not self._split_turns
-        raise BadRow(f"{cause}. {_OTHER_TEMPLATE}{', or try `split_turns: true`' if spoken_calls else ''}")
+        raise BadRow(f"{cause}. {_OTHER_TEMPLATE}")
 
-    def _restore_reasoning(
-        self, turns: list[Turn], tools: list[dict[str, Any]]
-    ) -> tuple[str, list[tuple[int, int]]]:
-        """The prompt as the model gets it, and then the whole answer as the model should write it."""
-        (prompt,) = self.dialect.render([turns[:-1]], tools, prompt=True)
-        answer = turns[-1].content
-        if prompt.rstrip().endswith("<think>"):
-            answer = answer.lstrip().removeprefix("<think>").lstrip("\n")
+    def _restored(self, turns: list[Turn], tools: _Tools, finder: SpanFinder) -> Text:
+        """The prompt as the model gets it, and then the last turn's reasoning and answer."""
+        dialect, (thought, answer) = finder.dialect, _thought_and_answer(turns[-1])
+        opening, closing = dialect.thought_frame
+        thought = (turns[-1].reasoning and turns[-1].reasoning.join((opening, closing))) + thought
+        bare = finder.render([*turns[:-1], replace(turns[-1], content=answer, reasoning="")], tools)
+        (prompt,) = dialect.render([turns[:-1]], tools, prompt=True)
+        opens_untrained = any(start == -len(answer) for start, _ in turns[-1].untrained)
+        if not bare.spans or opens_untrained or prompt.rstrip().endswith(closing.strip()):
+            raise BadRow(f"the chat template would drop its reasoning. {_OTHER_TEMPLATE}")
+        if prompt.rstrip().endswith(opening.strip()):
+            thought = thought.lstrip().removeprefix(opening.strip())
+            thought = thought.lstrip("\n") if prompt.endswith("\n") else thought
+        start, end = bare.spans[0][0], bare.spans[-1][1]
+        if empty := _EMPTY_THOUGHT.match(bare.text, start):
+            start = empty.end()
+        shift = len(prompt) + len(thought) - start
+        spans = [(max(low, start) + shift, high + shift) for low, high in bare.spans]
         self._notes.count(_RESTORED)
-        text = prompt + answer + self.dialect.last_ending
-        return text, [(len(prompt), len(text))]
+        return Text(prompt + thought + bare.text[start:end], [(len(prompt), spans[0][1]), *spans[1:]])
 
 
-def _reasoning_inline(turn: Turn) -> Turn:
-    if not turn.reasoning:
-        return turn
-    return replace(turn, content=f"<think>\n{turn.reasoning}\n</think>\n\n{turn.content}", reasoning="")
+def _reasons(turn: Turn) -> bool:
+    typed = turn.role == "assistant" and "</think>" in turn.content and not _EMPTY_THOUGHT.match(turn.content)
+    return bool(turn.reasoning or typed)
 
 
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+def _thought_and_answer(turn: Turn) -> tuple[str, str]:
+    """The content, cut after reasoning that is typed into it. It stays whole if some of that is untrained."""
+    typed = _TYPED_THOUGHT.match(turn.content) if turn.role == "assistant" else None
+    if not typed or any(start < -len(typed[2]) for start, _ in turn.untrained):
+        return "", turn.content
+    return typed[1], typed[2]
 
 
-def _system_folded(turns: list[Turn]) -> list[Turn]:
-    folded, waiting = [], ""
-    for turn in turns:
-        if turn.role == "system":
-            waiting = _joined(waiting, turn.content)
-            continue
-        if waiting and turn.role == "user":
-            turn = replace(turn, content=_joined(waiting, turn.content))
-        elif waiting:
-            folded.append(Turn("user", waiting))
-        folded.append(turn)
-        waiting = ""
-    return [*folded, Turn("user", waiting)] if waiting else folded
-
-
-def _alternating(turns: list[Turn]) -> list[Turn]:
-    result: list[Turn] = []
-    for turn in turns:
-        last = result[-1] if result else None
-        if turn.role == "assistant" and (last is None or last.role == "system"):
-            result += [Turn("user", ""), turn]
-        elif last is None or last.role != turn.role or turn.role == "tool" or last.calls:
-            result.append(turn)
-        elif turn.role == "assistant" and last.trained != turn.trained:
-            result += [Turn("user", ""), turn]
-        else:
-            content, reasoning = _joined(last.content, turn.content), _joined(last.reasoning, turn.reasoning)
-            result[-1] = replace(turn, content=content, reasoning=reasoning)
-    return result
-
-
-def _variants(turns: list[Turn]) -> Iterator[tuple[list[Turn], tuple[str, ...]]]:
-    """The conversation as it is, and then changed more and more, each with the warnings that it earns."""
-    yield turns, ()
-    if (folded := _system_folded(turns)) != turns:
-        yield folded, (_FOLDED,)
-    if (alternating := _alternating(turns)) != turns:
-        yield alternating, (_ALTERNATED,)
-    if folded != turns and (both := _alternating(folded)) != folded:
-        yield both, (_FOLDED, _ALTERNATED)
+def _up_to(turns: list[Turn], trained: set[int]) -> list[Turn]:
+    return [replace(turn, trained=n in trained) for n, turn in enumerate(turns[: max(trained) + 1])]

@@ -12,9 +12,22 @@ from nbfinetune.data.rows import BadRow
 from nbfinetune.errors import InputError
 
 # What a control token looks like. It matters only where the tokenizer lacks the template's own tokens.
-_MARKER = r"<[|｜][^<>\s]+[|｜]>|</?[A-Za-z_]+>|\[/?[A-Z_]+\]"
+_MARKER = r"<[|｜][^<>\s]+[|｜]>|<[/|]?[A-Za-z_]+\|?>|\[/?[A-Z_]+\]"
 _A, _B, _C, _D, _E = (mark(number) for number in range(5))
 _ABSENT = object()
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+THINK_TAGS = ("<think>\n", "\n</think>\n\n")
+_OTHER_THOUGHT_FRAMES = [("<|channel>thought\n", "\n<channel|>")]
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "look_up",
+            "parameters": {"type": "object", "properties": {"key": {"type": "string"}}},
+        },
+    }
+]
+_CALL = Call("look_up", {"key": _B}, "call_1")
 
 
 class Rejected(BadRow):
@@ -31,8 +44,8 @@ class CallStyle(NamedTuple):
 
 
 class Dialect:
-    def __init__(self, tokenizer: Any, stops: set[str]) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, stops: set[str], variables: dict[str, Any] | None = None) -> None:
+        self.tokenizer, self.variables = tokenizer, variables or {}
         added = [token for token in tokenizer.get_added_vocab() if token.strip()]
         self._added = set(added)
         longest_first = map(re.escape, sorted(added, key=len, reverse=True))
@@ -40,6 +53,10 @@ class Dialect:
         self._stops = stops
 
         turns = [Turn("user", _A), Turn("assistant", _B), Turn("user", _C), Turn("assistant", _D)]
+        self._as_parts = False
+        if not self._keeps(Turn("assistant", _E)):  # templates for images want a text as a list of parts
+            self._as_parts = True
+            self._as_parts = self._keeps(Turn("assistant", _E))
         try:
             asked, prompted = (self.render([turns[:1]], prompt=prompt)[0] for prompt in (False, True))
             short, long = self.render([turns[:2], turns])
@@ -72,7 +89,7 @@ class Dialect:
         messages = [self._messages(turns, style) for turns in conversations]
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=prompt, **self.variables
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise Rejected(f"the chat template fails: {str(error).rstrip('.!')[:200]}") from None
@@ -84,7 +101,7 @@ class Dialect:
         for turn in turns:
             message: dict[str, Any] = {"role": turn.role, "content": turn.content}
             if turn.reasoning:
-                message["reasoning_content"] = message["thinking"] = turn.reasoning
+                message["reasoning_content"] = message["reasoning"] = message["thinking"] = turn.reasoning
             if turn.calls:
                 style = style or self.call_style
                 waiting = [(call, _call_id(call.id, next(serial), style)) for call in turn.calls]
@@ -99,6 +116,8 @@ class Dialect:
                 message["name"] = answered.name
             elif turn.name:
                 message["name"] = turn.name
+            if self._as_parts and isinstance(message.get("content"), str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
             messages.append(message)
         return messages
 
@@ -128,9 +147,7 @@ class Dialect:
 
     def _try_call(self, style: CallStyle) -> tuple[str, str] | None:
         """What follows a call's argument when the call ends the text, and when a result comes next."""
-        schema = {"type": "object", "properties": {"key": {"type": "string"}}}
-        tools = [{"type": "function", "function": {"name": "look_up", "parameters": schema}}]
-        call = Turn("assistant", "", calls=[Call("look_up", {"key": _B}, "call_1")])
+        tools, call = _TOOLS, Turn("assistant", "", calls=[_CALL])
         try:
             (text,) = self.render([[Turn("user", _A), call]], tools, style=style)
         except Rejected:
@@ -146,11 +163,23 @@ class Dialect:
     @cached_property
     def _calls(self) -> tuple[CallStyle, str]:
         switches = (False, True)
-        for options in itertools.product(switches, switches, switches, (_ABSENT, "", None)):
-            if tails := self._try_call(style := CallStyle(*options)):
-                last = self.units(self._up_to_stop(self.common(*tails)))[-1:]
-                return style, last[0] if last and self.is_marker(last[0]) else ""
+        for options in itertools.product(switches, switches, switches):
+            styles = (CallStyle(*options, no_content) for no_content in (_ABSENT, "", None))
+            if working := [(style, tails) for style in styles if (tails := self._try_call(style))]:
+                # A template may close the turn only if it has content.
+                style, tails = max(working, key=lambda found: self.last_ending in found[1][0])
+                return style, self._call_ending(*tails)
         return CallStyle(no_content=""), ""
+
+    def _call_ending(self, at_the_end: str, before_result: str) -> str:
+        shared = self.common(at_the_end, before_result)
+        if self.last_ending and self.last_ending in at_the_end:
+            found = self.units(self.last_ending)[-1:]
+        elif self.earlier_ending and not self.last_ending:  # the next turn's first token ends a turn
+            found = self.units(before_result[len(shared) :].lstrip())[:1]
+        else:
+            found = self.units(self._up_to_stop(shared))[-1:]
+        return found[0] if found and self.is_marker(found[0]) else ""
 
     @property
     def call_style(self) -> CallStyle:
@@ -172,11 +201,44 @@ class Dialect:
 
     @cached_property
     def keeps_think_tags(self) -> bool:
-        return self._keeps(Turn("assistant", f"<think>{_E}</think>{_B}"))
+        return _E in self._with_think_tags and not self.doubles_think_tags
+
+    @cached_property
+    def doubles_think_tags(self) -> bool:
+        """Whether the template puts a tag of its own before reasoning that is typed into an answer."""
+        return _between(self._with_think_tags, _A).count("think>") > 2
+
+    @cached_property
+    def _with_think_tags(self) -> str:
+        try:
+            return self.render([[Turn("user", _A), Turn("assistant", f"<think>{_E}</think>{_B}")]])[0]
+        except Rejected:
+            return ""
+
+    @cached_property
+    def writes_text_with_calls(self) -> bool:
+        return self._keeps(Turn("assistant", _E, calls=[_CALL]))
+
+    @cached_property
+    def thought_frame(self) -> tuple[str, str]:
+        """What the model writes around its reasoning, for where the template does not write it."""
+        source = str(self.tokenizer.chat_template)
+        return next((frame for frame in _OTHER_THOUGHT_FRAMES if frame[1].strip() in source), THINK_TAGS)
+
+    @cached_property
+    def thinking(self) -> "Dialect":
+        """The template with its thinking mode on, if it has one that is off."""
+        asked = [[Turn("user", _A)]]
+        for switch in _THINKING_SWITCHES:
+            if re.search(rf"\b{switch}\b", str(self.tokenizer.chat_template)):
+                other = Dialect(self.tokenizer, self._stops, {switch: True})
+                if other.render(asked, prompt=True) != self.render(asked, prompt=True):
+                    return other
+        return self
 
     def _keeps(self, answer: Turn) -> bool:
         try:
-            return _E in self.render([[Turn("user", _A), answer]])[0]
+            return _E in self.render([[Turn("user", _A), answer]], _TOOLS if answer.calls else None)[0]
         except Rejected:
             return False
 

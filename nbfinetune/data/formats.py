@@ -3,12 +3,15 @@
 import difflib
 import string
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbfinetune.data.cells import as_text
-from nbfinetune.data.rows import BadRow
+from nbfinetune.data.rows import BadRow, folded
+from nbfinetune.data.unused import Unused, check_names
+from nbfinetune.recipe.data import Source
 
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 _MESSAGES = ("messages", "conversations", "conversation")
 _PAIRS = (
     *[("alpaca", "instruction", answer) for answer in ("output", "response")],
@@ -27,9 +30,7 @@ _PREFERENCES = (
 )
 _CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 _PAIR_EXTRAS = {**_CHAT_EXTRAS, "history": ("history",), "reasoning": ("reasoning", "reasoning_content")}
-# An answer depends on such a column, and only the user knows how it belongs in the prompt.
-_CHANGES_THE_QUESTION = ("input", "context", "passage", "choices", "options", "instruction", "label")
-_MEDIA = ("image", "images", "image_url", "audio", "audios", "video", "videos")
+_REJECTED = ("rejected_response", "rejected_messages", "rejected")
 _USUAL_NAMES = {
     "prompt": ("prompt", "instruction", "question", *_MESSAGES, "input"),
     "completion": ("completion", "output", "response", "answer"),
@@ -62,18 +63,24 @@ class Pattern:
     pieces: tuple[tuple[str, str | None], ...]
 
     def fill(self, row: Mapping[str, Any]) -> str:
-        return "".join(
-            text + ("" if column is None or row[column] is None else as_text(row[column], column))
-            for text, column in self.pieces
-        )
+        """Empty if all its columns are: the fixed words alone are no prompt or answer."""
+        cells = {c: "" if row[c] is None else as_text(row[c], c) for c in self.columns}
+        if cells and not any(map(str.strip, cells.values())):
+            return ""
+        return "".join(text + ("" if column is None else cells[column]) for text, column in self.pieces)
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for _, column in self.pieces if column is not None]
 
 
 @dataclass(frozen=True)
 class Layout:
     format: str
     parts: dict[str, str | Pattern]
-    media: tuple[str, ...] = ()
-    """Columns that would hold images or sound."""
+    unused: Unused | None = None
+    ignored: frozenset[str] = frozenset()
+    """The recipe's `ignore`, folded."""
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -99,7 +106,7 @@ class _Columns:
         for name in wanted:
             if name in self.names:
                 return name
-            alike = [own for own in self.names if _folded(own) == _folded(name)]
+            alike = [own for own in self.names if folded(own) == folded(name)]
             if len(alike) > 1:
                 raise BadRow(f"both {alike[0]!r} and {alike[1]!r} could be {name}. Name one in `columns:`")
             if alike:
@@ -118,10 +125,6 @@ class _Columns:
 
     def __str__(self) -> str:
         return ", ".join(name[:40] for name in self.names[:30]) or "none"
-
-
-def _folded(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())
 
 
 def _column_or_pattern(part: str, text: str, columns: _Columns) -> str | Pattern:
@@ -168,17 +171,28 @@ def _as_told(told: Mapping[str, str], columns: _Columns, task: str | None) -> La
     return Layout(fitting[0], parts)
 
 
-def _readings(columns: _Columns) -> list[Layout]:
+def _as_pair(layout: Layout, rejected: str) -> Layout:
+    """An example with a rejected answer beside it is a preference, and its own answer is the chosen."""
+    if layout.format == "preference":
+        return layout
+    answer = "messages" if "messages" in layout.parts else "completion"
+    parts = {"chosen" if part == answer else part: name for part, name in layout.parts.items()}
+    return Layout(
+        "preference", {p: name for p, name in parts.items() if p != "reasoning"} | {"rejected": rejected}
+    )
+
+
+def _readings(columns: _Columns, task: str | None = None) -> list[Layout]:
     find, parts = columns.find, columns.parts
     if find("input_ids"):
         answer = parts(labels=("labels",)) or parts(label=("label",))
         return [Layout("tokens", {**parts(input_ids=("input_ids",)), **answer})]
     found = []
-    for chosen, rejected in _PREFERENCES:
-        if find(chosen) and find(rejected):
+    for chosen, other in _PREFERENCES:
+        if find(chosen) and find(other):
             asked = parts(prompt=_USUAL_NAMES["prompt"], history=("history",), **_CHAT_EXTRAS)
             extra = parts(input=("input",)) if asked.get("prompt") != find("input") else {}
-            found.append(Layout("preference", asked | extra | parts(chosen=(chosen,), rejected=(rejected,))))
+            found.append(Layout("preference", asked | extra | parts(chosen=(chosen,), rejected=(other,))))
     for name in _MESSAGES:
         if find(name) and not (found and found[0].parts.get("prompt") == find(name)):
             spelling = "sharegpt" if name == "conversations" else "messages"
@@ -189,6 +203,8 @@ def _readings(columns: _Columns) -> list[Layout]:
             found.append(
                 Layout(name, parts(prompt=(prompt,), completion=(completion,), **_PAIR_EXTRAS) | extra)
             )
+    if (rejected := find(*_REJECTED)) and task in (None, "prefer"):
+        found = [_as_pair(one, rejected) for one in found]
     if len(labelled := parts(text=_USUAL_NAMES["text"], label=_USUAL_NAMES["label"])) == 2:
         found.append(Layout("text_label", labelled))
     if find("text"):
@@ -196,40 +212,45 @@ def _readings(columns: _Columns) -> list[Layout]:
     return found
 
 
-def recognise(names: Iterable[str], told: Mapping[str, str], task: str | None) -> Layout:
-    """The one way to read rows with these columns. `told` is the recipe's `columns`."""
-    columns = _Columns(names)
-    if layout := _as_told(told, columns, task):
-        return layout
-    found = _readings(columns)
+def recognise(names: Iterable[str], source: Source, task: str | None) -> Layout:
+    """The one way to read rows of the source that have these columns."""
+    ignored = frozenset(map(folded, source.ignore))
+    columns = _Columns(name for name in names if folded(name) not in ignored)
+    told = _as_told(source.columns, columns, task)
+    layout = told or _recognised(columns, source.columns, task)
+    used = {
+        n for part in layout.parts.values() for n in (part.columns if isinstance(part, Pattern) else [part])
+    }
+    if layout.format == "tokens":
+        used.update(MASKS)
+    unused = [name for name in columns.names if name not in used]
+    if not told:
+        settled = _REJECTED if task == "chat" else ()
+        check_names(layout.format, layout.parts, [name for name in unused if name not in settled])
+    return replace(layout, unused=Unused(unused, layout.tasks[0], bool(told)), ignored=ignored)
+
+
+def _recognised(columns: _Columns, told: Mapping[str, str], task: str | None) -> Layout:
+    found = _readings(columns, task)
     found = (
         [one for one in found if task == one.tasks[0]] or [one for one in found if task in one.tasks] or found
     )
     if [one.format for one in found] == ["text_label", "text"]:
         del found[1]
-    media = tuple(name for wanted in _MEDIA if (name := columns.find(wanted)))
     if not found:
-        unsupported = f" Images and audio ({media[0]}) cannot be trained on." if media else ""
         raise BadRow(
-            f"its columns ({columns}) are not a known format.{unsupported} Say which is which under `data:`, "
-            "such as `columns: {prompt: A, completion: B}` or `columns: {text: A, label: B}`"
+            f"its columns ({columns}) are not a known format. Say which is which under `data:`, such as "
+            "`columns: {prompt: A, completion: B}` or `columns: {text: A, label: B}`. If a table's header "
+            "is missing, name its columns: `column_names: [prompt, completion]`"
         )
     if len(found) > 1:
         choices = " or ".join(f"`columns: {one}`" for one in found)
         raise BadRow(f"its columns can be read in more than one way. Choose {choices}")
     (layout,) = found
-    if "completion" in layout.parts:
-        for name in _CHANGES_THE_QUESTION:
-            if (other := columns.find(name)) and other not in layout.parts.values():
-                prompt, completion = layout.parts["prompt"], layout.parts["completion"]
-                raise BadRow(
-                    f"the column {other!r} may or may not belong to the example. Choose `columns: {layout}` "
-                    f'or `columns: {{prompt: "{{{other}}} {{{prompt}}}", completion: {completion}}}`'
-                )
     extras = {part: _column_or_pattern(part, text, columns) for part, text in told.items()}
     if extras and layout.tasks[0] not in ("chat", "prefer"):
         raise BadRow(f"`columns` names {' and '.join(extras)}, but the rows are not conversations")
-    return Layout(layout.format, layout.parts | extras, media)
+    return Layout(layout.format, layout.parts | extras)
 
 
 def reads_as_header(cells: list[str], told: Mapping[str, str]) -> bool:

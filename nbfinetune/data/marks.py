@@ -59,9 +59,8 @@ class Marked:
 
     def _mark_turn(self, index: int, turn: Turn) -> Turn:
         if turn.role != "assistant":
-            return Turn(
-                turn.role, self._wrap(turn.content, index, turn.role), name=turn.name, call_id=turn.call_id
-            )
+            content = self._wrap(turn.content, index, turn.role, even_if_empty=turn.role == "tool")
+            return Turn(turn.role, content, name=turn.name, call_id=turn.call_id)
         reasoning = self._wrap(turn.reasoning, index, "reasoning")
         thought, tag, answer = turn.content.rpartition("</think>")
         if tag:  # templates cut an answer at these tags

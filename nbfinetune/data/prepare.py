@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nbfinetune.data import cache, checks, store
+from nbfinetune.data import cache, holdout, store
 from nbfinetune.data.convert import Converter, Tally
-from nbfinetune.data.rows import Notes
+from nbfinetune.data.rows import Notes, rows_text
 from nbfinetune.data.sources import Reader
 from nbfinetune.data.task import choose_task
 from nbfinetune.data.tokenizer import load_tokenizer, set_template
@@ -36,6 +36,7 @@ class Prepared:
     longest: int
     skipped: int
     warnings: list[str]
+    """Losses that follow from the user's own choices."""
     stop_token_ids: list[int]
     """The tokens that end an answer."""
     label_names: list[str]
@@ -49,6 +50,10 @@ class Prepared:
     """Lengths before truncation: `counts[i]` are over `edges[i]` and at most `edges[i + 1]`."""
     pad_token_id: int | None = None
     cached: bool = False
+    tokens_lost: int = 0
+    """To `max_length`."""
+    notes: list[str] = field(default_factory=list)
+    """What else was found or done, as plain information."""
 
 
 def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> Prepared:
@@ -95,17 +100,20 @@ def _build(
 
     files = [folder / f"{number}.staged" for number, group in enumerate(readers) if group]
     tallies = [converter.convert(group, file) for group, file in zip(readers, files, strict=False)]
+    _check_cuts(tallies, recipe, max_length, notes)
     for tally, kind in zip(tallies, ("training", "eval"), strict=False):
         if not tally.lengths:
-            raise InputError(" ".join([f"No {kind} row is left.", *notes.warnings()]))
-    held_out = _held_out(tallies[0], recipe)
+            raise InputError(
+                " ".join([f"No {kind} row is left.", *notes.messages(True), *notes.messages(False)])
+            )
+    held_out = _held_out(tallies[0], recipe, task)
     train = ~held_out
     if len(tallies) > 1:
-        held_out = np.ones(len(tallies[1].lengths), bool)
+        held_out = _unseen(tallies[1], tallies[0], notes)
 
-    names = checks.ordered_labels(converter.label_numbers)
+    names = converter.classes.ordered()
     places = {name: place for place, name in enumerate(names)}
-    renumbered = np.array([places[name] for name in converter.label_numbers], dtype=np.int64)
+    renumbered = np.array([places[name] for name in converter.classes.numbers], dtype=np.int64)
     labels = [renumbered[np.asarray(tally.labels)] if names else None for tally in tallies]
     label_counts = [] if labels[0] is None else np.bincount(labels[0][train], minlength=len(names)).tolist()
     if held_out.any():
@@ -119,13 +127,12 @@ def _build(
 
     # A preference row is stored as two examples, the chosen and then the rejected.
     per_row = 2 if task == "prefer" else 1
-    hashes = np.asarray(tallies[0].hashes).reshape(-1, per_row)
-    checks.note_duplicates(hashes.sum(axis=1), notes)
-    prompts = [np.asarray(tally.prompt_hashes) for tally in tallies]
-    checks.note_overlap(prompts[0][train], prompts[-1][held_out][::per_row], notes)
+    wholes = tallies[0].identities.wholes
+    if repeats := len(wholes) - len(np.unique(wholes)):
+        notes.say(f"Duplicates of an earlier row: {rows_text(repeats)}. They are kept, and so weigh more.")
     if names:
-        checks.check_labels(dict(zip(names, label_counts, strict=True)), notes)
-    stop_token_ids = _stop_token_ids(converter, tokenizer, task, notes)
+        converter.classes.check_counts(dict(zip(names, label_counts, strict=True)), notes)
+    stop_token_ids = _stop_token_ids(converter, tokenizer, recipe, task, notes)
     return Prepared(
         task=task,
         format="+".join(converter.formats),
@@ -135,7 +142,9 @@ def _build(
         tokens=int(np.asarray(tallies[0].lengths)[train].sum()),
         longest=max(max(tally.lengths) for tally in tallies),
         skipped=sum(tally.skipped for tally in tallies),
-        warnings=notes.warnings(),
+        warnings=notes.messages(True),
+        notes=notes.messages(False),
+        tokens_lost=sum(tally.tokens_lost for tally in tallies),
         stop_token_ids=stop_token_ids,
         label_names=names,
         rows=sum(tally.read for tally in tallies),
@@ -147,33 +156,75 @@ def _build(
     )
 
 
-def _held_out(tally: Tally, recipe: Recipe) -> np.ndarray:
-    """Which examples are for evaluation. Those made from one row stay together."""
-    share = recipe.data.eval
+def _check_cuts(tallies: list[Tally], recipe: Recipe, max_length: int, notes: Notes) -> None:
+    for tally, kind in zip(tallies, ("", "eval "), strict=False):
+        rows = len(tally.sizes) + tally.emptied
+        if tally.emptied > rows / 10 and recipe.data.on_bad_rows == "stop":
+            raise InputError(
+                f"With max_length at {max_length:,} tokens, {tally.emptied:,} of the {rows:,} {kind}rows "
+                f"keep nothing to learn. The longest has {max(tally.full_lengths):,} tokens. Raise "
+                "`train.max_length`, or leave it out. To train on the rest, set `data.on_bad_rows: skip`."
+            )
+    if lost := sum(tally.tokens_lost for tally in tallies):
+        total = lost + sum(sum(tally.lengths) for tally in tallies)
+        cut = sum(tally.truncated + tally.emptied for tally in tallies)
+        notes.say(
+            f"Truncated {rows_text(cut)} to max_length ({max_length:,} tokens), which loses {lost:,} of "
+            f"{total:,} tokens ({lost / total:.1%}).",
+            warning=True,
+        )
+
+
+def _held_out(tally: Tally, recipe: Recipe, task: str) -> np.ndarray:
+    """Which examples are for evaluation. Those of one row stay together, and so do rows with one input."""
+    share, seed = recipe.data.eval, recipe.train.seed
     if not isinstance(share, int | float):
         return np.zeros(len(tally.lengths), bool)
-    rows = np.unique(tally.row_numbers)
-    count = share if isinstance(share, int) else max(1, round(share * len(rows)))
-    if count >= len(rows):
-        raise InputError(f"data.eval takes {count:,} of the {len(rows):,} rows, and leaves none to train on.")
-    # RandomState's sequence is the same in every version of NumPy.
-    return np.isin(tally.row_numbers, np.random.RandomState(recipe.train.seed).permutation(rows)[:count])
+    if task == "text" and len(tally.sizes) == 1:  # a single document can only be split within
+        if len(tally.lengths) == 1:
+            raise InputError(
+                "data.eval: the data is one short document, so nothing can be held out. Remove the key, or "
+                "make rows of a text file with `data.sample_by: paragraph` or `line`."
+            )
+        return holdout.random_split(np.arange(len(tally.lengths)), share, seed)
+    return np.repeat(holdout.random_split(tally.identities.first_inputs(), share, seed), tally.sizes)
 
 
-def _stop_token_ids(converter: Converter, tokenizer: Any, task: str, notes: Notes) -> list[int]:
+def _unseen(given: Tally, training: Tally, notes: Notes) -> np.ndarray:
+    """Which examples of a given eval set are kept."""
+    seen = holdout.also_in_training(given.identities, training.identities)
+    if seen.all():
+        raise InputError(
+            "data.eval: the input of every eval row is also in the training rows, so they would measure "
+            "nothing. Give other rows, or a fraction such as `eval: 0.1`."
+        )
+    if count := int(seen.sum()):
+        given.skipped += count
+        notes.say(f"Left out {count:,} of the {len(seen):,} eval rows, as training has the same input.")
+    return np.repeat(~seen, given.sizes)
+
+
+def _stop_token_ids(
+    converter: Converter, tokenizer: Any, recipe: Recipe, task: str, notes: Notes
+) -> list[int]:
     if not converter.used_template:
         return [] if task == "classify" or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     dialect, vocabulary = converter.chat.dialect, tokenizer.get_vocab()
     markers = dict.fromkeys(unit for unit in dialect.units(dialect.sample) if dialect.is_marker(unit))
-    if lacking := [marker for marker in markers if marker not in vocabulary]:
-        notes.say(f"The tokenizer lacks the template's markers {', '.join(lacking)}, so it spells them out.")
+    lacking = [marker for marker in markers if marker not in vocabulary]
+    if lacking and recipe.chat_template:  # with its own template, the model has learnt them spelt out
+        spelt = f"The tokenizer lacks the template's markers {', '.join(lacking)}, so it spells them out."
+        notes.say(spelt, warning=True)
     endings = converter.chat.endings()
     stops = [vocabulary[ending] for ending in endings if ending in vocabulary and dialect.is_marker(ending)]
     if not stops:
-        notes.say(
+        endless = (
             f"Answers end with {''.join(endings[:1])!r}, which is no special token here, so generation will "
             "not stop at it by itself. `chat_template: plain` ends them with the model's own EOS."
         )
+        if not recipe.chat_template:
+            raise InputError(f"The chat template of {recipe.model} does not fit its tokenizer. {endless}")
+        notes.say(endless, warning=True)
     return list(dict.fromkeys(stops))
 
 

@@ -23,7 +23,7 @@ class Shape(NamedTuple):
         texts = []
         for turn in turns:
             core = turn.content.strip()
-            if not core or turn.calls or turn.reasoning or "</think>" in core:
+            if not core or turn.calls or turn.reasoning or turn.untrained or "</think>" in core:
                 return None
             spaces = len(core) < len(turn.content) and turn.content.partition(core)[::2]
             key.append((turn.role, turn.trained, spaces))

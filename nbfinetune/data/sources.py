@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.data import arrowfiles, locate, tables, textfiles
-from nbfinetune.data.formats import reads_as_header
-from nbfinetune.data.rows import BadRow, Notes, Row
+from nbfinetune.data.headers import Header
+from nbfinetune.data.rows import BadRow, LeftOut, Notes, Row
+from nbfinetune.data.totals import without_totals
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.data import FROZEN_PREFIX, Source
 from nbfinetune.recipe.freeze import plain_value
@@ -42,7 +43,7 @@ class Reader:
 
     def identity(self) -> list[Any]:
         """With the content of `files`, all that decides which rows are read and what they are called."""
-        settings = {key: getattr(self.source, key) for key in ("split", "columns", "sample_by", "limit")}
+        settings = self.source.model_dump(include=Source.model_fields.keys() - {"source", "formatting_func"})
         return [settings, self.name, [_name(str(file)) for file in self.files]]
 
     def rows(self) -> Iterator[Row]:
@@ -64,25 +65,28 @@ class Reader:
 
     def _read(self, files: list[Path], split: str | None) -> Iterator[Row]:
         for path in files:
-            kind, name = locate.kind_of(path), _name(str(path))
-            origin = f"{name}, {'row' if kind == 'arrow' or name != str(path) else 'line'}"
             try:
-                if kind == "json":
-                    yield from textfiles.read_json(path, origin, self._notes)
-                elif kind == "csv":
-                    yield from tables.read_csv(path, origin, self._is_header, self._notes)
-                elif kind == "xlsx":
-                    sheet = split if str(path) == self.source.source else None
-                    yield from tables.read_xlsx(path, sheet, self._is_header, self._notes)
-                elif kind == "text":
-                    yield from textfiles.read_text(path, origin, self.source.sample_by, self._notes)
-                else:
-                    yield from arrowfiles.read_arrow(path, origin)
+                yield from self._read_file(path, split)
             except OSError as error:
                 raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
 
-    def _is_header(self, cells: list[str]) -> bool:
-        return reads_as_header(cells, self.source.columns)
+    def _read_file(self, path: Path, split: str | None) -> Iterator[Row]:
+        kind, name, source = locate.kind_of(path), _name(str(path)), self.source
+        frozen = name != str(path)
+        origin = f"{name}, {'row' if kind == 'arrow' or frozen else 'line'}"
+        encoding = "utf-8" if frozen else source.encoding
+        if kind == "text":
+            return textfiles.read_text(path, origin, source.sample_by, encoding)
+        if kind == "json":
+            rows = textfiles.read_json(path, origin, encoding)
+        elif kind == "csv":
+            rows = tables.read_csv(path, origin, encoding, Header(source), self._notes)
+        elif kind == "xlsx":
+            sheet = split if str(path) == source.source else None
+            rows = tables.read_xlsx(path, sheet, Header(source), self._notes)
+        else:
+            rows = arrowfiles.read_arrow(path, origin)
+        return without_totals(rows)
 
 
 def _name(source: str) -> str:
@@ -112,10 +116,12 @@ def _load_function(path: str) -> Callable[[Any], Any]:
 
 
 def _formatted(row: Row, function: Callable[[Any], Any]) -> Row:
-    if row.value is None or isinstance(row.value, BadRow):
+    if isinstance(row.value, BadRow):
         return row
     try:
         result = function(row.value)
+        if result is None:
+            return row._replace(value=LeftOut("formatting_func left out {rows}."))
         value = {"text": result} if isinstance(result, str) else result
         return row._replace(value=json.loads(json.dumps(value, default=plain_value)))
     except Exception as error:

@@ -4,6 +4,7 @@ A turn starts where the template's generation prompt stops agreeing with the tex
 model is on its own. It ends with the token that the template puts after an answer.
 """
 
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from nbfinetune.data.dialect import Dialect, Rejected
 from nbfinetune.data.marks import Marked, Piece, mark, unmarked
 from nbfinetune.data.messages import Turn
 from nbfinetune.data.rows import BadRow
-from nbfinetune.data.skeletons import Shape, Skeletons
+from nbfinetune.data.skeletons import Shape, Skeletons, Spans
 
+_OWN = ("assistant", "reasoning", "call")
 _LOSSES = {
     "system": "the system prompt",
     "user": "a user turn",
@@ -31,10 +33,16 @@ class Lost(BadRow):
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[tuple[int, int]]
-    dropped_reasoning: list[Piece]
+    spans: Spans
+    incomplete: set[int]
+    """The trained turns that lack their reasoning, or their text beside a call. They have no span."""
     rewritten: bool
     """Whether the template changed the inside of a text."""
+
+
+class TextAfterResult(BadRow):
+    def __init__(self) -> None:
+        super().__init__("the chat template would end the turn between a tool's result and the answer")
 
 
 class SpanFinder:
@@ -48,7 +56,7 @@ class SpanFinder:
         if shape and self._skeletons.knows(shape):
             (text,) = self.dialect.render([turns])
             if (spans := self._skeletons.spans(shape, text)) is not None:
-                return Rendered(text, spans, [], False)
+                return Rendered(text, spans, set(), False)
         rendered, found = self._by_marks(turns, tools)
         if shape and not rendered.rewritten and all(n == number for n, (_, number) in enumerate(found)):
             self._skeletons.learn(shape, rendered.text, [at for at, _ in found], rendered.spans)
@@ -61,7 +69,7 @@ class SpanFinder:
         text, with_marks = self.dialect.render([turns, marked.turns], tools)
         bare, found = marked.find(with_marks)
         lost = marked.lost(found)
-        if kinds := dict.fromkeys(piece.kind for piece in lost if piece.kind != "reasoning"):
+        if kinds := dict.fromkeys(piece.kind for piece in lost if not self._is_thought(piece, turns)):
             raise Lost(" and ".join(_LOSSES[kind] for kind in kinds))
         if any(tool["function"]["name"] not in text for tool in tools) or (
             tools and self._ignores(turns, text)
@@ -70,31 +78,62 @@ class SpanFinder:
         if bare != text:
             raise BadRow("the chat template treats this row's text specially, so its turns cannot be found")
 
-        pieces = marked.pieces
-        found = _without_echoes(found, pieces)
-        first: dict[int, int] = {}
-        last: dict[int, int] = {}
-        rewritten = False
-        for place, (at, number) in enumerate(found):
-            piece = pieces[number // 2]
-            if piece.kind in ("assistant", "reasoning", "call"):
-                first.setdefault(piece.turn, place)
-                last[piece.turn] = place
-            if number % 2 == 0 and piece.kind != "tool" and not text.startswith(piece.text, at):
-                rewritten = True
+        found = _without_echoes(found, marked.pieces)
+        rewritten = any(
+            number % 2 == 0 and piece.kind != "tool" and not text.startswith(piece.text, at)
+            for at, number in found
+            for piece in [marked.pieces[number // 2]]
+        )
+        incomplete = {piece.turn for piece in lost if turns[piece.turn].trained}
+        spans: Spans = []
+        for index, own in self._turn_spans(text, found, marked, turns, tools).items():
+            if turns[index].trained and index not in incomplete:
+                _check_arguments(turns[index], "".join(text[start:end] for start, end in own))
+                if turns[index].untrained:
+                    ends = (at for at, n in found if marked.pieces[n // 2][:2] == (index, "assistant"))
+                    own = _without_untrained(own, turns[index], text, max(ends))
+                spans += own
+        return Rendered(text, _in_order(spans), incomplete, rewritten), found
 
-        spans: list[tuple[int, int]] = []
-        for index, place in first.items():
-            if not turns[index].trained:
+    def _is_thought(self, piece: Piece, turns: list[Turn]) -> bool:
+        """Whether a template may drop it once the conversation has gone on."""
+        beside_call = piece.kind == "assistant" and turns[piece.turn].calls and piece.turn < len(turns) - 1
+        return piece.kind == "reasoning" or bool(beside_call and self.dialect.writes_text_with_calls)
+
+    def _turn_spans(
+        self, text: str, found: list[tuple[int, int]], marked: Marked, turns: list[Turn], tools: list[Any]
+    ) -> dict[int, Spans]:
+        """A turn has two spans where the template writes a tool's result between its call and its text."""
+        pieces = [marked.pieces[number // 2] for _, number in found]
+        owners = [piece.turn if piece.kind in _OWN else None for piece in pieces]
+        spans: dict[int, Spans] = {}
+        runs_on = False
+        for index, group in itertools.groupby(range(len(found)), owners.__getitem__):
+            if index is None:
                 continue
-            before, anchor = found[place - 1] if place else (0, None)
-            start = before + self._header_length(text[before : found[place][0]], marked, index, anchor, tools)
-            after = found[last[index]][0]
-            limit = found[last[index] + 1][0] if last[index] + 1 < len(found) else len(text)
-            end = after + self._ending_length(text[after:limit], turns[index], limit == len(text))
-            _check_arguments(turns[index], text[start:end])
-            spans.append((max(start, spans[-1][1]) if spans else start, end))
-        return Rendered(text, spans, lost, rewritten), found
+            places = list(group)
+            first, last = places[0], places[-1]
+            start, anchor = found[first - 1] if first else (0, None)
+            after_result = first > 0 and pieces[first - 1].kind == "tool" and pieces[first - 1].turn > index
+            if not runs_on:
+                asked = pieces[first - 1].turn + 1 if after_result else index
+                start += self._header_length(text[start : found[first][0]], marked, asked, anchor, tools)
+            is_last, end = last + 1 == len(found), found[last][0]
+            glue = text[end : None if is_last else found[last + 1][0]]
+            runs_on = after_result and not is_last and owners[last + 1] is not None
+            if runs_on and self._has_boundary(glue):
+                raise TextAfterResult
+            if not runs_on and (turns[index].trained or after_result):
+                calls = any(pieces[place].kind == "call" for place in places)
+                end += (
+                    self._call_end(glue, is_last) if calls else self._answer_end(glue, turns[index], is_last)
+                )
+            spans.setdefault(index, []).append((start, end))
+        return spans
+
+    def _has_boundary(self, glue: str) -> bool:
+        dialect = self.dialect
+        return any(sign and sign in glue for sign in (dialect.earlier_ending, dialect.header))
 
     def _ignores(self, turns: list[Turn], text: str) -> bool:
         try:
@@ -125,24 +164,57 @@ class SpanFinder:
             self._header_lengths[key] = length
         return length
 
-    def _ending_length(self, glue: str, turn: Turn, is_last: bool) -> int:
-        """How much of the template's text after an answer's last mark is still the assistant's."""
+    def _call_end(self, glue: str, is_last: bool) -> int:
+        """How much of the template's text after the name of a turn's last call is still the assistant's."""
+        dialect = self.dialect
+        endings = (dialect.call_ending, dialect.last_ending, dialect.earlier_ending)
+        # The glue holds the arguments, in which anything may have been typed: search from the end.
+        tokens = [dialect.units(ending)[-1] for ending in endings if ending]
+        if ends := [glue.rindex(token) + len(token) for token in tokens if token in glue]:
+            return max(ends)
+        if is_last:
+            return len(glue.rstrip())
+        raise BadRow("the chat template puts no token after a tool call, so the turn has no clear end")
+
+    def _answer_end(self, glue: str, turn: Turn, is_last: bool) -> int:
+        """How much of the template's text after an answer is still the assistant's."""
         dialect = self.dialect
         endings = (dialect.last_ending, dialect.earlier_ending)
-        if turn.calls:
-            # The glue holds the arguments, in which anything may have been typed: search from the end.
-            tokens = [dialect.call_ending, *(dialect.units(ending)[-1] for ending in endings if ending)]
-            if ends := [glue.rindex(token) + len(token) for token in tokens if token and token in glue]:
-                return max(ends)
-            if is_last:
-                return len(glue.rstrip())
-            raise BadRow("the chat template puts no token after a tool call, so the turn has no clear end")
         for ending in endings if is_last else endings[::-1]:
             if ending and (at := glue.find(ending)) >= 0 and not glue[:at].strip():
                 return at + len(ending)
-        ends = [glue.index(ending) + len(ending) for ending in endings if ending and ending in glue]
+        endings_too = (*endings, dialect.call_ending) if turn.calls else endings
+        if ends := [glue.index(ending) + len(ending) for ending in endings_too if ending and ending in glue]:
+            return min(ends)
+        if dialect.earlier_ending and not is_last:
+            raise BadRow("the chat template puts no token after one of its answers, so it has no clear end")
         kept = turn.content[len(turn.content.rstrip()) :]
-        return min(ends) if ends else len(kept) if glue.startswith(kept) else 0
+        return len(kept) if glue.startswith(kept) else 0
+
+
+def _in_order(spans: Spans) -> Spans:
+    """Sorted, and with no overlap."""
+    result: Spans = []
+    for start, end in sorted(spans):
+        result.append((max(start, result[-1][1]) if result else start, end))
+    return result
+
+
+def _without_untrained(spans: Spans, turn: Turn, text: str, at: int) -> Spans:
+    """`at` is the place in the text after the last letter of the turn's content."""
+    so_far, written = text[:at], turn.content.rstrip()
+    spaces = turn.content[len(written) :]
+    last = at + len(spaces) if text.startswith(spaces, at) else at  # templates may trim them
+    for start, end in turn.untrained:
+        rest = written[len(turn.content) + start :]
+        if not so_far.endswith(rest.lstrip()):
+            raise BadRow("the chat template changes an answer, so its untrained part cannot be found")
+        low = at - len(rest if so_far.endswith(rest) else rest.lstrip())
+        high = min(at + len(spaces) + end, last)
+        if low < high:
+            sides = [side for a, b in spans for side in ((a, min(b, low)), (max(a, high), b))]
+            spans = [(a, b) for a, b in sides if a < b]
+    return spans
 
 
 def _without_echoes(found: list[tuple[int, int]], pieces: list[Piece]) -> list[tuple[int, int]]:

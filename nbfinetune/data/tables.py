@@ -6,69 +6,31 @@ import io
 import itertools
 import re
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nbfinetune.data.decoding import bounded_lines, open_bytes, open_text
+from nbfinetune.data.decoding import bounded_lines, open_bytes, open_text, rewound
+from nbfinetune.data.headers import SAMPLE, Cells, Header, filled
 from nbfinetune.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Notes, Row
 from nbfinetune.errors import InputError
 
-Cells = tuple[int, list[str]]
-"""A row's first line, and its cells."""
-HeaderTest = Callable[[list[str]], bool]
-_SAMPLE = 50  # the header is among this many rows
 
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _is_data(sample: list[Cells], index: int, usual: int) -> bool:
-    """A category called `text` also reads as a header. But it comes after a full row, and again."""
-    cells = sample[index][1]
-    others = [other for _, other in sample if other != cells]
-    again = any(a == b and a.strip() for other in others for a, b in zip(cells, other, strict=False))
-    return again and any(_filled(above) >= max(usual, 2) for _, above in sample[:index])
-
-
-def _find_header(sample: list[Cells], is_header: HeaderTest) -> tuple[tuple[bool, int], int]:
-    """How convincing the header is, and its index. Titles and notes above it fill fewer cells."""
-    if not sample:
-        return (False, 0), 0
-    widths = Counter(_filled(cells) for _, cells in sample)
-    usual = max(widths, key=lambda width: (widths[width], width))
-    if known := [
-        n for n, (_, cells) in enumerate(sample) if is_header(cells) and not _is_data(sample, n, usual)
-    ]:
-        # Of two that would do, the first as wide as the table: the other is a title or a row of data.
-        index = next((i for i in known if _filled(sample[i][1]) >= usual), known[0])
-        return (True, _filled(sample[index][1])), index
-    index = next(i for i, (_, cells) in enumerate(sample) if _filled(cells) >= max(min(usual, 2), usual - 1))
-    return (False, widths[usual] if usual > 1 else 0), index
-
-
-def _rows(table: Iterator[Cells], origin: str, is_header: HeaderTest, notes: Notes) -> Iterator[Row]:
-    sample = list(itertools.islice(table, _SAMPLE))
+def _rows(table: Iterator[Cells], origin: str, header: Header, notes: Notes) -> Iterator[Row]:
+    sample = list(itertools.islice(table, SAMPLE))
     if not sample:
         return
-    index = _find_header(sample, is_header)[1]
-    line, header = sample[index]
-    names = [name.strip() for name in header]
-    if twice := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
-        raise InputError(f"{origin} {line}: two columns are named {twice[0]!r}. Rename one.")
-    if index:
-        notes.say(f"{origin} {line} is taken as the header. What stands above it is left out.")
+    names, start = header.names(sample, origin)
+    if start > 1:
+        notes.say(f"{origin} {sample[start - 1][0]} is the header. What stands above it is left out.")
     width = max(place for place, name in enumerate(names, 1) if name)
-    for line, cells in itertools.chain(sample[index + 1 :], table):
-        if cells == header:  # of files that were joined
+    repeated = sample[start - 1][1] if start else None  # in files that were joined
+    for line, cells in itertools.chain(sample[start:], table):
+        if cells == repeated:
             continue
-        if _filled(cells[len(names) :]):
-            cause = (
-                f"it has {len(cells)} cells, and the header {width}. Quote any cell that holds a separator"
-            )
-            yield Row(origin, line, BadRow(cause))
+        if filled(cells[len(names) :]):
+            cause = f"it has {len(cells)} cells, and the table {width} columns"
+            yield Row(origin, line, BadRow(f"{cause}. Quote any cell that holds a separator"))
         else:
             yield Row(origin, line, {n: c for n, c in itertools.zip_longest(names, cells) if n})
 
@@ -83,7 +45,7 @@ def _with_stray_quotes(line: str, dialect: dict[str, Any]) -> list[str] | None:
 
 
 def _parse(lines: Iterable[str], origin: str, notes: Notes | None, **dialect: Any) -> Iterator[Cells]:
-    """With no `notes` to warn in, nothing is mended."""
+    """With no `notes` to tell it in, nothing is mended."""
     latest = [""]
 
     def remembered() -> Iterator[str]:
@@ -106,41 +68,39 @@ def _parse(lines: Iterable[str], origin: str, notes: Notes | None, **dialect: An
                 ) from None
             notes.say(f"{origin} {line}: a quote inside a quoted cell is not doubled, and was kept as text.")
             cells = mended
-        if _filled(cells):
+        if filled(cells):
             yield line, cells
 
 
-def _dialect(head: list[str], separators: str, is_header: HeaderTest) -> dict[str, Any]:
+def _dialect(head: list[str], separators: str, header: Header) -> dict[str, Any]:
     best, dialect = (False, -1), {}
     for separator in separators:
         rows = enumerate(csv.reader(head, delimiter=separator))
-        sample = list(itertools.islice((row for row in rows if _filled(row[1])), _SAMPLE))
-        score, index = _find_header(sample, is_header)
+        sample = list(itertools.islice((row for row in rows if filled(row[1])), SAMPLE))
+        score, index = header.find(sample)
         if score > best:
-            header = sample[index][1] if sample else []
-            spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+            first = sample[index][1] if sample else []
+            spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
             best, dialect = score, {"delimiter": separator, "skipinitialspace": spaced}
     return dialect
 
 
-def read_csv(path: Path, origin: str, is_header: HeaderTest, notes: Notes) -> Iterator[Row]:
+def read_csv(path: Path, origin: str, encoding: str, header: Header, notes: Notes) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    with open_text(path, notes) as file:
+    with open_text(path, encoding) as file:
         head = file.read(1 << 20).splitlines(keepends=True)
-        dialect = _dialect(head, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", is_header)
+        dialect = _dialect(head, "\t,;|" if ".tsv" in path.name.lower() else ",;\t|", header)
         if dialect["delimiter"] == "\t":
             # Tab-separated files come both with quoting and without, where a quote is just a character.
-            file.seek(0)
+            rewound(file)
             try:
                 for _ in _parse(bounded_lines(file, origin), origin, None, **dialect):
                     pass
             except InputError:
                 dialect["quoting"] = csv.QUOTE_NONE
                 notes.say(f"{path} does not quote its cells as CSV does, so its quotes are kept as text.")
-        file.seek(0)
-        yield from _rows(
-            _parse(bounded_lines(file, origin), origin, notes, **dialect), origin, is_header, notes
-        )
+        rewound(file)
+        yield from _rows(_parse(bounded_lines(file, origin), origin, notes, **dialect), origin, header, notes)
 
 
 def _shown(cell: Any) -> str:
@@ -165,11 +125,11 @@ def _shown(cell: Any) -> str:
 def _sheet_cells(sheet: Any) -> Iterator[Cells]:
     sheet.reset_dimensions()  # some programs state them wrongly, which would hide rows
     for number, row in enumerate(sheet.iter_rows(), 1):
-        if _filled(cells := [_shown(cell) for cell in row]):
+        if filled(cells := [_shown(cell) for cell in row]):
             yield number, cells
 
 
-def read_xlsx(path: Path, name: str | None, is_header: HeaderTest, notes: Notes) -> Iterator[Row]:
+def read_xlsx(path: Path, name: str | None, header: Header, notes: Notes) -> Iterator[Row]:
     try:
         import openpyxl
     except ImportError:
@@ -179,14 +139,14 @@ def read_xlsx(path: Path, name: str | None, is_header: HeaderTest, notes: Notes)
             book = openpyxl.load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, ValueError, OSError, SyntaxError) as error:
         raise InputError(f"{path} is not an xlsx workbook ({error}). Save it as xlsx or CSV.") from None
-    samples = {sheet.title: list(itertools.islice(_sheet_cells(sheet), _SAMPLE)) for sheet in book.worksheets}
+    samples = {sheet.title: list(itertools.islice(_sheet_cells(sheet), SAMPLE)) for sheet in book.worksheets}
     titles = [title for title, sample in samples.items() if sample]
     named = [title for title in titles if title.casefold() == (name or "train").casefold()]
-    known = [title for title in titles if _find_header(samples[title], is_header)[0][0]]
+    known = [title for title in titles if header.find(samples[title])[0][0]]
     chosen = named or (known or titles if name in (None, "train") else [])
     if titles and len(chosen) != 1:
         raise InputError(f"{path} has the sheets {', '.join(titles)}. Choose one with `split:`.")
     for title in chosen:
         if len(titles) > 1 and not name:
             notes.say(f"Of the sheets in {path}, only {title!r} is read. Choose another with `split:`.")
-        yield from _rows(_sheet_cells(book[title]), f"{path}, sheet {title}, row", is_header, notes)
+        yield from _rows(_sheet_cells(book[title]), f"{path}, sheet {title}, row", header, notes)

@@ -5,7 +5,7 @@ from collections import Counter
 
 from nbfinetune.data.examples import columns_of
 from nbfinetune.data.formats import recognise
-from nbfinetune.data.rows import BadRow
+from nbfinetune.data.rows import BadRow, LeftOut
 from nbfinetune.data.sources import Reader
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
@@ -19,9 +19,10 @@ def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
         problem = None
         for row in itertools.islice(reader.rows(), 100):
             try:
-                if row.value is not None:
-                    layout = recognise(columns_of(row.value), reader.source.columns, recipe.task)
-                    found[layout.tasks, layout.format] += 1
+                layout = recognise(columns_of(row.value), reader.source, recipe.task)
+                found[layout.tasks, layout.format] += 1
+            except LeftOut:
+                continue
             except BadRow as error:
                 problem = problem or f"{row.place}: {error.sentence}"
         if problem and not found:

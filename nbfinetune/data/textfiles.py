@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
-from nbfinetune.data.decoding import bounded_lines, open_text
-from nbfinetune.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, Notes, Row
+from nbfinetune.data.decoding import bounded_lines, open_text, rewound
+from nbfinetune.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, LeftOut, Row
 from nbfinetune.data.rows import too_deep as _too_deep
 from nbfinetune.errors import InputError
 
+NO_TEXT = LeftOut("Left out {rows} with no text.")
 _CHUNK = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "train")
@@ -50,11 +51,11 @@ def parse_json(text: str) -> Any:
         raise BadRow("a number in it has too many digits. Write it as text") from None
 
 
-def read_json(path: Path, origin: str, notes: Notes) -> Iterator[Row]:
+def read_json(path: Path, origin: str, encoding: str) -> Iterator[Row]:
     """JSON and JSON Lines are told apart by their content, as their names are often mixed up."""
-    with open_text(path, notes) as file:
+    with open_text(path, encoding) as file:
         head = file.read(_CHUNK).lstrip()
-        file.seek(0)
+        rewound(file)
         first, _, rest = head.partition("\n")
         if _one_row_a_line(first.strip(), rest.lstrip(), path):
             yield from _json_lines(file, origin)
@@ -136,12 +137,12 @@ def _unwrap(document: dict[str, Any]) -> list[Any]:
     return []
 
 
-def read_text(path: Path, origin: str, sample_by: str, notes: Notes) -> Iterator[Row]:
-    with open_text(path, notes) as file:
+def read_text(path: Path, origin: str, sample_by: str, encoding: str) -> Iterator[Row]:
+    with open_text(path, encoding) as file:
         lines = enumerate(bounded_lines(file, origin), 1)
         if sample_by == "line":
             for number, line in lines:
-                yield Row(origin, number, {"text": line.removesuffix("\n")} if line.strip() else None)
+                yield Row(origin, number, {"text": line.removesuffix("\n")} if line.strip() else NO_TEXT)
             return
         for blank, group in itertools.groupby(lines, lambda n: sample_by == "paragraph" and n[1].isspace()):
             parts, size, first = [], 0, 0
@@ -149,6 +150,7 @@ def read_text(path: Path, origin: str, sample_by: str, notes: Notes) -> Iterator
                 parts.append(line)
                 first, size = first or number, size + len(line)
                 if size > MAX_ROW_CHARACTERS:
-                    raise InputError(f"{origin} {first}: {TOO_LONG}.")
+                    finer = "line" if sample_by == "paragraph" else "paragraph"
+                    raise InputError(f"{origin} {first}: {TOO_LONG}, or set `data.sample_by: {finer}`.")
             if not blank:
                 yield Row(origin, first, {"text": "".join(parts).removesuffix("\n")})

@@ -73,7 +73,7 @@ class Encoder:
             return Tokens(ids, labels if text.label is None else None, text.label)
         # A text that already has its BOS or EOS does not get a second.
         before = [] if ids[: len(self.before)] == self.before else self.before
-        after = [] if ids[len(ids) - len(self.after) :] == self.after else self.after
+        after = [] if text.ended or ids[len(ids) - len(self.after) :] == self.after else self.after
         if text.label is not None:
             return Tokens(before + ids + after, None, text.label)
         return Tokens(before + ids + after, [IGNORED] * len(before) + labels + after)

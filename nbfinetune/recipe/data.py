@@ -4,9 +4,9 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from nbfinetune.recipe.messages import explain
 from nbfinetune.recipe.section import Count, Section
@@ -17,7 +17,21 @@ ROLES = (
 )
 FROZEN_PREFIX = "notebook-value-"  # of the files that hold notebook values once a run is launched
 _SPLIT_NAME = re.compile(r"(train|test|val|valid|validation|dev|eval)(_\w+)?(\[.*\])?")
-_HOW_TO_READ = ("columns", "formatting_func", "sample_by")
+_NUMBER = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", re.I)
+_HOW_TO_READ = ("columns", "column_names", "ignore", "formatting_func", "sample_by", "encoding")
+
+
+def _as_names(value: Any) -> Any:
+    """A list, or one text with commas. YAML reads a name such as 2024 or -1 as a number."""
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",")]
+    value = [value] if isinstance(value, int | float) else value
+    if not isinstance(value, list | tuple):
+        return value
+    return [str(name).lower() if isinstance(name, bool) else str(name) for name in value]
+
+
+_Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
 def is_section(value: Any) -> bool:
@@ -36,10 +50,16 @@ class Source(Section):
     """A branch, tag or commit of a hub dataset."""
     columns: dict[str, str] = Field(default={})
     """Which column, or format string over columns, plays which part: `{prompt: q, completion: a}`."""
+    column_names: _Names | None = None
+    """The names of the columns of a table that has no header row: `[text, label]`."""
+    ignore: _Names = Field(default=[])
+    """Columns, and keys of turns or of their parts, to read as if they were not there."""
     formatting_func: Any = None
     """A function from a row to a text, a list of messages, or a row in a known format. None drops the row."""
-    sample_by: Literal["line", "paragraph", "document"] = "line"
+    sample_by: Literal["line", "paragraph", "document"] = "document"
     """What a row of a text file is."""
+    encoding: str = "utf-8"
+    """Of text files, such as `cp1252` or `utf-16`."""
     limit: Count | None = None
     """Read only the first rows."""
 
@@ -75,6 +95,15 @@ class Source(Section):
             if not isinstance(column, str | int):
                 raise ValueError(f'{role} must be a column, or a format string in quotes: "{{a}} {{b}}"')
         return {role: str(column) for role, column in value.items()}
+
+    @field_validator("encoding", mode="before")
+    @classmethod
+    def _text_encoding(cls, value: Any) -> str:
+        try:
+            "a".encode(str(value))
+        except (LookupError, ValueError):
+            raise ValueError("must be the name of an encoding, such as cp1252, utf-16 or gb18030") from None
+        return str(value)
 
     @field_validator("formatting_func")
     @classmethod
@@ -119,13 +148,23 @@ class Data(Source):
     on_bad_rows: Literal["stop", "skip"] = "stop"
     """Whether a row that cannot be used stops the run, or is counted and left out."""
     split_turns: bool = False
-    """Make one example of each assistant turn, so that each keeps its reasoning."""
+    """Make one example of each assistant turn. Left out, a chat is split only to keep its reasoning."""
+    label_names: _Names | None = None
+    """A classifier's classes, in order. Left out: the labels that the rows have."""
+
+    @field_validator("label_names")
+    @classmethod
+    def _distinct_classes(cls, value: list[str] | None) -> list[str] | None:
+        if value is not None and (len(value) < 2 or len(set(value)) < len(value)):
+            raise ValueError("must list at least two classes, each once")
+        return value
 
     @field_validator("eval", mode="before")
     @classmethod
     def _share_count_or_source(cls, value: Any) -> Any:
-        if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?%", value):
-            value = float(value[:-1]) / 100
+        if isinstance(value, str) and (number := _NUMBER.fullmatch(value)):
+            digits, percent = number.groups()
+            value = float(digits) / 100 if percent else int(digits) if digits.isdigit() else float(digits)
         if value is None or value is False or (isinstance(value, int | float) and value == 0):
             return None
         if isinstance(value, int | float):

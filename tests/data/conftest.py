@@ -58,8 +58,9 @@ def frozen(model, tmp_path):
     """Makes a recipe as a run gets it: frozen, written as YAML and read again."""
     numbers = itertools.count()
 
-    def make(source, template=None, top=None, max_length=2048, **data):
-        keys = {"model": str(model), "data": {"source": source, **data}, "train": {"max_length": max_length}}
+    def make(source, template=None, top=None, max_length=None, **data):
+        keys = {"model": str(model), "data": {"source": source, **data}}
+        keys |= {"train": {"max_length": max_length}} if max_length else {}
         if template in TEMPLATES:
             (path := tmp_path / f"{template}.jinja").write_text(TEMPLATES[template])
             template = path
@@ -85,6 +86,9 @@ class Seen(dict):
 
     def warned(self, words):
         return any(words in warning for warning in self["warnings"])
+
+    def noted(self, words):
+        return any(words in note for note in self["notes"]) and not self.warned(words)
 
 
 @pytest.fixture

@@ -110,6 +110,14 @@ def test_a_function_can_return_messages_or_text_or_drop_a_row(see):
         (chat(user("Q"), assistant("cut \ud83d")), "half of a character"),
         (chat(user("Q"), assistant("", tool_calls=[{"name": "f", "arguments": "{"}])), "not valid JSON"),
         ({"prompt": "Q", "completion": {"a": 1}}, "must be text, not an object"),
+        ({"prompt": "Q", "completion": " "}, "the answer is empty"),
+        ({"prompt": "Q", "completion": EOS}, "the answer is empty"),
+        (chat(user("Q"), assistant(""), user("Q"), assistant("A")), "the answer is empty"),
+        ({"prompt": "", "completion": "A"}, "the prompt is empty"),
+        ({"instruction": " ", "input": "", "output": "A"}, "the prompt is empty"),
+        (chat(assistant("A")), "has no prompt"),
+        ({"prompt": "<|open|>user Q", "completion": "A"}, "start or end of a turn"),
+        ({"prompt": "Q", "completion": "A<|shut|>B"}, "start or end of a turn"),
         ({"prompt": "Q"}, "not a known format"),
         ({"text": "Q"}, "does not fit the task chat"),
         ({"input_ids": [5, 9999]}, "token id 9999 is outside"),
@@ -130,14 +138,14 @@ def test_a_bad_row_stops_the_run_with_file_line_and_cause_or_is_skipped_and_coun
 
 
 def test_integer_labels_may_start_anywhere_and_are_ordered_by_value(see):
-    seen = see([{"text": str(n), "label": label} for n, label in enumerate([10, 9, -1, 9.0, " 9"])])
+    seen = see([{"text": str(n), "label": label} for n, label in enumerate([10, 9, -2, 9.0, " 9"])])
     assert (seen["task"], seen["label_names"], seen["label_counts"]) == (
         "classify",
-        ["-1", "9", "10"],
+        ["-2", "9", "10"],
         [1, 3, 1],
     )
-    assert [example["label"] for example in seen["examples"]] == ["10", "9", "-1", "9", "9"]
-    assert seen.warned("labels are uneven")
+    assert [example["label"] for example in seen["examples"]] == ["10", "9", "-2", "9", "9"]
+    assert seen.noted("labels are uneven")
 
 
 def test_a_dataset_keeps_the_names_and_order_of_its_classes(see):
@@ -152,15 +160,7 @@ def test_one_label_alone_is_refused(see):
         see([{"text": "a", "label": "x"}, {"text": "b", "label": "x"}])
 
 
-def test_duplicates_overlap_empty_answers_and_typed_special_tokens_get_warnings(see):
-    pairs = [("a", "b"), ("a", "b"), ("c", " "), ("d", f"e{EOS}")]
-    rows = [{"prompt": prompt, "completion": answer} for prompt, answer in pairs]
-    seen = see(rows, eval=[{"prompt": "a", "completion": "other"}, {"prompt": "new", "completion": "b"}])
-    for words in (
-        "Duplicates of an earlier row: 1 row",
-        "1 of the 2 eval rows",
-        "empty in 1 row",
-        f"token {EOS}",
-    ):
-        assert seen.warned(words)
-    assert not see(rows[:1])["warnings"]
+def test_duplicates_are_counted_and_earn_no_warning(see):
+    seen = see([{"prompt": "a", "completion": "b"}] * 2)
+    assert seen.noted("Duplicates of an earlier row: 1 row")
+    assert (seen.answers, seen["warnings"]) == (["b", "b"], [])

@@ -100,13 +100,13 @@ def test_turns_that_do_not_alternate_are_adapted_not_refused(see):
     seen = see([chat(assistant("hello"), user("a"), user("b"), assistant("c"), user("bye"))], "no_system")
     assert seen.answers == ["hello", "c"]
     assert "a\n\nb" in seen.texts[0]
-    assert seen.warned("alternate")
+    assert seen.noted("alternate")
 
 
 def test_a_template_with_no_ending_gets_eos_after_the_last_answer(see):
     seen = see([chat(user("a"), assistant("b"), user("c"), assistant("d"))], "no_ending")
     assert seen.trained == [[" b", f" d{EOS}"]]
-    assert seen.warned("was added")
+    assert seen.noted("was added")
 
 
 def test_the_exported_template_keeps_the_variables_of_training(frozen, see, model, tmp_path):
@@ -135,13 +135,3 @@ def test_a_base_model_is_told_how_to_get_a_template_and_then_ends_with_its_eos(s
     foreign = see(rows, "simple", top=top)
     assert foreign.warned("lacks the template's markers <|open|>, <|shut|>")
     assert foreign.warned("will not stop")
-
-
-def test_truncation_is_counted_and_a_row_left_with_no_answer_is_skipped(see):
-    pairs = [("a", "b"), ("a", "b" * 99), ("a" * 99, "b")]
-    seen = see([{"prompt": prompt, "completion": answer} for prompt, answer in pairs], max_length=40)
-    assert (seen["rows"], seen["train_rows"], seen["truncated"], seen["skipped"]) == (3, 2, 1, 1)
-    assert seen["longest"] == 40
-    assert sum(seen["histogram"]["counts"]) == 3
-    assert seen.warned("Truncated 1 row")
-    assert seen.warned("no token to train on within max_length (40)")

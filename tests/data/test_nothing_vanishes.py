@@ -83,24 +83,41 @@ def test_what_a_template_would_drop_is_refused_by_name(see, template, row, lost)
 def test_a_system_prompt_that_would_be_lost_moves_into_the_user_turn(see, template):
     seen = see([chat({"role": "system", "content": "Be brief."}, ASKED, ANSWERED)], template)
     assert seen.texts[0].startswith("<|open|>user\nBe brief.\n\nRain?")
-    assert seen.warned("system prompt of 1 row")
+    assert seen.noted("system prompt of 1 row")
 
 
-def test_dropped_reasoning_gets_a_warning_that_offers_one_example_per_turn(see):
-    whole = see([THINKING], "thinks_last")
-    assert whole.answers == ["b", "<think>second</think>d"]
-    assert whole.warned("split_turns: true")
-    split = see([THINKING], "thinks_last", split_turns=True)
-    assert split.trained == [["<think>first</think>b<|shut|>"], ["<think>second</think>d<|shut|>"]]
-    assert not split.warned("reasoning")
+def test_a_conversation_is_split_where_the_template_would_drop_its_reasoning(see):
+    seen = see([THINKING], "thinks_last")
+    assert seen.trained == [["<think>first</think>b<|shut|>"], ["<think>second</think>d<|shut|>"]]
+    assert "first" not in seen.texts[1]  # as when serving
+    assert seen.noted("several examples")
+    assert see([THINKING], "thinks_last", split_turns=True).trained == seen.trained
+    assert see([THINKING], "thinks_last", ignore="reasoning_content").answers == [
+        "b",
+        "<think>second</think>d",
+    ]
 
 
 def test_reasoning_is_put_back_where_a_template_cuts_it_from_every_turn(see):
-    rows = [chat(user("a"), assistant("<think>why</think>b"))]
-    assert see(rows, "cuts_thoughts").warned("drops reasoning")
-    split = see(rows, "cuts_thoughts", split_turns=True)
-    assert split.answers == ["why</think>b"]
-    assert split.texts[0].count("<think>") == 1
+    seen = see([chat(user("a"), assistant("<think>why</think>b"))], "cuts_thoughts")
+    assert seen.answers == ["why</think>b"]
+    assert seen.texts[0].count("<think>") == 1
+    assert see([THINKING], "cuts_thoughts").answers == ["\nfirst\n</think>\n\nb", "\nsecond\n</think>\n\nd"]
+
+
+def test_a_pair_keeps_its_reasoning_and_stays_two_examples(see):
+    sides = {side: [assistant("b", reasoning=side)] for side in ("chosen", "rejected")}
+    (pair,) = see([{"prompt": THINKING["messages"][:3], **sides}], "cuts_thoughts")["examples"]
+    assert pair["trained"] == ["\nchosen\n</think>\n\nb<|shut|>"]
+    assert pair["rejected"]["trained"] == ["\nrejected\n</think>\n\nb<|shut|>"]
+
+
+def test_an_empty_result_is_not_trained_with_the_call_before_it(see):
+    turns = [{**turn, "content": ""} if turn["role"] == "tool" else turn for turn in NEW["messages"]]
+    assert see([NEW | {"messages": turns}], "object_arguments").answers == [
+        'weather({"city": "Köln"})',
+        "Yes.",
+    ]
 
 
 def test_reasoning_goes_into_the_answer_where_the_template_has_no_field_for_it(see):

@@ -11,6 +11,7 @@ import pytest
 from nbfinetune.data.rows import MAX_ROW_CHARACTERS, Notes
 from nbfinetune.data.sources import Reader
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.load import load_recipe, parse_overrides
 from tests.data.conftest import write_lines
 from tests.data.templates import BOS, EOS
 
@@ -26,15 +27,13 @@ def table(separator=",", header=("prompt", "completion"), above=(), between=()):
 
 
 def numbered(*numbers):
-    return [{"prompt": "Q", "completion": str(number)} for number in numbers]
+    return [{"prompt": f"Say {number}", "completion": str(number)} for number in numbers]
 
 
 FILES = {
     "plain.csv": table().encode(),
     "bom.csv": table().encode("utf-8-sig"),
-    "wide.csv": table().encode("utf-16"),
-    "wide-no-bom.csv": table().encode("utf-16-be"),
-    "windows.csv": table().encode("cp1252"),
+    "total.csv": (table() + "Total,\n").encode(),
     "crlf.csv": table().replace("\n", "\r\n").encode(),
     "semicolons.csv": table(";").encode(),
     "hint.csv": ("sep=;\n" + table(";")).encode(),
@@ -43,7 +42,7 @@ FILES = {
     "capitals.csv": table(header=("Prompt", "COMPLETION ")).encode(),
     "tabs.tsv": table("\t").encode(),
     "packed.csv.gz": gzip.compress(table().encode()),
-    "array.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "array.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
     "array.jsonl": json.dumps(ROWS).encode(),
     "lines.json": "\r\n\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
     "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS).encode(),
@@ -59,11 +58,31 @@ def test_the_same_table_gives_the_same_examples_however_it_was_saved(see, tmp_pa
     assert see(tmp_path / name).answers == ANSWERS
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("rows.csv", table(), "cp1252"),
+        ("rows.csv", table(), "utf-16"),
+        ("rows.csv", table(), "utf-16-be"),
+        ("rows.csv", "\ufeff" + table(), "utf-16-le"),
+        ("rows.json", json.dumps(ROWS), "utf-16"),
+        ("rows.jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS), "gb18030"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_what_is_not_utf8_needs_its_encoding_named(see, tmp_path, name, text, encoding):
+    (path := tmp_path / name).write_bytes(text.encode(encoding))
+    with pytest.raises(InputError, match=r"is not UTF-8.*`data.encoding`"):
+        see(path)
+    seen = see(path, encoding=encoding, eval=numbered(1))
+    assert (seen.answers, seen["eval_rows"]) == (ANSWERS, 1)
+
+
 def test_notebook_values_and_saved_datasets_give_the_same_examples(see, tmp_path):
     from datasets import Dataset, DatasetDict
 
     dataset = Dataset.from_list(ROWS)
-    splits = DatasetDict(train=dataset, test=dataset.select([3]))
+    splits = DatasetDict(train=dataset, test=Dataset.from_list(numbered(3)))
     splits.save_to_disk(tmp_path / "saved")
     pd.DataFrame(ROWS).to_feather(tmp_path / "table.arrow")
     streamed = dataset.to_iterable_dataset()
@@ -141,7 +160,7 @@ def test_a_file_that_cannot_be_read_gets_a_message_that_names_the_cause(see, tmp
 
 
 def test_a_json_array_longer_than_the_read_buffer_keeps_its_rows_and_line_numbers(see, tmp_path):
-    rows = [{"text": "a", "unused": "é\n" * 900}] * 400 + [{"text": None}]
+    rows = [{"text": "a", "meta": "é\n" * 900}] * 400 + [{"text": None}]
     (path := tmp_path / "long.json").write_text(json.dumps(rows, indent=1))
     seen = see(path, on_bad_rows="skip")
     assert seen["train_rows"] == 400
@@ -152,7 +171,52 @@ def test_a_row_of_a_text_file_is_a_line_a_paragraph_or_the_file(see, tmp_path):
     (path := tmp_path / "poem.txt").write_text("a\nb\n\nc\n")
     for unit, texts in {"line": "abc", "paragraph": ["a\nb", "c"], "document": ["a\nb\n\nc"]}.items():
         assert see(path, sample_by=unit).texts == [f"{BOS}{text}{EOS}" for text in texts]
-    assert (see(path)["rows"], see(path)["skipped"]) == (4, 1)
+    by_line = see(path, sample_by="line")
+    assert (by_line["rows"], by_line["skipped"], by_line["warnings"]) == (4, 1, [])
+
+
+def test_each_file_in_a_folder_of_markdown_is_one_document(see, tmp_path):
+    names = ["_index.md", "dev_notes.md", "state.md", "test_plan.txt", "training_manual.md"]
+    (folder := tmp_path / "docs").mkdir()
+    for name in names:
+        (folder / name).write_text(f"# {name}\n\nOne.\nTwo.\n")
+    assert see(folder).texts == [f"{BOS}# {name}\n\nOne.\nTwo.{EOS}" for name in names]
+
+
+def folder_of(tmp_path, names):
+    for name in names:
+        write_lines(tmp_path / "set" / f"{name}.jsonl", [{"prompt": name, "completion": name}])
+    return tmp_path / "set"
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        (["blood_test_results", "x_rays"], []),
+        (["contest", "on_training_dogs"], []),
+        (["blood_test_results", "x_rays"], ["test"]),
+        (["sql_train"], ["sql_test", "sql_dev"]),
+        (["chats"], ["chats_test"]),
+        (["data/train-00000-of-00001-0123456789abcdef"], ["data/test-00000-of-00001-fedcba9876543210"]),
+        (["train/a", "train/blood_test_results"], ["test/a"]),
+        (["TrainSet"], ["TestSet", "val_data"]),
+        (["train_sft"], ["test_gen", "test_sft"]),
+    ],
+)
+def test_a_file_is_a_split_only_if_its_name_says_so(see, tmp_path, trained, held_out):
+    assert see(folder_of(tmp_path, trained + held_out)).answers == trained
+
+
+@pytest.mark.parametrize(
+    ("names", "unclear"),
+    [(["driving_test", "theory"], "driving_test"), (["blood_test_results", "train"], "blood_test_results")],
+)
+def test_a_file_that_may_or_may_not_be_for_training_is_put_to_the_user(see, tmp_path, names, unclear):
+    folder = folder_of(tmp_path, names)
+    with pytest.raises(InputError, match=f"not clear whether to train on {unclear}.jsonl"):
+        see(folder)
+    assert see(folder / "**" / "*").answers == names
+    assert see(folder, split="train").answers == names[1:]
 
 
 def test_a_folder_keeps_its_test_files_out_of_training(see, tmp_path):
@@ -161,7 +225,7 @@ def test_a_folder_keeps_its_test_files_out_of_training(see, tmp_path):
         write_lines(folder / f"{name}.jsonl", numbered(number))
     (folder / "README.md").write_text("About")
     assert see(folder).answers == ["1", "2"]
-    assert see(folder).warned("test.jsonl")
+    assert see(folder).noted("test.jsonl")
     assert see(folder, split="test+train[:1]").answers == ["3", "1"]
     assert see(folder, eval={"split": "test"})["eval_rows"] == 1
     assert see(tmp_path / "set*" / "*.jsonl").answers == ["3", "1", "2"]
@@ -214,6 +278,10 @@ def test_a_missing_file_is_refused_at_launch(frozen, source):
     ("keys", "message"),
     [
         ({"eval": 1.5}, "data.eval: must be a fraction"),
+        ({"eval": "1.5"}, "data.eval: must be a fraction"),
+        ({"encoding": "ansii"}, "data.encoding: must be the name of an encoding"),
+        ({"encoding": "base64"}, "data.encoding: must be the name of an encoding"),
+        ({"label_names": ["a", "a"]}, "at least two classes, each once"),
         ({"eval": {"sorce": "a.csv"}}, "Did you mean source"),
         ({"columns": {"promt": "a"}}, "Did you mean prompt"),
         ({"formatting_func": "{a} {b}"}, "A format string goes under `columns`"),
@@ -223,6 +291,18 @@ def test_a_missing_file_is_refused_at_launch(frozen, source):
 def test_a_wrong_key_of_the_data_section_is_named(frozen, keys, message):
     with pytest.raises(InputError, match=message):
         frozen(**{"source": ROWS} | keys)
+
+
+def test_the_keys_that_list_names_can_be_typed_on_a_command_line():
+    words = [
+        "data.ignore=a,b",
+        "data.column_names=[text, 2024]",
+        "data.label_names=-1,0,1",
+        "data.encoding=1252",
+    ]
+    data = load_recipe({"model": "a/b", "data": "rows.csv"}, parse_overrides(words)).data
+    assert (data.ignore, data.column_names) == (["a", "b"], ["text", "2024"])
+    assert (data.label_names, data.encoding) == (["-1", "0", "1"], "1252")
 
 
 def test_a_function_from_a_module_beside_the_notebook_is_frozen_with_its_code(frozen, tmp_path, monkeypatch):
