@@ -1,11 +1,10 @@
-"""Pickles of a notebook's functions and values, with their source lines and without their secrets.
+"""Pickles of a notebook's functions and values, with their own source lines.
 
-Where a secret was, the pickle names the environment variable that has it.
+Where a secret that we can recognise was, the pickle names the environment variable that has it.
 """
 
 import hashlib
 import io
-import linecache
 import os
 import pickle
 import re
@@ -20,6 +19,7 @@ from typing import Any
 import cloudpickle
 
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.source_lines import lines_of, restore_lines
 from nbfinetune.secrets import secrets_in_environment, secrets_in_text
 from nbfinetune.shell import current_shell
 
@@ -44,12 +44,14 @@ class _Pickler(cloudpickle.Pickler):
         self._with_source = with_source
         self.known = secrets_in_environment()
         self.used: set[str] = set()
-        self.files: set[str] = set()
+        self.files: dict[str, list[CodeType]] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if value is os.environ or value is os.environb:  # the rank's own, and not a copy of all of ours
+            return getattr, (os, "environ" if value is os.environ else "environb")
         if type(value) is not CodeType or not self._with_source:
             return super().reducer_override(value)
-        self.files.add(value.co_filename)
+        self.files.setdefault(value.co_filename, []).append(value)
         return _code_from, (value.co_filename, *self.dispatch_table[CodeType](value))
 
     def persistent_id(self, value: Any) -> Any:
@@ -128,7 +130,7 @@ def pack(value: Any, own_module: str | None = None, with_source: bool = True) ->
     pickler = _Pickler(file, with_source)
     with _by_value(own_module):
         pickler.dump(value)
-    pickler.dump({name: (_label(name), linecache.getlines(name)) for name in pickler.files})
+    pickler.dump({name: (_label(name), lines_of(name, codes)) for name, codes in pickler.files.items()})
     data = file.getvalue()
     for secret, (name, _) in pickler.known.items():
         if secret.encode() in data:
@@ -148,8 +150,7 @@ def unpack(data: bytes, missing: str | None = None) -> Any:
     unpickler = _Unpickler(data, missing)
     value = unpickler.load()
     for name, (label, lines) in unpickler.load().items():
-        if lines and name not in linecache.cache:
-            linecache.cache[name] = (len(lines), None, lines, name)  # with no time, it is never checked
+        restore_lines(name, lines)
         _CELL_NAMES.update({name: label} if label else {})
     return value
 
