@@ -165,7 +165,7 @@ class Exports:
         return ModelVersion(**found)
 
     def serve(self, version: ModelVersion | str | None = None, *, port: int | None = None) -> Server:
-        """Starts MLflow's server on loopback, and returns a client for it.
+        """Starts MLflow's server on loopback, and returns a client for it, which has its `token`.
 
         `version` is a ModelVersion or a `models:/` address. Left out, it is the one that this run last
         registered; if there is none, the same model is served with no registry.

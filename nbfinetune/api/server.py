@@ -1,6 +1,7 @@
 """A served model, and the client for it."""
 
 import json
+import secrets
 import weakref
 from collections.abc import Callable, Sequence
 from http.client import HTTPConnection, HTTPException
@@ -13,18 +14,28 @@ from nbfinetune.runs.folder import RunFolder
 _ADDRESS = "http://127.0.0.1:"
 
 
+class _Token(str):
+    """Text like any other, but a cell that ends with it does not save it in the notebook."""
+
+    def __repr__(self) -> str:
+        return "<the server's token; print() shows it>"
+
+
 class Server:
     """MLflow's scoring server, on loopback. It ends with `stop()`, with this object, or with the kernel."""
 
     url: str
     """Where to POST requests."""
+    token: str
+    """Each request needs the header `Authorization: Bearer TOKEN`. `chat` and `predict` send it."""
 
     def __init__(
         self, folder: RunFolder, uri: str | None, port: int | None, say: Callable[[str], None]
     ) -> None:
         self._model = uri or f"the run {folder.name}"
-        self._texts = replies(
-            "nbfinetune.worker.export.serve:serve", run=folder.path, uri=uri, port=port or 0
+        self.token = _Token(secrets.token_urlsafe(32))
+        self._texts = replies(  # its arguments go through a pipe, which no other user can see
+            "nbfinetune.worker.export.serve:serve", run=folder.path, uri=uri, port=port or 0, token=self.token
         )
         self._end = weakref.finalize(self, self._texts.close)
         while not (text := next(self._texts)).startswith(_ADDRESS):
@@ -37,9 +48,8 @@ class Server:
             raise RunError("This server was stopped. Start another with run.serve().")
         connection = HTTPConnection("127.0.0.1", self._port)  # urllib would go through a proxy
         try:
-            connection.request(
-                "POST", "/invocations", json.dumps(request), {"Content-Type": "application/json"}
-            )
+            headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.token}"}
+            connection.request("POST", "/invocations", json.dumps(request), headers)
             response = connection.getresponse()
             body = response.read().decode(errors="replace")
         except (OSError, HTTPException) as error:

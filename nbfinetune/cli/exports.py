@@ -65,9 +65,9 @@ def serve(
     version: Annotated[str | None, typer.Argument(help="Such as models:/name/1.")] = None,
     port: Annotated[int | None, typer.Option(help="Left out: a free one.")] = None,
 ) -> None:
-    """Serve the model on loopback until Ctrl-C, and print the address."""
+    """Serve the model on loopback until Ctrl-C. Prints the address, and the header with its token."""
     with Run(name).serve(version, port=port) as server, contextlib.suppress(KeyboardInterrupt):
-        print(server.url, flush=True)
+        print(f"{server.url}\nAuthorization: Bearer {server.token}", flush=True)
         server._wait()
 
 

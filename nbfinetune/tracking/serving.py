@@ -1,5 +1,6 @@
 """Loads a model as MLflow's users do, and runs MLflow's scoring server on it."""
 
+import hmac
 import os
 import socket
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import mlflow
 import uvicorn
 from mlflow.exceptions import MlflowException
+from starlette.responses import JSONResponse
 
 from nbfinetune.errors import RunError
 from nbfinetune.runs.folder import RunFolder
@@ -37,7 +39,20 @@ def _telling_why(predict: Callable[..., Any]) -> Callable[..., Any]:
     return told
 
 
-def serve_forever(model: Any, listening: socket.socket, on_ready: Callable[[], None]) -> None:
+def _wanting_token(app: Any, token: str) -> Any:
+    """Every user of the machine can reach loopback."""
+
+    async def guarded(scope: Any, receive: Any, send: Any) -> None:
+        scheme, _, given = dict(scope.get("headers", [])).get(b"authorization", b"").partition(b" ")
+        allowed = scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token.encode())
+        await (app if allowed or scope["type"] == "lifespan" else refusal)(scope, receive, send)
+
+    message = "Send the server's token in the header `Authorization: Bearer TOKEN`."
+    refusal = JSONResponse({"message": message}, 401, {"WWW-Authenticate": "Bearer"})
+    return guarded
+
+
+def serve_forever(model: Any, listening: socket.socket, token: str, on_ready: Callable[[], None]) -> None:
     """The application that `mlflow models serve` runs, but on our socket, and in this process."""
     os.environ.setdefault("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "3600")  # a CPU may need over 60 s
     from mlflow.pyfunc import scoring_server
@@ -48,4 +63,4 @@ def serve_forever(model: Any, listening: socket.socket, on_ready: Callable[[], N
     # A web page could otherwise reach it, through a name of its own that resolves to loopback.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
     on_ready()  # requests wait in the socket's queue
-    uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listening])
+    uvicorn.Server(uvicorn.Config(_wanting_token(app, token), log_level="warning")).run([listening])

@@ -12,7 +12,7 @@ from nbfinetune.worker.export.register import package_of
 from nbfinetune.worker.export.result import Result
 
 
-def serve(run: str, uri: str | None, port: int) -> None:
+def serve(run: str, uri: str | None, port: int, token: str) -> None:
     """Never returns. Its last word of progress is its address."""
     try:
         listening = socket.create_server(("127.0.0.1", port))
@@ -26,4 +26,4 @@ def serve(run: str, uri: str | None, port: int) -> None:
         package_of(Result.open(run)).save_model(str(path))
         model = load_version(RunFolder(Path(run)), str(path))
     address = f"http://127.0.0.1:{listening.getsockname()[1]}"
-    serve_forever(model, listening, lambda: progress(address))
+    serve_forever(model, listening, token, lambda: progress(address))
