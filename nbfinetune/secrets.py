@@ -2,7 +2,10 @@
 
 import os
 import re
+import shlex
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, TextIO
 
 _SECRET_NAME = re.compile(r"(TOKEN|PASSWORD|PASSWD|SECRET|API_KEY|ACCESS_KEY)$")
@@ -10,6 +13,9 @@ _URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]*):[^/\s]*@")
 _WHOLE_URL = re.compile(r"[\w+]{1,40}://[^/\s:@]*:([^/\s]*)@\S*")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
 _SHORTEST = 6  # anything shorter would match ordinary words
+MASK = "***"
+_ENVIRONMENT_KEY = re.compile(r"(sweep\.)?compute\.(setup|env(\..*)?)")
+_ASSIGNMENT = re.compile(r"""(\w+)=((?:'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^\s;&|'"()<>\\])+)""")
 
 
 def is_secret_name(name: str) -> bool:
@@ -39,6 +45,43 @@ def redact(text: str) -> str:
         if part == "value" or not secret.isalpha():
             text = text.replace(secret, "***")
     return _HUB_TOKEN.sub("***", _URL_PASSWORD.sub(r"\1:***@", text))
+
+
+def is_environment_key(dotted: str) -> bool:
+    """Whether a recipe's key is `setup`, or in `env`. Any of their values may be a secret."""
+    return bool(_ENVIRONMENT_KEY.fullmatch(dotted))
+
+
+def masked(value: Any, dotted: str = "", in_cell: bool = False) -> Any:
+    """A recipe's keys, or the value of one, with MASK for `setup` and for each value of `env`.
+
+    In a cell, `$name` is a variable of the notebook and no value.
+    """
+    if isinstance(value, Mapping):
+        return {key: masked(item, f"{dotted}.{key}".lstrip("."), in_cell) for key, item in value.items()}
+    if isinstance(value, list) and re.fullmatch(r"(sweep\.)?compute", dotted):  # a sweep's whole sections
+        return [masked(item, dotted, in_cell) for item in value]
+    names_a_variable = in_cell and isinstance(value, str) and re.fullmatch(r"\$\w+", value)
+    return MASK if is_environment_key(dotted) and value is not None and not names_a_variable else value
+
+
+def assigned_in(script: str) -> dict[str, str]:
+    """Each value that lines of bash write after `NAME=`, with that name. A long one counts line by line."""
+    found: dict[str, str] = {}
+    for name, word in _ASSIGNMENT.findall(script):
+        with suppress(ValueError):
+            lines = "".join(shlex.split(word)).splitlines()
+            found |= {line.strip(): name for line in lines if len(line.strip()) >= _SHORTEST}
+    return found
+
+
+def with_names_for(values: Mapping[str, str], text: str) -> str:
+    """The text with `$NAME` in place of each value, which tells the owner as much."""
+    if not values:
+        return text
+    either = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
+    whole = rf"(?<![A-Za-z0-9])(?:{either})(?![A-Za-z0-9])"
+    return re.sub(whole, lambda found: f"${values[found[0]]}", text)
 
 
 class _Redacting:

@@ -24,6 +24,7 @@ from nbfinetune.recipe.function import PYTHON, Function, compute_for_function
 from nbfinetune.recipe.pickles import Packed, is_installed, pack
 from nbfinetune.runs.files import write_bytes, write_json
 from nbfinetune.runs.folder import RunFolder, check_name, home
+from nbfinetune.secrets import redact, with_names_for
 from nbfinetune.shell import in_kernel
 
 _P = ParamSpec("_P")
@@ -50,7 +51,9 @@ class Distributed(Generic[_P, _R]):
         return attend(self.run).results()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"run": None}  # for a function that calls this one
+        # For a function that calls this one. It does not use this one's environment, which may hold secrets.
+        compute = self._compute.model_copy(update={"env": {}, "setup": None})
+        return vars(self) | {"run": None, "_compute": compute}
 
 
 def distributed(
@@ -144,6 +147,7 @@ def attend(run: Run) -> Run:
     """Waits for the run, and meanwhile prints what rank 0 prints."""
     folder, read = RunFolder(run.folder), dict[int, int]()
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    private, waiting = folder.private_values(), ""
     while True:
         try:
             ended = bool(run._until_ended(timeout=0.3))
@@ -153,7 +157,11 @@ def attend(run: Run) -> Run:
             if (log := attempt.log("rank-0")).exists():
                 with log.open("rb") as file:
                     file.seek(read.get(attempt.number, 0))
-                    print(decoder.decode(file.read()), end="", flush=True)
+                    waiting += decoder.decode(file.read())
                     read[attempt.number] = file.tell()
+        # By whole lines where there are values to hide: one may be half written.
+        cut = max(map(waiting.rfind, "\r\n")) + 1 if private and not ended else len(waiting)
+        print(with_names_for(private, redact(waiting[:cut])), end="", flush=True)
+        waiting = waiting[cut:]
         if ended:
             return run.wait()

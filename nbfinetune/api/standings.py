@@ -13,6 +13,7 @@ from nbfinetune.runs.events import NOT_CURVES, History
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import Status
+from nbfinetune.secrets import is_environment_key
 
 _NO_SCORE = NOT_CURVES | {"learning_rate", "grad_norm"}
 _AVERAGED = ("loss", "tokens_per_second")
@@ -95,6 +96,10 @@ def standings(runs: Sequence[tuple[History, Status, dict[str, Any]]]) -> dict[st
         }
         for history, status, settings in runs
     ]
+    for key in filter(is_environment_key, keys):  # which runs share a value, and not what it is
+        values = list(dict.fromkeys(value for row in rows if (value := row["settings"][key]) is not None))
+        for settings in (row["settings"] for row in rows if row["settings"][key] is not None):
+            settings[key] = f"(value {values.index(settings[key]) + 1})"
     names = dict.fromkeys(key for row in rows for key in row["scores"])
     scores = sorted(names, key=lambda key: (key != "eval_loss", not key.startswith("eval_"), key != "loss"))
     best, verdict = _best(rows, keys)

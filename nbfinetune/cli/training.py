@@ -1,5 +1,6 @@
 """Commands that start, follow and stop a run."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +15,7 @@ from nbfinetune.cli.follow import follow
 from nbfinetune.cli.sweeps import follow_sweep
 from nbfinetune.errors import InputError
 from nbfinetune.launch.checks import check_no_secrets, describe_launch
+from nbfinetune.launch.script import environment_script
 from nbfinetune.launch.ssh.client import check_on_host
 from nbfinetune.plan.decide import check_before_launch
 from nbfinetune.plan.profiles import with_profile
@@ -21,6 +23,7 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import dump_yaml, load_recipe, parse_overrides, with_overrides
 from nbfinetune.runs.folder import RunFolder, check_name, home
+from nbfinetune.secrets import masked
 
 
 def run(
@@ -58,6 +61,11 @@ def _dry_run(recipe: Recipe, name: str) -> str:
         launch = describe_launch(recipe, RunFolder(home() / "runs" / name), check_before_launch(recipe))
     with tempfile.TemporaryDirectory() as inputs:
         recipe = freeze(recipe, Path(inputs))
+    if "JPY_PARENT_PID" in os.environ:  # `!nbfinetune` in a cell, whose output is saved
+        hidden = masked({"env": recipe.compute.env, "setup": recipe.compute.setup}, "compute")
+        recipe = recipe.model_copy(update={"compute": recipe.compute.model_copy(update=hidden)})
+    if script := environment_script(recipe.compute):
+        launch = f"{launch.rstrip()}\n\nenvironment.sh, which that sources:\n{script}"
     # As comments, so that the whole of it is a recipe.
     comments = "".join(f"# {line}".rstrip() + "\n" for line in launch.splitlines())
     return f"{dump_yaml(recipe.model_dump(mode='json'))}\n{comments}"

@@ -8,7 +8,7 @@ import uuid
 from nbfinetune.errors import InputError
 from nbfinetune.launch import slurm
 from nbfinetune.launch.checks import check_machine
-from nbfinetune.launch.script import launch_script, supervisor_command
+from nbfinetune.launch.script import launch_script, supervisor_command, write_environment
 from nbfinetune.plan.hardware import Placement
 from nbfinetune.plan.moving import placement_to_resume
 from nbfinetune.recipe import Compute
@@ -32,6 +32,7 @@ def start_attempt(folder: RunFolder, number: int, placement: Placement, moved: C
         write_json(draft.start, {"time": time.time(), "device": device, "world_size": placement.ranks})
         if moved:
             write_json(draft.compute, moved.model_dump(mode="json", exclude_unset=True))
+        write_environment(compute, draft)
         if compute.slurm is not None or compute.container:
             command = module_command("nbfinetune.launch.submit", folder.path, number)
         elif compute.setup or compute.env:

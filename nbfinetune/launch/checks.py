@@ -16,7 +16,7 @@ from nbfinetune.secrets import is_secret_name, redact
 
 
 def check_no_secrets(compute: Compute) -> None:
-    """The recipe is stored, printed and sent to MLflow."""
+    """Refuses those that give themselves away, as the recipe is stored. Views hide the other values too."""
     texts = {f"env.{name}": value for name, value in compute.env.items()} | {"setup": compute.setup or ""}
     texts |= {f"slurm.{name}": str(value) for name, value in (compute.slurm or {}).items()}
     for key, text in texts.items():
@@ -33,7 +33,8 @@ def check_settings(asked: Recipe | Function, folder: RunFolder) -> None:
     if compute.setup:
         parsed = subprocess.run(["bash", "-n"], input=compute.setup, capture_output=True, text=True)
         if said := parsed.stderr.strip():  # an unclosed here-document is only a warning
-            raise InputError(f"compute.setup is not valid bash: {said.removeprefix('bash: ')}")
+            cause = said.splitlines()[0].partition(" near ")[0]  # the rest quotes it
+            raise InputError(f"compute.setup is not valid bash: {cause.removeprefix('bash: ')}")
     if compute.container:
         container.mounts(asked, folder)
         if compute.container.runtime == "pyxis" and compute.slurm is None:

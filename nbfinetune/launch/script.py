@@ -7,7 +7,8 @@ import sys
 from nbfinetune.launch import container, slurm
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
-from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.files import write_text
+from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.supervisor.nodes import ADDRESS
 from nbfinetune.supervisor.processes import module_command
 
@@ -28,8 +29,21 @@ def launch_script(asked: Recipe | Function, folder: RunFolder, number: int) -> s
         head = [_directive(name, value) for name, value in slurm.options(compute, folder).items()]
         tail = _job(asked, folder, number, start)
     variables = ["set -e", f"run={shlex.quote(str(folder.path))}", f"python={shlex.quote(sys.executable)}"]
-    blocks = [["#!/bin/bash", *head], variables, _setup(compute), _exports(compute), tail]
+    blocks = [["#!/bin/bash", *head], variables, _environment(compute, folder, number), tail]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+
+
+def environment_script(compute: Compute) -> str:
+    """`setup` and `env`, apart from the launch script: Slurm keeps copies of that elsewhere."""
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in compute.env.items()]
+    if compute.setup:  # the empty line is in case its last one ends in a backslash
+        lines = [compute.setup.rstrip(), "", f"after={_ENVIRONMENT}", *lines]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def write_environment(compute: Compute, attempt: Attempt) -> None:
+    if script := environment_script(compute):
+        write_text(attempt.environment, script)
 
 
 def _directive(name: str, value: str | bool) -> str:
@@ -40,20 +54,16 @@ def _directive(name: str, value: str | bool) -> str:
     return f"#SBATCH --{name}={value}"
 
 
-def _setup(compute: Compute) -> list[str]:
+def _environment(compute: Compute, folder: RunFolder, number: int) -> list[str]:
+    source = f'source "$run/{folder.attempt(number).environment.relative_to(folder.path)}"'
     if not compute.setup:
-        return []
+        return [source] if compute.env else []
     return [
-        "# compute.setup. If it activates a venv or a conda environment, the run uses that Python.",
+        "# If compute.setup activates a venv or a conda environment, the run uses that Python.",
         f"before={_ENVIRONMENT}",
-        compute.setup.rstrip(),
-        "",  # in case its last line ends in a backslash
-        f'[[ {_ENVIRONMENT} == "$before" ]] || python=python',
+        source,
+        '[[ $after == "$before" ]] || python=python',
     ]
-
-
-def _exports(compute: Compute) -> list[str]:
-    return [f"export {name}={shlex.quote(value)}" for name, value in compute.env.items()]
 
 
 def _job(asked: Recipe | Function, folder: RunFolder, number: int, start: str) -> list[str]:

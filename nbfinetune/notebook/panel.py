@@ -24,8 +24,9 @@ from nbfinetune.notebook.pickers import DataPicker, ModelPicker
 from nbfinetune.notebook.still import placeholder_bundle
 from nbfinetune.notebook.view import LiveView, view_of
 from nbfinetune.recipe import Recipe
-from nbfinetune.recipe.load import RecipeLike, load_recipe
+from nbfinetune.recipe.load import RecipeLike, dump_yaml, load_recipe
 from nbfinetune.runs.folder import check_name
+from nbfinetune.secrets import masked
 from nbfinetune.shell import current_shell, in_kernel
 
 _forms: weakref.WeakSet[Form] = weakref.WeakSet()
@@ -37,6 +38,8 @@ class _Cell(anywidget.AnyWidget):
     _esm = one_module("cell.js")
     _css = static_text("chart.css") + static_text("panel.css")
     text = traitlets.Unicode().tag(sync=True)
+    """With no value of `env` or `setup`, as a notebook may save it. The page gets those by a message."""
+    is_masked = traitlets.Bool().tag(sync=True)
     key = traitlets.Unicode().tag(sync=True)
 
 
@@ -75,7 +78,7 @@ class Panel(widgets.VBox):
         self._form = form = Form(recipe, shell.user_ns if shell else {})
         self._run: Run | Sweep | None = None
         self._view: LiveView | None = None
-        self._cell = _Cell(text=form.cell(), key=uuid.uuid4().hex, **looks(_Cell))
+        self._cell = _Cell(key=uuid.uuid4().hex, **looks(_Cell))
         self._start = part(widgets.Button, description="Start", button_style="primary", icon="play")
         self._preview = part(widgets.Button, description="Preview data", icon="table")
         self._message, self._examples = part(widgets.HTML), part(widgets.HTML)
@@ -149,7 +152,10 @@ class Panel(widgets.VBox):
         return recipe
 
     def _on_change(self) -> None:
-        self._cell.text, recipe = self._form.cell(), None
+        whole, recipe = self._form.cell(), None
+        text = whole.partition("\n")[0] + "\n" + dump_yaml(masked(self._form.keys(), in_cell=True))
+        with self._cell.hold_sync():
+            self._cell.text, self._cell.is_masked = text, text != whole
         try:
             if self._form.data.value.strip():
                 recipe = self._checked()
@@ -162,6 +168,8 @@ class Panel(widgets.VBox):
             self._forecast.ask(recipe)
 
     def _on_edit(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        if "cell" not in message:
+            return self._cell.send({"whole": self._form.cell()})
         try:
             self._form.take_cell(message["cell"])
             self._cell.send({})

@@ -9,10 +9,12 @@ from pydantic import ByteSize, Field, field_validator
 
 from nbfinetune.recipe.deepspeed import DeepSpeedJson
 from nbfinetune.recipe.section import Count, Integer, Section
+from nbfinetune.secrets import MASK, masked
 
 _Index = Annotated[Integer, Field(ge=0)]
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _OUR_VARIABLES = re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|NBFINETUNE_.*")
+_ONLY_A_MASK = f"is {MASK}, which is shown in place of a value. Write the value itself"
 _ONE_TASK = "each node gets one task, which starts its ranks. Set compute.gpus or compute.processes"
 _NOT_FOR_SBATCH = {
     "nodes": "set compute.nodes",
@@ -79,6 +81,9 @@ class Compute(Section):
     host: str | None = None
     """Launch from this machine, reached with your own ssh: `login.example.org` or `me@login`."""
 
+    def __repr_args__(self) -> Any:
+        return [(key, masked(value, f"compute.{key}")) for key, value in super().__repr_args__()]
+
     @field_validator("max_memory", mode="before")
     @classmethod
     def _bare_number_is_gib(cls, value: Any) -> Any:
@@ -119,11 +124,14 @@ class Compute(Section):
     @field_validator("env", mode="before")
     @classmethod
     def _variables(cls, value: Any) -> Any:
-        if not isinstance(value, Mapping):
-            return value
+        # No message here may quote a value, which `NAME=value` would be too.
+        if not isinstance(value, Mapping) or any("=" in str(name) for name in value):
+            raise ValueError("must give each variable as `NAME: value`, such as {NCCL_DEBUG: WARN}")
         for name, text in value.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):
                 raise ValueError(f"{name!r} cannot be a variable's name. Use letters, digits and `_`")
+            if text == MASK:
+                raise ValueError(f"{name} {_ONLY_A_MASK}")
             if _OUR_VARIABLES.fullmatch(name):
                 raise ValueError(f"nbfinetune sets {name} itself. Remove it")
             if isinstance(text, bool) or not isinstance(text, str | int | float) or "\0" in str(text):
@@ -133,6 +141,8 @@ class Compute(Section):
     @field_validator("setup", mode="before")
     @classmethod
     def _lines(cls, value: Any) -> Any:
+        if value == MASK:
+            raise ValueError(_ONLY_A_MASK)
         is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
         return "\n".join(value) if is_lines else value
 

@@ -1,5 +1,6 @@
 """The file in which a process says why it failed."""
 
+import re
 import time
 import traceback
 from dataclasses import asdict, dataclass
@@ -15,10 +16,11 @@ def log_tail(path: Path, lines: int | None = None, size: int = 3000) -> str:
     """The end of a log, with no secrets; empty if there is no log."""
     try:
         with path.open("rb") as file:
-            file.seek(max(path.stat().st_size - size, 0))
-            text = redact(file.read().decode(errors="replace"))
+            start = file.seek(max(path.stat().st_size - size, 0))
+            text = file.read().decode(errors="replace")
     except FileNotFoundError:
         return ""
+    text = redact(re.sub(r"^\S*", "", text) if start else text)  # half a secret would not be recognised
     return "\n".join(text.strip().splitlines()[-(lines or 0) :])
 
 

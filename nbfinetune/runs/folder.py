@@ -14,6 +14,8 @@ from nbfinetune import __version__
 from nbfinetune.errors import InputError
 from nbfinetune.runs.disk import check_room
 from nbfinetune.runs.files import read_json, write_json
+from nbfinetune.runs.home import home, make_home_private, private_folder
+from nbfinetune.secrets import assigned_in
 
 if TYPE_CHECKING:  # api/run.py says why
     from nbfinetune.recipe import Recipe
@@ -21,10 +23,6 @@ if TYPE_CHECKING:  # api/run.py says why
 
 FORMAT_VERSION = 1
 _NAME = re.compile(r"\w[\w.+-]{0,79}")
-
-
-def home() -> Path:
-    return Path(os.environ.get("NBFINETUNE_HOME") or "~/nbfinetune").expanduser().absolute()
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,7 @@ class Attempt:
     exit = _File("exit.json")  # written by the supervisor
     reserve = _File("reserve")  # room for exit.json on a full disk
     script = _File("launch.sh")
+    environment = _File("environment.sh")  # compute.setup and compute.env, which the script sources
     job = _File("job.json")  # which Slurm job this is
     queue = _File("queue.json")  # Slurm's latest answer: a cache, which any reader may replace
     rendezvous = _File("rendezvous.json")  # written by the first node once the run is prepared
@@ -145,6 +144,13 @@ class RunFolder:
     def asked(self) -> "Recipe | Function":
         return self.function() or self.recipe()
 
+    def private_values(self) -> dict[str, str]:
+        """What `compute.env` and `compute.setup` assign, each with its name. No view may show these."""
+        scripts = [attempt.environment for attempt in self.attempts() if attempt.environment.is_file()]
+        values = assigned_in("\n".join(path.read_text(errors="replace") for path in scripts))
+        # The run's own name and place are no secret, and messages have them in commands to copy.
+        return {value: name for value, name in values.items() if value not in str(self.path)}
+
     def result(self, rank: int) -> Path:
         return self.results / f"rank-{rank}.pkl"
 
@@ -164,12 +170,11 @@ class RunFolder:
         check_name(name)
         runs = home() / "runs"
         try:
-            runs.mkdir(parents=True, exist_ok=True)
-            check_room(runs)
+            check_room(private_folder("runs"))
             for n in itertools.count(1):
                 folder = cls(runs / (name if n == 1 else f"{name}-{n}"))
                 try:
-                    folder.path.mkdir()
+                    folder.path.mkdir(mode=0o700)  # `runs` may be another user's, and so open
                     break
                 except FileExistsError:
                     continue
@@ -208,6 +213,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, name: str | os.PathLike[str]) -> Self:
+        make_home_private()
         if folder := cls.find(name):
             return folder
         close = difflib.get_close_matches(os.fspath(name), [folder.name for folder in cls.all()], 1)
@@ -217,6 +223,7 @@ class RunFolder:
     @classmethod
     def all(cls) -> list[Self]:
         """Every run, oldest first."""
+        make_home_private()
         found = sorted(home().glob("runs/*/run.json"), key=lambda path: path.stat().st_mtime)
         return [cls(path.parent) for path in found]
 

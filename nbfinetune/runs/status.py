@@ -8,6 +8,7 @@ from nbfinetune.runs.failure import Failure, log_tail
 from nbfinetune.runs.files import is_locked, read_json, write_json
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.queue import ENDINGS, SlurmJob
+from nbfinetune.secrets import with_names_for
 
 State = Literal["queued", "running", "finished", "failed", "stopped"]
 _SHARED_DISK_LAG = 60  # seconds for which NFS may hide a file that another host has made
@@ -30,6 +31,14 @@ class Status:
 
 
 def status_of(folder: RunFolder) -> Status:
+    status = _status(folder)
+    if not (status.error and (private := folder.private_values())):
+        return status
+    traceback = status.traceback and with_names_for(private, status.traceback)
+    return replace(status, error=with_names_for(private, status.error), traceback=traceback)
+
+
+def _status(folder: RunFolder) -> Status:
     if folder.remote.exists():
         watched, status = is_locked(folder.mirror_lock), Status(**read_json(folder.remote)["status"])
         stale = f"As last seen on its host. `nbfinetune wait {folder.name}` connects again."

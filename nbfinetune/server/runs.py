@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
-from nbfinetune.runs.folder import RunFolder, home
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.home import home, make_home_private
 from nbfinetune.runs.summary import summary_of
 from nbfinetune.runs.sweeps import members
 
@@ -44,6 +45,7 @@ class Listing:
 
     def runs(self) -> list[dict[str, Any]]:
         """Newest first."""
+        make_home_private()
         try:
             with os.scandir(home() / "runs") as entries:
                 paths = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]

@@ -91,13 +91,15 @@ def test_a_model_and_data_are_found_mapped_and_judged_before_any_run(own_hub, la
     lab.field("The cell").fill(pasted + "train: {adam_beta1: [")
     lab.button("Apply").click()
     expect(lab.page.get_by_role("alert")).to_contain_text("not valid YAML")
-    lab.field("The cell").fill(pasted + "train: {adam_beta1: 0.8}")
+    lab.field("The cell").fill(pasted + "train: {adam_beta1: 0.8}\ncompute: {env: {KEY: not-saved}}")
     lab.button("Apply").click()
     expect(lab.field("Method")).to_have_value("Full fine-tune")
     expect(lab.field("Prompt column")).to_have_value("")
+    expect(cell).to_contain_text("KEY: not-saved")
     lab.button("Insert below").click()
     expect(lab.page.locator(".nbf-recipe")).to_be_visible()
-    assert lab.sources()[1] == pasted + "train:\n  adam_beta1: 0.8\ncompute:\n  gpus: 0\n"
+    compute = "  env:\n    KEY: not-saved\n  gpus: 0\n"
+    assert lab.sources()[1] == pasted + "train:\n  adam_beta1: 0.8\ncompute:\n" + compute
 
     lab.page.locator(".nbf-recipe").click(button="right")
     lab.page.get_by_text("Open This Cell in a Fine-tuning Panel").click()

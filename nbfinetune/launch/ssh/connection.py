@@ -14,6 +14,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.launch.ssh.wire import GREETING, Wire
 from nbfinetune.recipe import Compute
 from nbfinetune.runs.failure import Failure, log_tail
+from nbfinetune.secrets import assigned_in, with_names_for
 
 # The same for every run, and fit for any login shell. The script comes on standard input, up to a NUL.
 _COMMAND = shlex.join(["bash", "-c", 'IFS= read -r -d "" script; eval "$script"'])
@@ -49,9 +50,8 @@ def connect(compute: Compute) -> Iterator[Wire]:
         except ConnectionError as error:
             with suppress(subprocess.TimeoutExpired):
                 ssh.wait(2)  # for its last words
-            raise ConnectionError(
-                log_tail(Path(log.name), lines=3) or str(error) or "it was closed"
-            ) from None
+            said = with_names_for(assigned_in(compute.setup or ""), log_tail(Path(log.name), lines=3))
+            raise ConnectionError(said or str(error) or "it was closed") from None
         finally:
             with suppress(OSError):
                 ssh.stdin.close()

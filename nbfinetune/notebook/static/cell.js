@@ -8,6 +8,7 @@ function render({ model, el }) {
   const update = () => {
     code.textContent = model.get("text");
     copy.textContent = "Copy";
+    if (model.get("is_masked")) model.send({}); // asks for the whole text, which must not be saved
   };
   copy.onclick = async () => {
     try {
@@ -37,7 +38,12 @@ function render({ model, el }) {
     setEditing(true);
     editor.focus();
   };
-  const answered = (answer) => (answer.problem ? setText(problem, answer.problem) : setEditing(false));
+  const answered = (answer) => {
+    if (answer.whole) return void (code.textContent = answer.whole);
+    if (answer.problem) return setText(problem, answer.problem);
+    setEditing(false);
+    update();
+  };
   const buttons = element("div", "", copy, edit);
   if (page.lab) {
     const insert = buttons.appendChild(element("button", "nbf-button", "Insert below"));
