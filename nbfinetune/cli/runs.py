@@ -17,7 +17,7 @@ from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.runs.summary import summary_of
-from nbfinetune.secrets import redact
+from nbfinetune.secrets import redact, with_names_for
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
@@ -100,13 +100,11 @@ def logs(name: RunName, rank: Annotated[int | None, typer.Option(help="Only this
         if not path.is_file():
             raise InputError(f"The run {name} has no log of rank {rank}. Leave out --rank to see all.")
         if text := path.read_text(errors="replace"):
-            print(f"==> {path.stem} <==\n{redact(text)}")
+            print(f"==> {path.stem} <==\n{with_names_for(folder.private_values(), redact(text))}")
 
 
 def rm(name: RunName) -> None:
-    """Remove a run's folder, or a sweep's. Its MLflow run and registered models stay."""
+    """Remove a run or a sweep, also on its ssh host. Its MLflow run and registered models stay."""
     found = run_or_sweep(name)
     folders = [RunFolder(run.folder) for run in (found.runs if isinstance(found, Sweep) else [found])]
-    remove(folders)
-    for folder in folders:
-        print(f"Removed {folder.path}")
+    print("\n".join(remove(folders)))

@@ -7,6 +7,7 @@ import pytest
 
 import nbfinetune
 from nbfinetune import InputError
+from nbfinetune.cli.runs import rm
 from nbfinetune.launch.ssh.uploads import with_uploads
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import dump_yaml
@@ -68,11 +69,27 @@ def test_a_run_over_ssh_survives_a_cut_a_requeue_and_a_stop_with_the_local_losse
     ).read_bytes()
     assert len(list(login.home.glob("runs/*"))) == 1
     assert not list(tmp_path.rglob("pwned"))
-    shutil.rmtree(login.home)
+    assert login.home.stat().st_mode & 0o077 == 0
+    login.home.rename(away := tmp_path / "away")
     assert json.loads((run.output / "adapter_config.json").read_text())["base_model_name_or_path"] == str(
         tiny_model
     )
     assert weights(run.merge())
+
+    away.rename(login.home)
+    login.cut()
+    with pytest.raises(InputError, match="has a copy on login, which cannot be reached"):
+        rm(run.name)
+    login.start()
+    (needing := login.home / "runs/theirs").mkdir()
+    (needing / "recipe.yaml").write_text(dump_yaml({"model": str(there)}))
+    with pytest.raises(InputError, match=r"On login: The run .* is needed by theirs"):
+        rm(run.name)
+    shutil.rmtree(needing)
+    rm(shutil.copytree(run.folder, run.folder.with_name("copy")).name)
+    assert there.exists() and run.folder.exists()
+    rm(run.name)
+    assert not (there.exists() or run.folder.exists())
 
 
 @pytest.mark.slow

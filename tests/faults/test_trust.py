@@ -128,5 +128,7 @@ def test_viewing_a_folder_that_somebody_sent_executes_nothing_from_it(tmp_path, 
         with pytest.raises(TimeoutError):
             run.wait(timeout=3)
     finally:
-        (folder / "remote.json").unlink()
-    assert not ran.exists() and not (folder / "mirror.log").exists()
+        write_json(folder / "remote.json", state | {"status": {"state": "stopped"}})
+    assert not (folder / "mirror.log").exists()
+    assert "Left theirs on its host" in cli("rm", "theirs").stdout
+    assert not (ran.exists() or folder.exists())

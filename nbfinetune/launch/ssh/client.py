@@ -4,17 +4,20 @@ import hashlib
 import os
 import time
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
-from nbfinetune.launch.ssh.connection import ask_once
+from nbfinetune.launch.script import write_environment
+from nbfinetune.launch.ssh.connection import ask_once, connect, reply
 from nbfinetune.launch.ssh.uploads import function_for_host, keys_for_host
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.files import hold_lock, is_locked, read_json, write_json
-from nbfinetune.runs.folder import RunFolder, home
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.home import home, private_folder
 from nbfinetune.runs.status import Status, status_of
 from nbfinetune.supervisor.processes import module_command, start_detached
 
@@ -50,12 +53,13 @@ def start_on_host(
         folder.attempt(1).stop_request.unlink(missing_ok=True)
     if moved:
         write_json(folder.attempt(number).compute, moved.model_dump(mode="json", exclude_unset=True))
+    write_environment(folder.asked().compute, folder.attempt(number))  # so that views know what to hide
     lock = hold_lock(folder.mirror_lock)  # the last attempt's mirror is just ending
     write_json(folder.attempt(number).start, start | {"time": time.time()})
     write_json(
         folder.remote, state | {"attempt": number, "started": False, "status": asdict(Status("queued"))}
     )
-    _consent(folder).parent.mkdir(exist_ok=True)
+    private_folder("hosts")
     _consent(folder).touch()
     folder.publish()
     _start_mirror(folder, lock)
@@ -77,6 +81,45 @@ def revive_mirror(folder: RunFolder) -> None:
         except (BlockingIOError, PermissionError):
             return
         _start_mirror(folder, lock)
+
+
+def remove_on_hosts(folders: Sequence[RunFolder]) -> list[str]:
+    """The copies of those that are mirrors: all, or none if a host refuses. Returns a line for each."""
+    going = {folder.path.resolve() for folder in folders}
+    # A mirror that was copied has the same run on the host, which goes with the last of them.
+    kept = {_name_on_host(other) for other in RunFolder.all() if other.path.resolve() not in going}
+    groups: dict[Path, list[RunFolder]] = {}
+    said = []
+    for folder in (folder for folder in folders if folder.remote.exists()):
+        if folder.is_at_home() and _consent(folder).exists() and _name_on_host(folder) not in kept:
+            groups.setdefault(_consent(folder), []).append(folder)
+        else:
+            said.append(
+                f"Left {_name_on_host(folder)} on its host: {folder.name} is only a copy of its mirror."
+            )
+    for dry_run in (True, False) if len(groups) > 1 else (False,):
+        for group in groups.values():
+            said += _remove_on_host(group, dry_run)
+    return said
+
+
+def _name_on_host(folder: RunFolder) -> str | None:
+    return (read_json(folder.remote) or {}).get("name")
+
+
+def _remove_on_host(folders: list[RunFolder], dry_run: bool) -> list[str]:
+    compute = folders[0].asked().compute
+    try:
+        with connect(compute) as wire:
+            wire.send(do="remove", names=list(map(_name_on_host, folders)), dry_run=dry_run)
+            return [f"Removed {compute.host}:{path}" for path in reply(wire)["removed"]]
+    except ConnectionError as error:
+        raise InputError(
+            f"{folders[0].name} has a copy on {compute.host}, which cannot be reached: {error}\n"
+            f"The run is kept. Try again later; if the host is gone for good, delete {folders[0].path}."
+        ) from None
+    except InputError as error:
+        raise InputError(f"On {compute.host}: {error}") from None
 
 
 def _start_mirror(folder: RunFolder, lock: int) -> None:

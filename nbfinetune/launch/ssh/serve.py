@@ -17,7 +17,9 @@ from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import dump_yaml, load_recipe
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import hold_lock, write_bytes, write_json, write_text
-from nbfinetune.runs.folder import RunFolder, check_name, home
+from nbfinetune.runs.folder import RunFolder, check_name
+from nbfinetune.runs.home import home, private_folder
+from nbfinetune.runs.removal import check_removable
 from nbfinetune.runs.status import Status, status_of
 
 _WHILE_RUNNING = (
@@ -48,6 +50,8 @@ def _check(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
 
 
 def _open(folder: RunFolder) -> dict[str, Any]:
+    private_folder("runs")  # before the first upload
+    folder.path.mkdir(mode=0o700, exist_ok=True)
     uploads = folder.path / UPLOADS
     have = {
         str(path.relative_to(uploads)): path.stat().st_size for path in uploads.rglob("*") if path.is_file()
@@ -56,7 +60,6 @@ def _open(folder: RunFolder) -> dict[str, Any]:
 
 
 def _start(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
-    folder.path.mkdir(parents=True, exist_ok=True)
     turn = hold_lock(folder.mirror_lock)  # the server of a connection that was cut may still be at work
     try:
         if not folder.attempts():
@@ -92,6 +95,20 @@ def _sync(wire: Wire, folder: RunFolder, have: dict[str, list[int]], stop: dict 
     return {"status": asdict(status)}
 
 
+def _remove(names: list[str], dry_run: bool) -> dict[str, Any]:
+    folders = [folder for folder in map(_folder_named, names) if folder.path.exists()]
+    check_removable(folders)
+    removed = [] if dry_run else folders
+    for folder in removed:
+        folder.remove()
+    return {"removed": [str(folder.path) for folder in removed]}
+
+
+def _folder_named(name: str) -> RunFolder:
+    check_name(name)
+    return RunFolder(home() / "runs" / name)
+
+
 def serve(wire: Wire) -> None:
     folder = None
     while True:
@@ -99,8 +116,10 @@ def serve(wire: Wire) -> None:
         if "file" in request and folder:
             wire.receive_file(request, folder.path / UPLOADS)
             continue
-        check_name(request["name"])
-        folder = RunFolder(home() / "runs" / request["name"])
+        if request["do"] == "remove":
+            wire.send(**_remove(request["names"], request["dry_run"]))
+            continue
+        folder = _folder_named(request["name"])
         match request["do"]:
             case "check":
                 wire.send(**_check(folder, request))
