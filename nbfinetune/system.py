@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import platform
 import shutil
 import signal
 import sys
@@ -66,6 +67,11 @@ def cpu_has_bf16() -> bool:
 def has_c_compiler() -> bool:
     """One that Triton would find."""
     return any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+
+
+def in_wsl() -> bool:
+    """Also in a container there. A kernel that its user has built need not have Microsoft's name."""
+    return "microsoft" in platform.release().lower() or Path("/dev/dxg").exists()
 
 
 def die_with_parent() -> None:

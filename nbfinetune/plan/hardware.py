@@ -1,15 +1,14 @@
 """The GPUs of this machine, and how many ranks a recipe gets. Asks the driver, so CUDA is never started."""
 
-import os
+from contextlib import suppress
 from dataclasses import dataclass
 
-import pynvml
-
 from nbfinetune.errors import InputError
-from nbfinetune.plan import amd
+from nbfinetune.plan import amd, nvidia
 from nbfinetune.recipe import Compute
 
 GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+DRIVER_FIX = "`nvidia-smi` must work, and list it. After an upgrade of the driver, restart the machine."
 
 
 @dataclass(frozen=True)
@@ -25,26 +24,15 @@ class Gpu:
     amd_card: amd.AmdCard | None = None
 
 
-def _describe(index: int, handle: object) -> Gpu:
-    is_slice = pynvml.nvmlDeviceIsMigDeviceHandle(handle)
-    card = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice else handle
-    memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(card)
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-    return Gpu(index, uuid, name, memory.total, memory.free, (major, minor))
-
-
-def _handle(word: str, cards: list[object]) -> object | None:
-    if word.isdigit():
-        return cards[int(word)] if int(word) < len(cards) else None
-    if word.startswith("MIG-"):
-        return pynvml.nvmlDeviceGetHandleByUUID(word)
-    return next((card for card in cards if word and pynvml.nvmlDeviceGetUUID(card).startswith(word)), None)
-
-
 def visible_gpus(any_torch: bool = False) -> list[Gpu]:
-    """The GPUs that this process may use. `any_torch` is for a container, which brings its own."""
-    if gpus := _nvidia_gpus():
+    """The GPUs that this process may use. `any_torch` is for a container, which brings its own.
+
+    With a broken driver there are none, and `place` refuses a run that has not asked for the CPU.
+    """
+    gpus = []
+    with suppress(nvidia.DriverError):
+        gpus = [Gpu(index, **vars(device)) for index, device in enumerate(nvidia.visible_devices())]
+    if gpus:
         return gpus
     # Many laptops have an AMD GPU in the processor, and a torch that cannot use it.
     if not (cards := amd.visible_cards()) or not (any_torch or amd.torch_has_rocm()):
@@ -64,28 +52,20 @@ def showing_only(gpus: list[Gpu], env: dict[str, str]) -> dict[str, str]:
 
 
 def driver_trouble() -> str | None:
-    """Why an NVIDIA driver that is installed does not answer."""
+    """Why an NVIDIA GPU that is there cannot be used."""
     try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
+        nvidia.visible_devices()
+    except nvidia.DriverError as error:
+        return str(error)
     return None
 
 
-def _nvidia_gpus() -> list[Gpu]:
-    """The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
-    try:
-        pynvml.nvmlInit()
-        cards = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-        allowed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards)))))
-        gpus: list[Gpu] = []
-        for word in allowed.split(","):
-            if (handle := _handle(word.strip(), cards)) is None:
-                break  # as CUDA does at an entry that names no GPU
-            gpus.append(_describe(len(gpus), handle))
-    except pynvml.NVMLError:
-        return []
-    return gpus
+def check_driver() -> None:
+    if trouble := driver_trouble():
+        raise InputError(
+            f"compute.gpus: this machine's NVIDIA GPU cannot be used: {trouble}. {DRIVER_FIX} "
+            "To train on the CPU, set `gpus: 0`."
+        )
 
 
 @dataclass(frozen=True)
@@ -102,6 +82,8 @@ class Placement:
 
 def place(compute: Compute, gpus: list[Gpu]) -> Placement:
     asked = compute.gpus
+    if not gpus and (asked or (asked is None and compute.processes is None)):
+        check_driver()
     if asked is None:
         asked = 1 if gpus and compute.processes is None else 0
     if not asked:

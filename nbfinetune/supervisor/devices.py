@@ -9,19 +9,19 @@ from typing import Any
 import psutil
 import pynvml
 
+from nbfinetune.plan import nvidia
 from nbfinetune.plan.amd import AmdCard
 from nbfinetune.plan.hardware import Gpu, Placement
 from nbfinetune.plan.memory import GIB
 from nbfinetune.runs.files import hold_lock, is_locked
-from nbfinetune.runs.folder import home
+from nbfinetune.runs.home import private_folder
 from nbfinetune.supervisor.nodes import Node
 from nbfinetune.system import loopback_interface, usable_cores
 
 
 def claim_gpus(placement: Placement) -> list[Gpu] | None:
     """The emptiest GPUs that no other run holds, ours until this process ends. None if too few are free."""
-    locks = home() / "locks"
-    locks.mkdir(exist_ok=True)
+    locks = private_folder("locks")
     # All or nothing, one run at a time: two runs must not each hold half of what they need.
     turn = hold_lock(locks / f"{socket.gethostname()}.lock")
     try:
@@ -87,7 +87,7 @@ class Sampler:
             used, total = (round(amount / GIB, 2) for amount in handle.memory())
             return sample | {"utilization": handle.utilization(), "memory_gib": used, "total_gib": total}
         with suppress(pynvml.NVMLError):  # a MIG slice, for one, reports no utilisation
-            memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-            sample |= {"memory_gib": round(memory.used / GIB, 2), "total_gib": round(memory.total / GIB, 2)}
+            whole, free = nvidia.memory(handle)
+            sample |= {"memory_gib": round((whole - free) / GIB, 2), "total_gib": round(whole / GIB, 2)}
             sample["utilization"] = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         return sample

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.hardware import Gpu, place, visible_gpus
+from nbfinetune.plan.hardware import Gpu, check_driver, place, visible_gpus
 from nbfinetune.plan.plan import STAGED_MODEL, Plan
 from nbfinetune.runs.checkpoints import prune
 from nbfinetune.runs.disk import blaming_the_disk, reserve
@@ -170,6 +170,7 @@ class Supervisor:
         if self._node.name:
             count, given = world_size // self._node.count, visible_gpus()
             if len(given) < count:
+                check_driver()
                 raise InputError(
                     f"The run needs {count} GPU(s) on each node, and sees {len(given)} on {self._node.name}. "
                     "Check the partition, and that torch is built for its GPUs."

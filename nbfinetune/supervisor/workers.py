@@ -20,7 +20,7 @@ from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.supervisor.compiled import cache_variables
 from nbfinetune.supervisor.nodes import Node, interface_towards
 from nbfinetune.supervisor.processes import child_environment, kill_group, module_command, start_guardian
-from nbfinetune.system import loopback_interface, usable_cores
+from nbfinetune.system import in_wsl, loopback_interface, usable_cores
 
 
 class Worker:
@@ -111,9 +111,11 @@ class Ranks:
     def _defaults(self, address: str) -> dict[str, str]:
         defaults = cache_variables() | {
             "OMP_NUM_THREADS": str(max(usable_cores() // self._count, 1)),
-            "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
             "WANDB_DIR": str(self._folder.path),
         }
+        # WSL's driver refuses the calls that this takes. And torch would prefer it to the user's newer name.
+        if not in_wsl() and "PYTORCH_ALLOC_CONF" not in self.env:
+            defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
         if self._node.count == 1:
             defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
         elif interface := interface_towards(address):

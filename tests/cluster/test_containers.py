@@ -10,7 +10,7 @@ import pytest
 
 from nbfinetune import InputError
 from nbfinetune.launch.container import command, mounts
-from nbfinetune.plan import amd, hardware
+from nbfinetune.plan import amd, nvidia
 from nbfinetune.plan.engine import choose_engine, choose_precision
 from nbfinetune.plan.hardware import GPU_VARIABLES, Gpu, Placement, showing_only, visible_gpus
 from nbfinetune.runs.folder import RunFolder
@@ -83,7 +83,7 @@ def amd_node(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(amd, "ROOT", tmp_path)
     monkeypatch.setattr(amd, "torch_has_rocm", lambda: True)
-    monkeypatch.setattr(hardware, "_nvidia_gpus", list)
+    monkeypatch.setattr(nvidia, "visible_devices", list)
     for name in GPU_VARIABLES:
         monkeypatch.delenv(name, raising=False)
 
