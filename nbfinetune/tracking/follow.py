@@ -1,16 +1,17 @@
-"""Copies a run's parameters and metrics to MLflow, each once."""
+"""Copies a run's parameters and metrics to MLflow, where the latest value at each step is the run's."""
 
 import json
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mlflow.entities import Metric, Param
 
 from nbfinetune.plan.plan import Plan
-from nbfinetune.runs.events import History
+from nbfinetune.runs.events import History, read_events
 from nbfinetune.runs.status import status_of
-from nbfinetune.secrets import redact
+from nbfinetune.secrets import masked, redact
 from nbfinetune.tracking.store import Tracking
 
 _METRICS_PER_CALL = 1000  # MLflow's limits
@@ -43,12 +44,12 @@ class Follower:
         logged = self._client.get_run(self._run_id)
         self._parameters = set(logged.data.params)
         self._running = logged.info.status == "RUNNING"
-        # The cursor is asked of MLflow itself, so a reply that was lost cannot double a point. A metric
-        # cannot be deleted either: steps that a resume repeats keep the values they had first.
-        self._last_step = {
-            key: max(metric.step for metric in self._client.get_metric_history(self._run_id, key))
-            for key in logged.data.metrics
-        }
+        # What MLflow has is asked of MLflow itself, so a reply that was lost cannot double a point.
+        self._values: dict[str, dict[int, float]] = {}  # the latest, by key and step
+        self._newest = 0  # of the points' timestamps
+        for key in logged.data.metrics:
+            points = self._client.get_metric_history(self._run_id, key)
+            self._remember(sorted(points, key=lambda point: point.timestamp))
         self._unsent = set(self._history.rows)
 
     def send(self) -> bool:
@@ -59,6 +60,7 @@ class Follower:
         self._send_parameters()
         self._send_metrics()
         if status.ended:
+            self._void_dropped_metrics()
             self._client.set_terminated(self._run_id, _MLFLOW_STATUS[status.state])
             self._tracking.save(attempts_logged=attempts, error=None)
         elif not self._running:
@@ -70,11 +72,10 @@ class Follower:
         if self._parameters & {"plan.engine", "function"}:
             return
         if function := self._folder.function():
-            values = dict(
-                _flat({"function": function.name, "compute": function.compute.model_dump(mode="json")})
-            )
+            keys = {"function": function.name, "compute": function.compute.model_dump(mode="json")}
         else:
-            values = dict(_flat(self._folder.recipe().model_dump(mode="json")))
+            keys = self._folder.recipe().model_dump(mode="json")
+        values = dict(_flat(masked(keys)))
         if plan := Plan.read(self._folder):
             decided = plan.model_dump(include=_FROM_PLAN) | {"data_fingerprint": plan.data["fingerprint"]}
             values |= _flat(decided, "plan.")
@@ -88,18 +89,47 @@ class Follower:
             self._parameters |= {parameter.key for parameter in new}
 
     def _send_metrics(self) -> None:
-        history, new = self._history, []
-        for step in sorted(self._unsent & history.rows.keys()):
-            row = history.rows[step]
-            for key, value in row.items():
-                is_metric = key not in ("step", "time") and isinstance(value, int | float)
-                if is_metric and step > self._last_step.get(key, -1):
-                    new.append(Metric(key, value, int(row["time"] * 1000), step))
+        rows = self._history.rows
+        self._log(
+            (key, step, math.nan if value is None else value, rows[step]["time"])
+            for step in sorted(self._unsent & rows.keys())
+            for key, value in rows[step].items()
+            if key not in ("step", "time") and isinstance(value, int | float | None)
+        )
+        self._unsent.clear()
+
+    def _void_dropped_metrics(self) -> None:
+        """Those that an attempt logged past its checkpoint, and that no later one has logged again.
+
+        They are found in the events, since MLflow's run also holds scores, and whatever its user has added.
+        """
+        if len(self._folder.attempts()) > 1:
+            events, _ = read_events(self._folder, {}, most_samples=1)
+            logged = {(e["step"], key) for e in events if e.get("kind") == "metrics" for key in e}
+            dropped = (point for point in logged if point[1] not in self._history.rows.get(point[0], {}))
+            self._log((key, step, math.nan, time.time()) for step, key in sorted(dropped))
+
+    def _log(self, points: Iterable[tuple[str, int, float, float]]) -> None:
+        """Of these keys, steps, values and times, the values that MLflow lacks. NaN stands for none.
+
+        A point cannot be deleted, so a later one replaces it: later than any, since nodes' clocks differ.
+        """
+        new = []
+        for key, step, value, seconds in points:
+            known = self._values.get(key, {})
+            before, timestamp = known.get(step, math.nan), int(seconds * 1000)
+            if value != before and not (math.isnan(value) and math.isnan(before)):
+                timestamp = max(timestamp, self._newest + 1) if step in known else timestamp
+                new.append(Metric(key, value, timestamp, step))
         for start in range(0, len(new), _METRICS_PER_CALL):
             batch = new[start : start + _METRICS_PER_CALL]
             self._client.log_batch(self._run_id, metrics=batch)
-            self._last_step |= {metric.key: metric.step for metric in batch}
-        self._unsent.clear()
+            self._remember(batch)
+
+    def _remember(self, points: list[Metric]) -> None:
+        for point in points:
+            self._values.setdefault(point.key, {})[point.step] = point.value
+            self._newest = max(self._newest, point.timestamp)
 
 
 def follow(tracking: Tracking) -> None:

@@ -6,10 +6,14 @@ from typing import Any
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.utils.databricks_utils import get_databricks_host_creds
+from mlflow.utils.rest_utils import http_request
+from mlflow.utils.uri import is_databricks_uri
 
 from nbfinetune.errors import InputError
 from nbfinetune.runs.files import read_json, write_json
-from nbfinetune.runs.folder import RunFolder, home
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.home import home, private_folder
 from nbfinetune.secrets import redact
 
 _RUN_TAG = "nbfinetune.run"
@@ -30,8 +34,23 @@ def _create_embedded_store() -> None:
         return
     for left in home().glob(f"{draft.name}*"):
         left.unlink()
+    draft.touch(mode=0o600)  # SQLite gives its journals the same
     MlflowClient(f"sqlite:///{draft}").search_experiments(max_results=1)
     draft.rename(store)
+
+
+def _experiment_name(uri: str) -> str:
+    """On Databricks it is a path in the workspace. The user's own folder there is private; /Shared is not."""
+    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "nbfinetune"
+    if name.startswith("/") or not is_databricks_uri(uri):
+        return name
+    answer = http_request(get_databricks_host_creds(uri), "/api/2.0/preview/scim/v2/Me", "GET")
+    if not (user := answer.ok and answer.json().get("userName")):
+        raise InputError(
+            f"Databricks does not say who is logged in (HTTP {answer.status_code}). Check the login, or set "
+            f"MLFLOW_EXPERIMENT_NAME to a path in the workspace, such as /Users/you@example.org/{name}."
+        )
+    return f"/Users/{user}/{name}"
 
 
 class Tracking:
@@ -60,6 +79,7 @@ class Tracking:
 
     def connect(self) -> tuple[MlflowClient, str]:
         """The client, and the id of the run's MLflow run, which is made on first use."""
+        private_folder("runs")  # and so the home, if this run's folder is elsewhere
         # Two first uses at once would both create the tables, or the experiment.
         with FileLock(home() / "mlflow.lock"):
             if self.uri == _embedded_uri():
@@ -82,7 +102,7 @@ class Tracking:
     def _experiment(self, client: MlflowClient) -> str:
         if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
             return given
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "nbfinetune"
+        name = _experiment_name(self.uri)
         if experiment := client.get_experiment_by_name(name):
             if experiment.lifecycle_stage == "deleted":
                 raise InputError(
@@ -90,7 +110,7 @@ class Tracking:
                 )
             return experiment.experiment_id
         # With no server to choose a place, MLflow would put artifacts in the current folder.
-        artifacts = (home() / "mlflow-artifacts").as_uri() if self.uri.startswith("sqlite:") else None
+        artifacts = private_folder("mlflow-artifacts").as_uri() if self.uri.startswith("sqlite:") else None
         try:
             return client.create_experiment(name, artifacts)
         except MlflowException:

@@ -3,8 +3,11 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from nbfinetune import InputError, RunError
@@ -36,6 +39,12 @@ print(json.dumps(found | {"pipeline": said[-1]["content"]}))
 """
 
 
+def status_of(server, method, path, **headers):
+    with closing(HTTPConnection("127.0.0.1", urlsplit(server.url).port)) as connection:
+        connection.request(method, path, headers=headers)
+        return connection.getresponse().status
+
+
 @pytest.mark.smoke
 def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, tiny_model, monkeypatch):
     from mlflow import MlflowClient
@@ -55,6 +64,11 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
 
         with run.serve() as server:
             assert version.uri in repr(server)
+            for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é"}):
+                assert status_of(server, "POST", "/invocations", **headers) == 401
+                assert status_of(server, "GET", "/version", **headers) == 401
+            assert status_of(server, "GET", "/ping", Authorization=f"Bearer {server.token}") == 200
+            assert server.token not in str([child.cmdline() for child in psutil.Process().children()])
             assert [server.chat(prompt, temperature=0) for prompt in PROMPTS] == expected
             assert server.chat(PROMPTS[0], max_tokens=3) == expected[0][:3]
             assert len({server.chat(PROMPTS[0], temperature=5, max_tokens=9) for _ in range(3)}) > 1
@@ -97,6 +111,7 @@ def test_a_failed_upload_leaves_no_version_and_the_next_try_is_version_1(run, ho
     assert not MlflowClient(store, store).search_registered_models()
     (home / "mlflow-artifacts").unlink()
     assert run.register("counter").version == 1
+    assert [path.stat().st_mode & 0o077 for path in (home, home / "mlflow.db")] == [0, 0]
 
 
 @pytest.mark.parametrize(
