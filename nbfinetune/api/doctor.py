@@ -16,11 +16,11 @@ from packaging.requirements import Requirement
 from nbfinetune import __version__
 from nbfinetune.errors import NbfinetuneError
 from nbfinetune.launch.child import call
-from nbfinetune.plan.hardware import driver_trouble, visible_gpus
+from nbfinetune.plan.hardware import DRIVER_FIX, driver_trouble, visible_gpus
 from nbfinetune.plan.memory import GIB
 from nbfinetune.plan.profiles import profiles, read_profile
 from nbfinetune.runs.disk import existing, free_disk, is_full
-from nbfinetune.runs.folder import home
+from nbfinetune.runs.home import home, make_home_private, open_to_others
 from nbfinetune.secrets import redact
 from nbfinetune.system import free_host_memory, has_c_compiler, usable_cores
 
@@ -29,7 +29,8 @@ _LITTLE_DISK = 5 * GIB  # a small model, its checkpoints and its merged copy
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["ok", "warning", "problem"]
+    level: Literal["ok", "note", "warning", "problem"]
+    """A warning is about something that the user has chosen."""
     text: str
     fix: str | None = None
 
@@ -55,13 +56,12 @@ def _gpus() -> Iterator[Finding]:
     gpus, torch = visible_gpus(any_torch=True), call("nbfinetune.worker.probe:torch_facts")
     install = "Install the build of torch for your driver: https://pytorch.org/get-started/locally/"
     if trouble := driver_trouble():
-        fix = "`nvidia-smi` must work. After an upgrade of the driver, restart the machine."
-        yield Finding("problem", f"The NVIDIA driver does not answer: {trouble}.", fix)
+        yield Finding("problem", f"The NVIDIA GPU cannot be used: {trouble}.", DRIVER_FIX)
     elif not gpus:
         hidden = " CUDA_VISIBLE_DEVICES is set, and may hide some." * ("CUDA_VISIBLE_DEVICES" in os.environ)
         yield Finding("ok", f"No GPU, so runs here train on the CPU.{hidden}")
     elif not torch["built_for"]:
-        level: Literal["warning", "problem"] = "warning" if gpus[0].amd_card else "problem"
+        level: Literal["note", "problem"] = "note" if gpus[0].amd_card else "problem"
         yield Finding(level, f"There is a {gpus[0].name}, and torch is built for the CPU alone.", install)
     elif torch["trouble"]:
         text = f"torch for {torch['built_for']} cannot use the {gpus[0].name}: {torch['trouble']}"
@@ -71,18 +71,22 @@ def _gpus() -> Iterator[Finding]:
             memory = f"{gpu.free_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
             yield Finding("ok", f"{gpu.index}: {gpu.name}, {memory}, torch for {torch['built_for']}")
         if not has_c_compiler():
-            yield Finding("warning", "There is no C compiler, which Triton needs.", "Install gcc, or set CC.")
+            yield Finding("note", "There is no C compiler, which Triton needs.", "Install gcc, or set CC.")
 
 
 def _host() -> Iterator[Finding]:
     free = free_host_memory()
     text = f"{usable_cores()} core(s), {free / GIB:.1f} GiB of memory free"
-    yield Finding("ok", text) if free > 1.3 * GIB else Finding("warning", text, "Shut down idle kernels.")
+    yield Finding("ok", text) if free > 1.3 * GIB else Finding("note", text, "Shut down idle kernels.")
 
 
 def _disk() -> Iterator[Finding]:
     from huggingface_hub import constants
 
+    make_home_private()
+    if exposed := [path for path in open_to_others() if path != home()]:  # that alone shows only names
+        fix = "It is not yours, or its disk has no permissions. Set NBFINETUNE_HOME to another folder."
+        yield Finding("problem", f"{exposed[0]} cannot be closed to other users.", fix)
     for path, variable in ((home(), "NBFINETUNE_HOME"), (Path(constants.HF_HUB_CACHE), "HF_HOME")):
         there = existing(path)
         free, move = free_disk(there), f"set {variable} to a folder elsewhere."
@@ -91,7 +95,7 @@ def _disk() -> Iterator[Finding]:
         elif is_full(there):
             yield Finding("problem", f"{path}: the disk is full, or your quota is.", f"Free some, or {move}")
         elif free < _LITTLE_DISK:
-            yield Finding("warning", f"{path}: only {free / GIB:.1f} GiB free", f"Free some, or {move}")
+            yield Finding("note", f"{path}: only {free / GIB:.1f} GiB free", f"Free some, or {move}")
         else:
             yield Finding("ok", f"{path}: {free / GIB:,.0f} GiB free")
 
@@ -130,7 +134,7 @@ def _slurm() -> Iterator[Finding]:
         trouble = str(error)
     if trouble:
         fix = "`sinfo` must work for compute.slurm: check SLURM_CONF, or ask the cluster's admins."
-        yield Finding("warning", f"Slurm is installed, and does not answer: {trouble}", fix)
+        yield Finding("note", f"Slurm is installed, and does not answer: {trouble}", fix)
     else:
         yield Finding("ok", f"Partitions: {', '.join(said.stdout.split())}")
 
@@ -147,7 +151,7 @@ def _extension() -> Iterator[Finding]:
     disabled = get_page_config(folders).get("disabledExtensions", [])
     if not built:
         yield Finding(
-            "warning",
+            "note",
             "The JupyterLab extension is not installed, so there is no sidebar. All else works.",
             "Install nbfinetune from a wheel; or install Node.js 20 and then nbfinetune again.",
         )

@@ -26,7 +26,7 @@ def register_when_finished(folder: RunFolder, attempt: int) -> None:
     except NbfinetuneError as error:
         log.note(
             f"{folder.name} has finished, but is not registered: {error}\nrun.register() tries again.",
-            "warning",
+            "error",
         )
 
 

@@ -36,7 +36,7 @@ def metrics_line(row: dict[str, Any], max_steps: int | None) -> str:
 def _line(event: Event, history: History) -> str | None:
     match event["kind"]:
         case "note":
-            return f"warning: {event['text']}" if event["level"] == "warning" else event["text"]
+            return event["text"] if event["level"] == "info" else f"{event['level']}: {event['text']}"
         case "phase" if event["phase"] not in _EVERY_STEP_PHASES:
             return f"{event['phase']} ..."
         case "samples":
@@ -56,16 +56,16 @@ def follow(run: Run) -> None:
     events = [e for e in history.first_events if e["attempt"] == attempt and e["kind"] != "hardware"][-30:]
     try:
         ended, detail = False, None
-        warned: set[str] = set()
+        named: set[str] = set()
         while True:
             for line in filter(None, (_line(event, history) for event in events)):
                 print(line, flush=True)
             for kind, text in (
                 symptoms(history, history.hardware[-HARDWARE_WINDOW:]).items() if events else ()
             ):
-                if kind not in warned:
-                    warned.add(kind)
-                    print(f"warning: {text}", flush=True)
+                if kind not in named:
+                    named.add(kind)
+                    print(text, flush=True)
             if ended:
                 break
             time.sleep(0.1)

@@ -41,8 +41,8 @@ def registration_problem(folder: RunFolder) -> str | None:
             time.sleep(0.1)
         if (folder.exports / "registered.json").exists():
             return None
-        if warnings := [note["text"] for note in _notes(folder) if note["level"] == "warning"]:
-            return warnings[-1]
+        if errors := [note["text"] for note in _notes(folder) if note["level"] != "info"]:
+            return errors[-1]
         if first_time and folder.is_at_home():  # the registrar was killed, or the machine went down
             register_afterwards(folder)
     return f"{folder.name} has finished, but is not registered. run.register() does that."

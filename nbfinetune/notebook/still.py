@@ -39,9 +39,9 @@ def progress_line(feed: Feed) -> str:
 def as_text(feed: Feed | JointFeed) -> str:
     if isinstance(feed, JointFeed):
         return standings.as_text(feed.standings)[: 4 * _MAX_TEXT]
-    warnings = dict.fromkeys(note["text"] for note in feed.history.notes if note.get("level") == "warning")
-    warnings |= dict.fromkeys(feed.symptoms.values())
-    lines = [progress_line(feed), feed.status.error, *(f"Warning: {text}" for text in warnings)]
+    notes = [note for note in feed.history.notes if note.get("level", "info") != "info"]
+    said = dict.fromkeys(f"{note['level'].capitalize()}: {note['text']}" for note in notes)
+    lines = [progress_line(feed), feed.status.error, *said, *feed.symptoms.values()]
     return "\n".join(filter(None, lines))[:_MAX_TEXT]
 
 

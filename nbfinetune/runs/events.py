@@ -3,7 +3,7 @@
 Each has `kind` and `time`. The kinds:
 
     phase       phase: what the run is doing (downloading, tokenising, loading, compiling, training, ...)
-    note        text, and level: info or warning
+    note        text, and level: info, warning (about a choice that the user made) or error
     start       step: where this attempt begins; max_steps
     metrics     step, and loss, learning_rate, tokens_per_second, ... or eval_loss, ...
     samples     step, answers: [{prompt, answer}]

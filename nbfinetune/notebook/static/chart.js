@@ -57,10 +57,10 @@ export class RunChart {
     setText(this.#traceback, traceback ?? "");
     this.#details.hidden = !traceback;
     if (this.#symptoms.textContent !== symptoms.join("")) {
-      this.#symptoms.replaceChildren(...symptoms.map((text) => element("p", "nbf-warning", text)));
+      this.#symptoms.replaceChildren(...symptoms.map((text) => element("p", "nbf-notice", text)));
     }
     for (const { level, text } of curves.notes.slice(this.#notes.children.length)) {
-      const note = element("p", level === "warning" ? "nbf-warning" : "", text);
+      const note = element("p", ["warning", "error"].includes(level) ? `nbf-${level}` : "", text);
       note.classList.toggle("nbf-lines", text.includes("\n")); // such as a hung rank's stack
       this.#notes.append(note);
     }

@@ -9,7 +9,7 @@ export class Header {
   #stop = element("button", "nbf-button nbf-stop", "Stop");
   #resume = element("button", "nbf-button nbf-resume", "Resume");
   #bar = element("div", "nbf-bar", element("div", ""));
-  #notice = element("p", "nbf-warning");
+  #notice = element("p", "nbf-notice");
 
   /** `act` takes "stop" or "resume". */
   constructor(act) {
@@ -29,7 +29,7 @@ export class Header {
     this.nodes = [line, this.#bar, this.#notice];
   }
 
-  /** `done` is a share of 1. `notice` is the host's own warning, such as a lost connection. */
+  /** `done` is a share of 1. `notice` is the host's own news, such as a lost connection. */
   show({ name, state, label, progress, done, canStop, canResume }, notice) {
     setText(this.#name, name);
     setText(this.#state, label);

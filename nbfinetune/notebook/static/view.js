@@ -40,7 +40,7 @@ export class View {
     };
   }
 
-  /** `notice` is the host's own warning, such as a lost connection. */
+  /** `notice` is the host's own news, such as a lost connection. */
   show({ runs, status }, notice = "") {
     this.#chart ??= this.#make(status.cells ? ComparisonChart : RunChart);
     this.#chart.show(runs, status, notice);

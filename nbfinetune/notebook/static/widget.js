@@ -34,10 +34,10 @@ export default () => {
       notice = message.refused ?? "";
       if (!message.refused) news.take(message);
       clearTimeout(timer);
-      if (news.status?.state === "running") timer = setTimeout(warnOfSilence, SILENCE_MS);
+      if (news.status?.state === "running") timer = setTimeout(tellOfSilence, SILENCE_MS);
       refresh();
     };
-    const warnOfSilence = () => {
+    const tellOfSilence = () => {
       const { kind, names } = model.get("subject");
       const call = `${{ run: "Run", sweep: "Sweep", compare: "compare" }[kind]}("${names.join('", "')}")`;
       notice = `No word from the kernel. Training does not need it: nbfinetune.${call} shows it again.`;
