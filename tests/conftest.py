@@ -2,12 +2,18 @@
 
 import os
 import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from nbfinetune.plan.hardware import visible_gpus
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
+from nbfinetune.supervisor.processes import child_environment
 from nbfinetune.worker.compat import hide_deepspeed
 from tests import tiny
 from tests.thorough import THOROUGH
@@ -26,6 +32,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.thorough)
 
 
+@pytest.fixture(scope="session")
+def preloaded():
+    """The variables with which workers are forked from a process that has done their imports."""
+    here = Path(__file__).with_name("preloaded")
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(here), os.environ.get("PYTHONPATH")]))}
+    inherited = {name: value for name, value in child_environment().items() if name != "TRITON_INTERPRET"}
+    # Not under tmp_path, which can be too long for a socket's address.
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listening:
+        listening.bind(f"{folder}/server")
+        listening.listen()
+        command = [sys.executable, "-P", here / "server.py", str(listening.fileno())]
+        options = {"stdin": subprocess.PIPE, "pass_fds": [listening.fileno()], "env": inherited | env}
+        with subprocess.Popen(command, **options) as server:
+            listening.close()
+            yield env | {"PRELOADED_SERVER": f"{folder}/server"}
+            server.kill()
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, tmp_path_factory, monkeypatch, request):
     """An NBFINETUNE_HOME with no runs. Those that a test leaves going are stopped after it."""
@@ -35,6 +59,9 @@ def home(tmp_path, tmp_path_factory, monkeypatch, request):
         monkeypatch.delenv(name)
     if request.node.get_closest_marker("slow"):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a user's run has no interpreter
+        if not any(map(request.node.get_closest_marker, ("own_imports", "alone", "gpu"))):
+            for name, value in request.getfixturevalue("preloaded").items():
+                monkeypatch.setenv(name, value)
         if not request.node.get_closest_marker("cold"):
             # Most runs are of the same rows, and to load a tokenizer takes longer than to train on them.
             (shared := tmp_path_factory.getbasetemp() / "tokenised").mkdir(exist_ok=True)
