@@ -68,7 +68,7 @@ KEYS = {
         lora engine register_as sweep""",
     "samples.": "prompts system max_new_tokens",
     "data.": """source split config revision columns formatting_func sample_by limit eval on_bad_rows
-        split_turns""",
+        split_turns encoding column_names ignore label_names""",
     "lora.": """r lora_alpha lora_dropout target_modules modules_to_save use_rslora use_dora init_lora_weights
         loftq_config.loftq_bits loftq_config.loftq_iter""",
     "train.": """max_steps num_train_epochs per_device_train_batch_size gradient_accumulation_steps max_length

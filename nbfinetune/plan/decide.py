@@ -1,13 +1,15 @@
 """Makes the Plan."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precision
 from nbfinetune.plan.hardware import Placement, expected_placement
 from nbfinetune.plan.hub import ModelFiles, check_model_name
-from nbfinetune.plan.plan import Plan, Precision
+from nbfinetune.plan.model_config import expert_count, is_mxfp4, stays_quantised
+from nbfinetune.plan.plan import PLAN_VERSION, Plan, Precision
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.plan.tokens import pack_length
 from nbfinetune.plan.trainer_keys import check_trainer_keys
@@ -50,9 +52,14 @@ def decide(
     config: dict[str, Any],
     data: dict[str, Any],
     units: int,
+    stop_tokens: Sequence[int] = (),
 ) -> Plan:
-    """`units` is what an epoch consists of: the number of rows, or of packs."""
+    """`units` is what an epoch consists of: the number of rows, or of packs.
+
+    `stop_tokens` are those whose own weights the adapter must train.
+    """
     train = recipe.train
+    _check_quantisation(recipe, config)
     if not data["eval_rows"]:
         for key in ("load_best_model_at_end", "early_stopping_patience"):
             if getattr(train, key):
@@ -62,7 +69,13 @@ def decide(
         raise InputError("train.packing: preferences are batched as pairs, not packs. Remove the key.")
     precision, why_precision = choose_precision(recipe, placement)
     strategy, why_strategy = choose_strategy(recipe, placement, config, data["task"], precision)
-    engine, why_engine = choose_engine(recipe, placement, config, data["task"], strategy)
+    engine, why_engine = choose_engine(recipe, placement, config, data["task"], strategy, bool(stop_tokens))
+    if stop_tokens and strategy == "zero3":
+        # PEFT adds the rows to the whole matrix at moments when ZeRO-3 has not gathered it.
+        raise InputError(
+            "compute.strategy: the model's stop token is untrained, and zero3 cannot train its rows alone. "
+            "Use fsdp or zero2, or add `modules_to_save: [lm_head]` under `lora:`."
+        )
     global_batch, steps_per_epoch, max_steps = count_steps(train, units, placement.ranks)
     eval_every = train.eval_steps or math.ceil(max_steps / _EVALS_PER_RUN)
     eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
@@ -72,6 +85,7 @@ def decide(
     with_lora, in_full = (1e-5, 1e-6) if prefer else (2e-4, 2e-5)
     default_rate = with_lora if recipe.lora else in_full
     return Plan(
+        version=PLAN_VERSION,
         engine=engine,
         device="cuda" if placement.on_gpu else "cpu",
         precision=precision,
@@ -92,7 +106,18 @@ def decide(
         save_steps={"steps": train.save_steps, "epoch": steps_per_epoch, "no": None}[train.save_strategy],
         learning_rate=default_rate if train.learning_rate is None else train.learning_rate,
         gradient_checkpointing=checkpointing,
+        trained_token_ids=list(stop_tokens),
     )
+
+
+def _check_quantisation(recipe: Recipe, config: dict[str, Any]) -> None:
+    if is_mxfp4(config) and recipe.load_in_4bit:
+        raise InputError(
+            "load_in_4bit: this model's experts are stored in MXFP4, and can only be trained in 16 bits. "
+            "Remove the key. If it then does not fit, use several GPUs with `strategy: fsdp`."
+        )
+    if stays_quantised(config) and not recipe.lora:
+        raise InputError("lora: the model's files are quantised, and only an adapter can be trained on them.")
 
 
 def _activations_fit(
@@ -100,7 +125,7 @@ def _activations_fit(
 ) -> bool:
     """Whether `trl` and `unsloth` can surely do without recomputing. When in doubt, they recompute."""
     hidden, layers = config.get("hidden_size"), config.get("num_hidden_layers")
-    if not (hidden and layers) or "num_local_experts" in config or "num_experts" in config:
+    if not (hidden and layers) or expert_count(config):
         return False
     mlp = config.get("intermediate_size") or 4 * hidden
     number = 4 if precision == "fp32" else 2

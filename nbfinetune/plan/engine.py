@@ -1,25 +1,22 @@
 """Chooses the precision and the engine, and says why."""
 
 import importlib.util
-from typing import Any
 
 from nbfinetune.errors import InputError
+from nbfinetune.plan.fast_support import AMPERE, against_fast, unusual_key
 from nbfinetune.plan.hardware import Placement
+from nbfinetune.plan.model_config import Config, expert_count, towers
 from nbfinetune.plan.plan import Precision
-from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.schema import Engine
 from nbfinetune.system import cpu_has_bf16
 
-FAST_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
-_AMPERE = (8, 0)  # the first GPUs with bf16
-_CHANGE_THE_STEP = {"label_smoothing_factor", "torch_compile", "torch_compile_backend", "use_liger_kernel"}
-_DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop")
+_STOP_TOKEN = "the model's stop token is untrained, and only `trl` can train its own weights"
 
 
 def choose_precision(recipe: Recipe, placement: Placement) -> tuple[Precision, str]:
     train = recipe.train
-    old = next((gpu for gpu in placement.candidates if gpu.capability < _AMPERE), None)
+    old = next((gpu for gpu in placement.candidates if gpu.capability < AMPERE), None)
     if not placement.on_gpu:
         if train.fp16 or (train.bf16 and not cpu_has_bf16()):
             key = "fp16" if train.fp16 else "bf16"
@@ -40,21 +37,40 @@ def check_unsloth(recipe: Recipe, placement: Placement) -> None:
 
 
 def choose_engine(
-    recipe: Recipe, placement: Placement, config: dict[str, Any], task: str, strategy: str = "ddp"
+    recipe: Recipe,
+    placement: Placement,
+    config: Config,
+    task: str,
+    strategy: str = "ddp",
+    trains_stop_token: bool = False,
 ) -> tuple[Engine, str]:
-    """`config` is the model's config.json."""
     if strategy != "ddp":
         return "trl", f"the others keep the whole model on each rank, and the strategy is {strategy}"
-    not_unsloth = _against_unsloth(recipe, placement, task)
+    only_trl = _STOP_TOKEN if trains_stop_token else None
+    not_unsloth = _against_unsloth(recipe, placement, task) or only_trl or _beyond_unsloth(recipe, config)
     if recipe.engine == "unsloth" and not_unsloth:
         raise InputError(f"engine: unsloth cannot be used: {not_unsloth}. Use `engine: auto`.")
     if recipe.engine in ("trl", "unsloth"):
         return recipe.engine, "the recipe asks for it"
-    if not (not_fast := _against_fast(recipe, placement, config, task)):
+    if not (not_fast := against_fast(recipe, placement, config, task) or only_trl):
         return "fast", "the recipe asks for it" if recipe.engine == "fast" else "it is the quickest"
+    if only_trl:
+        return "trl", only_trl
     if not_unsloth:
         return "trl", f"`fast` is out ({not_fast}), and so is `unsloth` ({not_unsloth})"
+    if towers(config) or expert_count(config):
+        return "trl", f"`fast` is out ({not_fast}), and Unsloth loads towers and experts in its own way"
     return "unsloth", f"`fast` is out ({not_fast})"
+
+
+def _beyond_unsloth(recipe: Recipe, config: Config) -> str | None:
+    """Unsloth builds the adapter anew, from the keys that a recipe has."""
+    if not (earlier := config.get("adapter_config")):
+        return None
+    if not recipe.lora:
+        return "it cannot fully fine-tune from an adapter"
+    key = unusual_key(earlier, ("rank_pattern", "alpha_pattern", "lora_bias"))
+    return f"it cannot train an adapter that has {key}" if key else None
 
 
 def _against_unsloth(recipe: Recipe, placement: Placement, task: str | None) -> str | None:
@@ -66,29 +82,4 @@ def _against_unsloth(recipe: Recipe, placement: Placement, task: str | None) -> 
         return f"it is not used for the task {task}"
     if recipe.train.bf16 is False and not recipe.train.fp16:
         return "it chooses its own precision"
-    return None
-
-
-def _against_fast(recipe: Recipe, placement: Placement, config: dict[str, Any], task: str) -> str | None:
-    if task not in ("chat", "text"):
-        return f"it does not do the task {task}"
-    if config.get("model_type") not in FAST_FAMILIES:
-        return f"it knows {', '.join(FAST_FAMILIES)} models, not {config.get('model_type')}"
-    if recipe.trust_remote_code and "auto_map" in config:
-        return "the model brings its own code"
-    if "quantization_config" in config:
-        return "the model's files are already quantised"
-    if config.get("hidden_act", "silu") != "silu" or any(config.get(key) for key in _DROPOUTS):
-        return "the model has dropout, or an activation other than SiLU"
-    if any(gpu.amd_card for gpu in placement.candidates):
-        return "its kernels are written for NVIDIA GPUs"
-    if old := next((gpu for gpu in placement.candidates if gpu.capability < _AMPERE), None):
-        return f"its kernels need a newer GPU than the {old.name}"
-    if recipe.train.fp16:
-        return "it does not train in fp16"
-    if recipe.lora and "lm_head" in recipe.lora.target_modules:
-        return "it cannot put an adapter on lm_head"
-    for key, value in recipe.train.passed_through.items():
-        if (value and key in _CHANGE_THE_STEP) or key not in transformers_keys():
-            return f"it cannot honour train.{key}"
     return None

@@ -10,11 +10,25 @@ from typing import Any
 from filelock import FileLock
 
 from nbfinetune.errors import InputError
+from nbfinetune.plan.fingerprint import check_model_unchanged, weight_files
+from nbfinetune.plan.model_config import language_config
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.files import read_json, whole_folder
-from nbfinetune.runs.folder import RunFolder, home
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.home import private_folder
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_SMALL_FILES = [
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "*.tiktoken",
+    "*.py",
+    "tokenizer*",
+    "LICENSE*",
+    "NOTICE*",
+    "USE_POLICY*",
+]
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 # Other formats of the same weights, which repositories keep beside the ones we need.
 _NEVER = ["*/*", "consolidated*"]
@@ -33,7 +47,8 @@ class ModelFiles:
     """A folder with config.json and the tokenizer."""
 
     def config(self) -> dict[str, Any]:
-        return _text_part(json.loads((self.base / "config.json").read_bytes()))
+        adapter = read_json(self.adapter / "adapter_config.json") if self.adapter else None
+        return language_config(json.loads((self.base / "config.json").read_bytes()), adapter)
 
 
 def check_model_name(name: str) -> None:
@@ -86,23 +101,20 @@ def fetch_config(name: str, revision: str | None = None) -> tuple[dict[str, Any]
     check_model_name(name)
     if run := earlier_run(name):
         plan = Plan.read(run)
-        return fetch_config(str(plan.base_dir(run)) if plan else run.recipe().model)[0], None
+        config = fetch_config(str(plan.base_dir(run)) if plan else run.recipe().model)[0]
+        return config | {"adapter_config": read_json(run.output / "adapter_config.json")}, None
     local = Path(name).expanduser()
     folder = local if local.is_dir() else _download_quietly(name, revision)
     try:
         if adapter := read_json(folder / "adapter_config.json"):
-            return fetch_config(adapter["base_model_name_or_path"], adapter.get("revision"))
-        config = read_json(folder / "config.json")
+            config, missing_from = fetch_config(adapter["base_model_name_or_path"], adapter.get("revision"))
+            return config | {"adapter_config": adapter}, missing_from
+        keys = read_json(folder / "config.json")
     except json.JSONDecodeError:
-        config = None
-    if not isinstance(config, dict):
+        keys = None
+    if not isinstance(keys, dict):
         raise InputError(f"model: {name} has no config.json. Give a model in the Transformers format.")
-    return _text_part(config), None if folder == local or _has_weights(folder) else folder
-
-
-def _text_part(config: dict[str, Any]) -> dict[str, Any]:
-    """Of the config of a model that also sees or hears."""
-    return config if "hidden_size" in config else config.get("text_config") or config
+    return language_config(keys), None if folder == local or weight_files(folder) else folder
 
 
 def _download_quietly(name: str, revision: str | None) -> Path:
@@ -122,6 +134,7 @@ def _from_run(run: RunFolder) -> ModelFiles:
     plan = Plan.read(run)
     if plan is None or not run.output.is_dir():
         raise InputError(f"model: the run {run.name} has no result yet. Let it finish, or resume it.")
+    check_model_unchanged(plan)
     is_adapter = (run.output / "adapter_config.json").is_file()
     base, adapter = (plan.base_dir(run), run.output) if is_adapter else (run.output, None)
     tokenizer = _with_config(run.output, base) if is_adapter else run.output
@@ -130,12 +143,11 @@ def _from_run(run: RunFolder) -> ModelFiles:
 
 def _with_config(adapter: Path, base: Path) -> Path:
     """An adapter's tokenizer beside its base's config, which the adapter's own folder must not hold."""
-    small = [path for pattern in _SMALL_FILES for path in sorted(adapter.glob(pattern))]
+    small = sorted({path for pattern in _SMALL_FILES for path in adapter.glob(pattern) if path.is_file()})
     files = [path for path in small if path.name not in ("adapter_config.json", "config.json")]
     files.append(base / "config.json")
     digest = hashlib.sha256(b"".join(hashlib.sha256(path.read_bytes()).digest() for path in files))
-    target = home() / "cache" / f"tokenizer-{digest.hexdigest()[:24]}"
-    target.parent.mkdir(parents=True, exist_ok=True)
+    target = private_folder("cache") / f"tokenizer-{digest.hexdigest()[:24]}"
     with FileLock(target.with_suffix(".lock")):
         if not target.is_dir():
             with whole_folder(target) as draft:
@@ -147,22 +159,14 @@ def _with_config(adapter: Path, base: Path) -> Path:
 def fetch_weights(name: str, commit: str | None, folder: Path) -> Path:
     """The folder with the pretrained weights, which are downloaded if any is missing."""
     for pattern in _WEIGHTS:
-        if commit and not _has_weights(folder):
+        if commit and not weight_files(folder):
             folder = _download(name, commit, [*_SMALL_FILES, pattern])
-    if not _has_weights(folder):
+    if not weight_files(folder):
         raise InputError(
             f"model: the weights of {name} are missing, in whole or in part. "
             "It needs model.safetensors or pytorch_model.bin, or every shard that their index names."
         )
     return folder
-
-
-def _has_weights(folder: Path) -> bool:
-    for file in ("model.safetensors", "pytorch_model.bin"):
-        index = read_json(folder / f"{file}.index.json")
-        if all((folder / shard).is_file() for shard in (index["weight_map"].values() if index else [file])):
-            return True
-    return False
 
 
 def _hub_answers(name: str) -> bool:

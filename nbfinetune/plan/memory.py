@@ -6,9 +6,10 @@ It is torch's peak allocation. On a GPU the CUDA context comes on top, and on a 
 import math
 from dataclasses import dataclass
 
-from nbfinetune.plan.engine import FAST_FAMILIES
+from nbfinetune.plan.fast_support import FAST_FAMILIES
 from nbfinetune.plan.pieces import Pieces
-from nbfinetune.plan.shape import Linear, Shape
+from nbfinetune.plan.projections import Linear
+from nbfinetune.plan.shape import Shape
 from nbfinetune.plan.tokens import Tokens
 from nbfinetune.recipe import Recipe
 
@@ -92,10 +93,10 @@ def memory_of(setting: Setting, free: float) -> Memory:
 def _model(setting: Setting) -> tuple[int, int, int]:
     """The weights; the gradients and the optimizer; and what of those is offloaded."""
     recipe, shape, trained = setting.recipe, setting.shape, setting.trainable
-    frozen: float = shape.parameters * setting.number if recipe.lora else 0
+    frozen: float = shape.parameters * setting.number if recipe.lora else 4 * shape.towers
     if recipe.load_in_4bit:
         # Experts are one fused tensor and no Linear, so bitsandbytes leaves them as they are.
-        quantised = shape.layers * sum(linear.size for linear in shape.linears if linear.copies == 1)
+        quantised = sum(linear.size for linear in shape.projections if linear.copies == 1)
         frozen -= quantised * (setting.number - _FOUR_BITS)
     if setting.task == "classify" and not shape.tied and recipe.lora:
         frozen -= shape.embedding_size * setting.number

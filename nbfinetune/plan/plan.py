@@ -13,12 +13,16 @@ from nbfinetune.runs.files import flush_to_disk, read_json, write_text
 from nbfinetune.runs.folder import RunFolder
 
 Precision = Literal["bf16", "fp16", "fp32"]
+PLAN_VERSION = 2
 STAGED_MODEL = "NBFINETUNE_STAGED_MODEL"  # set for ranks whose node has its own copy of the weights
 
 
 class Plan(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
+    version: int = 1
+    """A run goes on by the rules that it began with. In version 1 a model with towers was loaded as
+    AutoModelForCausalLM, PEFT chose the layers to adapt, and the routers' loss was always added."""
     engine: Engine
     device: Literal["cuda", "cpu"]
     precision: Precision
@@ -31,6 +35,8 @@ class Plan(BaseModel):
     model_commit: str | None
     model_dir: str
     """Where its files are on this machine."""
+    model_fingerprint: dict[str, dict] | None = None
+    """Of a folder's weights and config, as they were when the run began."""
 
     task: str
     data: dict[str, Any]

@@ -1,29 +1,25 @@
 """A model's sizes, read from its config.json: no weights, and no torch."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
+from nbfinetune.plan.model_config import Config, expert_count, first_of, towers
+from nbfinetune.plan.projections import Linear, Projections
 from nbfinetune.recipe import Recipe
 
-_PLAIN_MLP = ("bert", "bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gptj", "opt", "starcoder2")
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+def _tower_size(config: Config) -> int:
+    """Roughly: its layers' attention and MLP."""
+    hidden, layers = config.get("hidden_size") or 0, first_of(config, "num_hidden_layers", "depth") or 0
+    return layers * hidden * (4 * hidden + 2 * (config.get("intermediate_size") or 4 * hidden))
 
 
-def _first(config: dict[str, Any], *keys: str) -> Any:
-    return next((config[key] for key in keys if config.get(key)), None)
-
-
-@dataclass(frozen=True)
-class Linear:
-    name: str
-    inputs: int
-    outputs: int
-    copies: int = 1
-    """More than one for experts."""
-
-    @property
-    def size(self) -> int:
-        return self.inputs * self.outputs * self.copies
+def _targeted(linears: list[Linear], recipe: Recipe) -> list[Linear]:
+    """If the recipe names them in another family's words, all are counted."""
+    if not recipe.lora:
+        return []
+    names = [name.rpartition(".")[2] for name in recipe.lora.target_modules]
+    return [one for one in linears if one.is_named(names)] or [one for one in linears if one.in_all_linear]
 
 
 @dataclass(frozen=True)
@@ -38,36 +34,41 @@ class Shape:
     tied: bool
     head_norms: bool
     groups: list[list[Linear]]
-    """A layer's linear maps, by the input that they share: Q, K and V; the output; the MLP's two stages."""
+    """A usual layer's maps, by the input that they share: Q, K and V; the output; the MLP's two stages."""
+    projections: list[Linear]
+    """Of all layers, as they really are."""
+    layer_embeddings: int
+    towers: int
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> Self | None:
+    def of(cls, config: Config) -> Self | None:
         """None if the config does not tell."""
-        kind = config.get("model_type", "")
-        hidden = _first(config, "hidden_size", "n_embd", "d_model", "dim")
-        layers = _first(config, "num_hidden_layers", "n_layer", "n_layers")
-        heads = _first(config, "num_attention_heads", "n_head", "n_heads")
-        if not all(isinstance(size, int) for size in (hidden, layers, heads, config.get("vocab_size"))):
+        kind, words = config.get("model_type", ""), config.get("vocab_size", 0)
+        hidden = first_of(config, "hidden_size", "n_embd", "d_model", "dim")
+        layers = first_of(config, "num_hidden_layers", "n_layer", "n_layers")
+        layers = layers or len(config.get("layers_block_type") or ())
+        heads = first_of(config, "num_attention_heads", "n_head", "n_heads")
+        sizes = hidden, layers, heads, words, config.get("intermediate_size") or 1
+        if not all(size and isinstance(size, int) for size in sizes):
             return None
-        width = config.get("head_dim") or hidden // heads
-        q, kv = heads * width, (config.get("num_key_value_heads") or heads) * width
-        experts = _first(config, *_EXPERT_COUNTS) or 1
-        inner = _first(config, "intermediate_size", "n_inner", "ffn_dim", "hidden_dim") or 4 * hidden
-        inner = (experts > 1 and config.get("moe_intermediate_size")) or inner
-        if not isinstance(inner, int):
-            return None
-        qkv = [Linear("q_proj", hidden, q), Linear("k_proj", hidden, kv), Linear("v_proj", hidden, kv)]
-        up = [Linear("gate_proj", hidden, inner, experts), Linear("up_proj", hidden, inner, experts)]
-        if kind == "phi" or any(name in kind for name in _PLAIN_MLP):
-            up = up[1:]
-        if kind in ("phi3", "gpt2", "gpt_neox"):
-            qkv = [Linear("qkv_proj" if kind == "phi3" else "c_attn", hidden, q + 2 * kv)]
-        if kind == "phi3":
-            up = [Linear("gate_up_proj", hidden, 2 * inner)]
-        groups = [qkv, [Linear("o_proj", q, hidden)], up, [Linear("down_proj", inner, hidden, experts)]]
-        tied = config.get("tie_word_embeddings", kind.startswith(("gemma", "gpt2")) or "bert" in kind)
-        mlp = inner * (config.get("num_experts_per_tok") or 1)
-        return cls(kind, hidden, layers, config["vocab_size"], heads, mlp, tied, kind[:5] == "qwen3", groups)
+        family = Projections(config, hidden, layers, heads)
+        *qkv, out = family.attention(0)
+        *up, down = family.routed() if expert_count(config) > 1 else family.mlp()
+        tied_by_default = kind.startswith(("gemma", "gpt2", "lfm2")) or "bert" in kind
+        return cls(
+            kind=kind,
+            hidden=hidden,
+            layers=layers,
+            words=words,
+            heads=heads,
+            mlp=down.inputs * (first_of(config, "num_experts_per_tok", "top_k_experts") or 1),
+            tied=config.get("tie_word_embeddings", tied_by_default),
+            head_norms=kind.startswith("qwen3"),
+            groups=[qkv, [out], up, [down]],
+            projections=family.of_model(),
+            layer_embeddings=layers * words * (config.get("hidden_size_per_layer_input") or 0),
+            towers=sum(map(_tower_size, towers(config))),
+        )
 
     @property
     def linears(self) -> list[Linear]:
@@ -84,21 +85,19 @@ class Shape:
     @property
     def parameters(self) -> int:
         norms = (2 * self.layers + 1) * self.hidden
-        return self.layers * self.layer_size + self.embedding_size * (1 if self.tied else 2) + norms
+        embeddings = self.embedding_size * (1 if self.tied else 2) + self.layer_embeddings
+        return sum(linear.size for linear in self.projections) + embeddings + norms + self.towers
 
     def adapted(self, recipe: Recipe) -> list[Linear]:
-        """In one layer. If the recipe names them in another family's words, all are counted."""
-        if not recipe.lora:
-            return []
-        names = [name.rpartition(".")[2] for name in recipe.lora.target_modules]
-        return [linear for linear in self.linears if linear.name in names] or self.linears
+        """In the usual layer."""
+        return _targeted(self.linears, recipe)
 
     def trainable(self, recipe: Recipe) -> int:
         if not (lora := recipe.lora):
-            return self.parameters
-        layer = sum(
+            return self.parameters - self.towers
+        adapters = sum(
             (lora.r * (linear.inputs + linear.outputs) + lora.use_dora * linear.outputs) * linear.copies
-            for linear in self.adapted(recipe)
+            for linear in _targeted(self.projections, recipe)
         )
         whole = len({"embed_tokens", "lm_head"} & set(lora.modules_to_save))
-        return self.layers * layer + whole * self.embedding_size
+        return adapters + whole * self.embedding_size

@@ -6,6 +6,7 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hardware import Placement
 from nbfinetune.plan.memory import GIB
+from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.plan.plan import Precision
 from nbfinetune.plan.shape import Shape
 from nbfinetune.recipe import Compute, Recipe
@@ -71,7 +72,7 @@ def _check_json_agrees(
 def _against_sharding(recipe: Recipe, task: str | None, config: dict[str, Any]) -> str | None:
     if task not in (None, "chat", "text"):
         return f"the task {task} is not sharded"
-    if recipe.load_in_4bit or "quantization_config" in config:
+    if recipe.load_in_4bit or stays_quantised(config):
         return "quantised weights (load_in_4bit, or a quantised model) are not sharded"
     if recipe.engine == "unsloth":
         return "`engine: unsloth` keeps the whole model on each rank"

@@ -1,14 +1,14 @@
 """The checks of a recipe that need torch. They run before any weights are downloaded or loaded."""
 
-import difflib
 import importlib.util
-import json
 import re
 from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hub import ModelFiles, earlier_run
+from nbfinetune.plan.model_config import expert_count, stays_quantised
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.projections import EXPERT_NAMES
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.runs.folder import RunFolder
 
@@ -64,16 +64,40 @@ def _check_classifier(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
         )
 
 
-def check_adapter(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
+def _check_gradients_pass(model: ModelFiles, quantisation: dict[str, Any]) -> None:
+    from transformers.quantizers import AutoHfQuantizer
+
+    try:
+        can_train = AutoHfQuantizer.from_config(quantisation, pre_quantized=True).is_trainable
+    except (ValueError, ImportError):
+        can_train = False
+    if not can_train:
+        raise InputError(
+            f"model: the files of {model.name} are quantised with {quantisation.get('quant_method')}, which "
+            "cannot be trained here. Use the model's 16-bit release; `load_in_4bit: true` makes that small."
+        )
+
+
+def check_model(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
+    config = model.config()
     _check_classifier(recipe, model, plan)
+    if stays_quantised(config):
+        _check_gradients_pass(model, config["quantization_config"])
+    if (earlier := config["adapter_config"]) and earlier.get("peft_type") != "LORA":
+        raise InputError(
+            f"model: that adapter is {earlier.get('peft_type')}, not LoRA. Merge it with PEFT first."
+        )
     if not recipe.lora:
         return
     if plan.task == "prefer" and "lm_head" in recipe.lora.target_modules:
         raise InputError("lora.target_modules: DPO cannot adapt lm_head. Put it under modules_to_save.")
-    if model.adapter:
-        _check_same_adapter(recipe.lora, json.loads((model.adapter / "adapter_config.json").read_bytes()))
-    elif recipe.lora.target_modules != ["all-linear"] or recipe.lora.modules_to_save:
-        _check_layers_exist(recipe, recipe.lora, model, plan)
+    if earlier:
+        _check_same_adapter(recipe.lora, earlier)
+    elif recipe.lora.target_modules != ["all-linear"] or recipe.lora.modules_to_save or expert_count(config):
+        from nbfinetune.worker.lora_targets import Targets
+        from nbfinetune.worker.model import empty_model
+
+        Targets.of(empty_model(model.base, recipe, plan), recipe.lora)
 
 
 def _check_same_adapter(lora: Lora, earlier: dict) -> None:
@@ -81,7 +105,9 @@ def _check_same_adapter(lora: Lora, earlier: dict) -> None:
     for key in sorted(lora.model_fields_set - {"lora_dropout", "init_lora_weights", "loftq_config"}):
         asked, had = getattr(lora, key), earlier.get(key)
         if isinstance(asked, list):
-            same = asked == ["all-linear"] or _endings(asked) == _endings(had or [])
+            stacks = _endings(earlier.get("target_parameters") or []) if key == "target_modules" else set()
+            spellings = stacks.union(*(EXPERT_NAMES.get(stack, ()) for stack in stacks))
+            same = asked == ["all-linear"] or _endings(asked) - spellings == _endings(had or []) - spellings
         else:
             same = asked in (had, None)
         if not same:
@@ -93,26 +119,3 @@ def _check_same_adapter(lora: Lora, earlier: dict) -> None:
 
 def _endings(names: list[str]) -> set[str]:
     return {name.rpartition(".")[2] for name in names}
-
-
-def _check_layers_exist(recipe: Recipe, lora: Lora, model: ModelFiles, plan: Plan) -> None:
-    """PEFT is content if any one name matches, and so trains less than was asked without a word."""
-    from nbfinetune.worker.model import empty_model
-
-    skeleton = empty_model(model.base, recipe, plan)
-    names = [name for name, _ in skeleton.named_modules()]
-    # A mixture of experts keeps all its experts' weights in one parameter, which PEFT takes by name.
-    fused = [name for name, parameter in skeleton.named_parameters() if parameter.ndim == 3]
-    if fused and skeleton.config.model_type == "mixtral":
-        fused += ["w1", "w2", "w3"]
-    leaves = {name for name, module in skeleton.named_modules() if hasattr(module, "weight")}
-    offered = sorted(_endings([*leaves, *fused]))
-    for key, known in (("target_modules", names + fused), ("modules_to_save", names)):
-        for wanted in getattr(lora, key):
-            if wanted != "all-linear" and not any(f".{name}".endswith(f".{wanted}") for name in known):
-                close = difflib.get_close_matches(wanted, offered, 1)
-                hint = f" Did you mean {close[0]}?" if close else ""
-                raise InputError(
-                    f"lora.{key}: {wanted!r} matches no layer of {model.name}.{hint} "
-                    f"Its layers are {', '.join(offered)}."
-                )

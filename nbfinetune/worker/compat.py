@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from nbfinetune.plan.compiler import triton_obstacle
 from nbfinetune.plan.trainer_keys import transformers_keys
 
 
@@ -62,8 +63,8 @@ def skip_deepspeed_cpu_build(deepspeed: Any) -> None:
 
 
 def trl_loss_runs_on(device: str) -> bool:
-    """TRL 1.15 computes its loss with a Triton kernel, and so only on a GPU. Ends when we need TRL 1.16."""
-    return device != "cpu" or Version(version("trl")) >= Version("1.16")
+    """TRL computes its loss with a Triton kernel: on a GPU, and in 1.15 on a CPU too, where none runs."""
+    return Version(version("trl")) >= Version("1.16") if device == "cpu" else not triton_obstacle()
 
 
 def tell_unsloth_rows_are_cut(rows: Any, max_length: int) -> None:
@@ -91,7 +92,7 @@ def accept_numbered_cpu() -> None:
 
 
 def use_plain_head(model: Any) -> None:
-    """Gives DPO what TRL 1.15's Triton head would, from ordinary logits. Ends when we need TRL 1.16."""
+    """Gives DPO what TRL's Triton head would, from ordinary logits. Ends when TRL can do without Triton."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     forward = inner.forward
 

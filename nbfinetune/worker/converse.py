@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 
 from nbfinetune.errors import InputError
 from nbfinetune.runs.files import read_json
+from nbfinetune.worker.adapter_files import load_adapter
 from nbfinetune.worker.called import progress
 from nbfinetune.worker.export.models import tokenizer_of
 from nbfinetune.worker.export.result import Result
@@ -28,7 +28,7 @@ _SHOW_EVERY_SECONDS = 0.05
 def _sides(result: Result) -> dict[str, _Side]:
     def load(weights: Path, adapter: Path | None) -> Any:
         model = load_base(weights, result.recipe, result.plan, **placement(weights))
-        return (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
+        return (load_adapter(model, adapter) if adapter else model).eval()
 
     tuned = load(*result.tuned())
     if result.start() == (result.tuned()[0], None):  # one copy of the weights serves both

@@ -4,14 +4,14 @@ The adapter then belongs to those rounded weights and to no others. So they are 
 training, resuming and merging all treat them as its base model.
 """
 
-from peft import LoftQConfig, LoraConfig, get_peft_model
+from peft import LoftQConfig
 from transformers import set_seed
 
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.files import whole_folder
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.worker.model import load_base, lora_settings
+from nbfinetune.worker.model import load_base, with_new_adapter
 
 
 def write_loftq_start(folder: RunFolder, recipe: Recipe, plan: Plan) -> None:
@@ -19,8 +19,7 @@ def write_loftq_start(folder: RunFolder, recipe: Recipe, plan: Plan) -> None:
     set_seed(recipe.train.seed)
     base = load_base(plan.base_dir(folder), recipe, plan, dtype="auto")
     loftq = LoftQConfig(**recipe.lora.loftq_config.model_dump())
-    config = LoraConfig(task_type="CAUSAL_LM", loftq_config=loftq, **lora_settings(recipe.lora))
-    model = get_peft_model(base, config)
+    model = with_new_adapter(base, recipe.lora, plan, loftq_config=loftq)
     for module in model.modules():
         # PEFT fits B A to the rounding error and then scales it, which is right only where the scale is 1.
         if "default" in getattr(module, "lora_B", {}):

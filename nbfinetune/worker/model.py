@@ -1,5 +1,9 @@
 """Loads the base model and gives it its adapter."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +14,18 @@ from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.worker.compat import keep_four_bits_trainable
+from nbfinetune.worker.export.served import published_class, unpacking
+from nbfinetune.worker.lora_targets import Targets, tower_modules
 from nbfinetune.worker.stop_tokens import token_rows
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def model_class(plan: Plan) -> tuple[Any, dict[str, Any]]:
-    """The Transformers class for the plan's task, and what that task adds to the model's config."""
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
-
+def _task_config(plan: Plan) -> dict[str, Any]:
     if plan.task != "classify":
-        return AutoModelForCausalLM, {}
+        return {}
     names = plan.data["label_names"]
-    return AutoModelForSequenceClassification, {
+    return {
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
         "pad_token_id": plan.data["pad_token_id"],
@@ -30,22 +33,24 @@ def model_class(plan: Plan) -> tuple[Any, dict[str, Any]]:
     }
 
 
-def empty_model(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
-    """The model's layers, with no weights."""
-    from transformers import AutoConfig
+def _class_and_config(folder: Path, recipe: Recipe, plan: Plan) -> tuple[Any, Any]:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
-    cls, extra = model_class(plan)
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code, **extra)
-    with torch.device("meta"):
-        return cls.from_config(config, trust_remote_code=recipe.trust_remote_code, **options)
-
-
-def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
-    cls, extra = model_class(plan)
+    trust = recipe.trust_remote_code
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    config.update(_task_config(plan))
     if plan.task == "classify":
-        options["ignore_mismatched_sizes"] = True  # the model may have a head for other labels
+        config.get_text_config().pad_token_id = plan.data["pad_token_id"]
+        cls = AutoModelForSequenceClassification
+    else:
+        cls = published_class(config) if plan.version > 1 else AutoModelForCausalLM
+    return cls, config
+
+
+@contextmanager
+def _refusing_other_kinds(plan: Plan) -> Iterator[None]:
     try:
-        model = cls.from_pretrained(folder, trust_remote_code=recipe.trust_remote_code, **extra, **options)
+        yield
     except ValueError as error:
         if "Unrecognized configuration class" in str(error):
             raise InputError(
@@ -53,6 +58,26 @@ def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
                 "Choose a decoder-only language model."
             ) from None
         raise
+
+
+def empty_model(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
+    """The model's layers, with no weights."""
+    cls, config = _class_and_config(folder, recipe, plan)
+    if unpacking(config):
+        del config.quantization_config
+    with torch.device("meta"), _refusing_other_kinds(plan):
+        return cls.from_config(config, trust_remote_code=recipe.trust_remote_code, **options)
+
+
+def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
+    cls, config = _class_and_config(folder, recipe, plan)
+    if plan.task == "classify":
+        options["ignore_mismatched_sizes"] = True  # the model may have a head for other labels
+    options |= unpacking(config)
+    with _refusing_other_kinds(plan):
+        model = cls.from_pretrained(
+            folder, config=config, trust_remote_code=recipe.trust_remote_code, **options
+        )
     return keep_four_bits_trainable(model)
 
 
@@ -105,29 +130,68 @@ def empty_trainable(folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
 
 
 def with_adapter(model: Any, folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
-    from peft import LoraConfig, PeftModel, get_peft_model
+    from peft import LoraConfig
+
+    from nbfinetune.worker.adapter_files import load_adapter
 
     lora = recipe.lora
     if folder.first_adapter.is_dir():
         config = LoraConfig.from_pretrained(folder.first_adapter)
         if lora and "lora_dropout" in lora.model_fields_set:
             config.lora_dropout = lora.lora_dropout
-        model = PeftModel.from_pretrained(model, folder.first_adapter, config=config, is_trainable=True)
-        return model if lora else model.merge_and_unload().requires_grad_(True)
-    if not lora:
-        return model
-    return get_peft_model(model, LoraConfig(**lora_settings(lora) | _task_settings(model, lora, plan)))
+        model = load_adapter(model, folder.first_adapter, config=config, is_trainable=True)
+        if lora:
+            return _naming_its_layers(model)
+        model = model.merge_and_unload().requires_grad_(True)
+    elif lora:
+        return with_new_adapter(model, lora, plan)
+    return freeze_towers(model) if plan.version > 1 else model
 
 
-def _task_settings(model: Any, lora: Lora, plan: Plan) -> dict[str, Any]:
-    if plan.task != "classify":
+def freeze_towers(model: Any) -> Any:
+    """Text gives them no gradient, which several ranks would wait for."""
+    for module in tower_modules(model):
+        module.requires_grad_(False)
+    return model
+
+
+def target_settings(model: Any, lora: Lora) -> dict[str, Any]:
+    """The keys of LoraConfig that name layers."""
+    return {key: names or None for key, names in asdict(Targets.of(model, lora)).items()}
+
+
+def with_new_adapter(model: Any, lora: Lora, plan: Plan, **more: Any) -> Any:
+    from peft import LoraConfig, get_peft_model
+
+    settings = lora_settings(lora) | more
+    if plan.version > 1:
+        settings |= target_settings(model, lora)
+        settings["target_modules"] = settings["target_modules"] or []  # None is PEFT's own choice
+    if plan.task == "classify":
+        # Layers that pretraining lacked start at random, so the adapter must hold them whole.
+        body = model.base_model
+        new = [
+            name for name, child in model.named_children() if child is not body and list(child.parameters())
+        ]
+        new += ["pooler"] if getattr(body, "pooler", None) else []
+        settings |= {"task_type": "SEQ_CLS", "modules_to_save": [*(settings["modules_to_save"] or []), *new]}
+    else:
         rows = token_rows(model, plan.trained_token_ids) if plan.trained_token_ids else None
-        return {"task_type": "CAUSAL_LM", "trainable_token_indices": rows}
-    # Layers that pretraining lacked start at random, so the adapter must hold them whole.
-    body = model.base_model
-    new = [name for name, child in model.named_children() if child is not body and list(child.parameters())]
-    new += ["pooler"] if getattr(body, "pooler", None) else []
-    return {"task_type": "SEQ_CLS", "modules_to_save": [*lora.modules_to_save, *new]}
+        settings |= {"task_type": "CAUSAL_LM", "trainable_token_indices": rows}
+    return _naming_its_layers(get_peft_model(model, LoraConfig(**settings)))
+
+
+def _naming_its_layers(model: Any) -> Any:
+    """PEFT shortens the names. On loading it would take a short `gate_proj` for the experts' too."""
+    if (config := model.peft_config["default"]).target_parameters:
+        config.target_modules = set(model.targeted_module_names)
+    return model
+
+
+def rope_switch(config: Any) -> float:
+    """The length above which a model with longrope, such as Phi-3.5, gives a whole batch other positions."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
 
 def has_experts(model: Any) -> bool:

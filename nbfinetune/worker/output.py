@@ -6,6 +6,7 @@ from pathlib import Path
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.files import link_or_copy, read_json, whole_folder, write_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.worker.side_files import add_side_files
 
 _MODEL_FILES = ("adapter_*", "model*.safetensors*", "config.json", "*.py")
 
@@ -15,6 +16,8 @@ def write_output(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path |
         shutil.copytree(folder.tokenizer, draft, dirs_exist_ok=True)
         for path in {path for pattern in _MODEL_FILES for path in checkpoint.glob(pattern)}:
             link_or_copy(path, draft / path.name)
+        for base in (folder.base, Path(plan.model_dir)):
+            add_side_files(base, draft)
         if adapter := read_json(draft / "adapter_config.json"):
             # By its hub id where it has one, so that the folder works on another machine.
             name, commit = (
@@ -30,7 +33,8 @@ def write_output(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path |
 def _generation_config(folder: RunFolder, plan: Plan) -> dict:
     """The base's settings, and as stop tokens also those that ended the answers in training."""
     base = plan.base_dir(folder)
-    model_config = read_json(base / "config.json")
+    outer = read_json(base / "config.json")
+    model_config = (outer.get("text_config") or {}) | outer
     fallback = {key: model_config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
     config = read_json(base / "generation_config.json") or fallback
     # With this mark Transformers would rebuild the settings from config.json, and lose ours.

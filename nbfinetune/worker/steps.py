@@ -2,13 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from nbfinetune.worker.job import Job
+from nbfinetune.worker.lora_targets import is_router
+from nbfinetune.worker.model import rope_switch
 from nbfinetune.worker.schedule import Rows, loss_terms
 
 if TYPE_CHECKING:
@@ -16,6 +19,10 @@ if TYPE_CHECKING:
 else:
     # Which Trainer this is mixed into depends on the engine: Unsloth brings its own.
     _Base = object
+
+
+def _longest_side(row: dict[str, Any]) -> int:
+    return max(len(side["input_ids"]) for side in (row.values() if "chosen" in row else [row]))
 
 
 class WholeSteps(_Base):
@@ -52,6 +59,13 @@ class WholeSteps(_Base):
         self.control: Any = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         return metrics
 
+    def _load_from_checkpoint(self, checkpoint: str, model: Any = None) -> None:
+        # The Trainer has no public hook for this, and would read an adapter onto the first GPU on every rank.
+        if self.job.recipe.lora:
+            self.model.load_adapter(checkpoint, "default", is_trainable=True, torch_device="cpu")
+        else:
+            super()._load_from_checkpoint(checkpoint, model)
+
     def create_model_card(self, *_: Any, **__: Any) -> None:
         """TRL would write one beside the checkpoints at every save."""
 
@@ -78,6 +92,11 @@ class MicroBatches(WholeSteps):
                 batches[-1].append(index)
         else:
             batches = [list(indices[start : start + size]) for start in range(0, len(indices), size)]
+        if (switch := rope_switch(self.model.config)) < self.job.plan.data["longest"]:
+            # A short row must not get the positions of a long one that it is batched with.
+            long = {index for index in indices if _longest_side(rows[index]) > switch}
+            parts = ([i for i in batch if (i in long) == side] for batch in batches for side in (False, True))
+            batches = [part for part in parts if part]
         own = [([rows[index] for index in batch], True) for batch in batches[group.rank :: group.size]]
         if len(own) * group.size < len(batches):
             own.append(([rows[indices[0]]], False))
@@ -120,8 +139,30 @@ class MicroBatches(WholeSteps):
         return super().compute_loss(model, inputs, return_outputs=return_outputs)
 
     def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
-        result = self.mean_loss(model, inputs, return_outputs)
+        with contextlib.nullcontext() if self.model.training and self._balances else self._no_router_loss():
+            result = self.mean_loss(model, inputs, return_outputs)
         return result if return_outputs else result * self._weight
+
+    @cached_property
+    def _balances(self) -> bool:
+        """Whether training adds the loss that spreads tokens over the experts. Only a router can learn it."""
+        if self.job.plan.version < 2 or "router_aux_loss_coef" in self.job.recipe.train.passed_through:
+            return True
+        trained = (name for name, parameter in self.model.named_parameters() if parameter.requires_grad)
+        return any(is_router(self.model, name) for name in trained)
+
+    @contextlib.contextmanager
+    def _no_router_loss(self) -> Iterator[None]:
+        """TRL has a switch for that loss, and the model's config has another."""
+        switches = [(self, "aux_loss_enabled"), (self.model.config.get_text_config(), "output_router_logits")]
+        on = [(owner, name) for owner, name in switches if getattr(owner, name, False)]
+        for owner, name in on:
+            setattr(owner, name, False)
+        try:
+            yield
+        finally:
+            for owner, name in on:
+                setattr(owner, name, True)
 
     def eval_metrics(self, rows: Rows) -> dict[str, Any]:
         total = terms = 0.0

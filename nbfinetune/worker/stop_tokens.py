@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nbfinetune.errors import InputError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
-from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.worker.tensor_files import entries
@@ -24,34 +22,17 @@ _TINY = 0.05  # a row's length as a share of an ordinary word's
 _NEIGHBOURS = 256  # unused tokens lie beside the stop token, or at the vocabulary's end
 
 
-def with_stop_tokens(folder: RunFolder, recipe: Recipe, plan: Plan, log: EventLog) -> Plan:
-    """The plan, with the tokens whose rows must be trained and an engine that can train them."""
-    if not recipe.lora or plan.task != "chat":
-        return plan
+def untrained_stop_tokens(folder: RunFolder, recipe: Recipe, plan: Plan) -> list[int]:
+    """The tokens whose rows the adapter must train. One that goes on from another keeps that one's."""
+    if not recipe.lora:
+        return []
     if earlier := read_json(folder.first_adapter / "adapter_config.json"):
         indices = earlier.get("trainable_token_indices") or []
-        tokens = next(iter(indices.values())) if isinstance(indices, dict) else indices
-    elif {"lm_head", "embed_tokens"} & {*recipe.lora.modules_to_save, *recipe.lora.target_modules}:
-        return plan  # the user has taken these layers in hand, and PEFT wraps a layer only once
-    else:
-        tokens = [
-            token for token in plan.data["stop_token_ids"] if _is_untrained(token, plan.base_dir(folder))
-        ]
-    if not tokens:
-        return plan
-    if plan.strategy == "zero3":
-        # PEFT adds the rows to the whole matrix at moments when ZeRO-3 has not gathered it.
-        raise InputError(
-            "compute.strategy: the model's stop token is untrained, and zero3 cannot train its rows alone. "
-            "Use fsdp or zero2, or add `modules_to_save: [lm_head]` under `lora:`."
-        )
-    if recipe.engine in ("fast", "unsloth") and plan.engine != "trl" and not earlier:
-        problem = f"The model's stop token is untrained, and `{plan.engine}` cannot train it"
-        log.note(f"{problem}, so answers may not end. Use `engine: auto`.", "warning")
-        return plan
-    log.note("The base model never learned the token that ends an answer, so the adapter trains it too.")
-    reasons = plan.reasons | {"engine": "only it can train the stop token's own weights"}
-    return plan.model_copy(update={"trained_token_ids": tokens, "engine": "trl", "reasons": reasons})
+        return next(iter(indices.values())) if isinstance(indices, dict) else indices
+    named = {name.rpartition(".")[2] for name in (*recipe.lora.modules_to_save, *recipe.lora.target_modules)}
+    if plan.task != "chat" or {"lm_head", "embed_tokens"} & named:
+        return []  # the user has taken these layers in hand, and PEFT wraps a layer only once
+    return [token for token in plan.data["stop_token_ids"] if _is_untrained(token, plan.base_dir(folder))]
 
 
 def _is_untrained(token: int, base: Path) -> bool:

@@ -28,7 +28,7 @@ def build_trainer(job: Job) -> Any:
     model = load_trainable(job.folder, job.recipe, job.plan, device)
     ops, why_plain = choose_ops(model, dtype, device)
     if why_plain:
-        job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why_plain}.", "warning")
+        job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why_plain}.")
     arguments = TrainingArguments(**trainer_settings(job.folder, job.recipe, job.plan))
     trainer = FastTrainer(model=model, args=arguments, train_dataset=job.train_rows)
     # The Trainer runs the wrapped model and saves the inner one. Finding it wrapped, it adds no DDP.

@@ -10,19 +10,17 @@ from peft import LoraConfig, set_peft_model_state_dict
 from peft.utils import load_peft_weights
 # isort: on
 
-from nbfinetune.errors import InputError
 from nbfinetune.recipe import Lora
 from nbfinetune.worker.compat import tell_unsloth_rows_are_cut
 from nbfinetune.worker.engines.trl import sft_trainer, trainer_inputs
 from nbfinetune.worker.job import Job
-from nbfinetune.worker.model import DTYPES, lora_settings
+from nbfinetune.worker.lora_targets import tower_modules
+from nbfinetune.worker.model import DTYPES, freeze_towers, has_experts, lora_settings, target_settings
 
 
 def build_trainer(job: Job) -> Any:
     folder, recipe, plan = job.folder, job.recipe, job.plan
     goes_on = folder.first_adapter.is_dir()
-    if goes_on and not recipe.lora:
-        raise InputError("engine: unsloth cannot fully fine-tune from an adapter. Use `engine: trl`.")
     checkpointing = "unsloth" if plan.gradient_checkpointing else False
     # Unsloth leaves files in the current folder, which is the user's.
     with contextlib.chdir(job.attempt.path):
@@ -44,22 +42,29 @@ def build_trainer(job: Job) -> Any:
                 model,
                 use_gradient_checkpointing=checkpointing,
                 random_state=recipe.train.seed,
-                **_adapter_settings(job, recipe.lora),
+                **_adapter_settings(job, recipe.lora, model),
             )
+        elif plan.version > 1:
+            freeze_towers(model)
     if goes_on:
-        set_peft_model_state_dict(model, load_peft_weights(str(folder.first_adapter)))
+        set_peft_model_state_dict(model, load_peft_weights(str(folder.first_adapter), "cpu"))
     inputs = trainer_inputs(job, model)
     tell_unsloth_rows_are_cut(inputs["train_dataset"], plan.pack_length(recipe.train))
     return sft_trainer(job, inputs)
 
 
-def _adapter_settings(job: Job, lora: Lora) -> dict[str, Any]:
+def _adapter_settings(job: Job, lora: Lora, model: Any) -> dict[str, Any]:
     settings = lora_settings(lora)
     if job.folder.first_adapter.is_dir():
         earlier = LoraConfig.from_pretrained(job.folder.first_adapter)
         kept = settings.keys() - (lora.model_fields_set & {"lora_dropout"})
         settings |= {key: getattr(earlier, key) for key in kept}
         settings["target_modules"] = sorted({name.rpartition(".")[2] for name in earlier.target_modules})
+        lora = lora.model_copy(update={"target_modules": settings["target_modules"]})
+    if job.plan.version > 1 and (tower_modules(model) or has_experts(model)):
+        return settings | target_settings(model, lora)  # by itself Unsloth would adapt the towers too
     if settings["target_modules"] == "all-linear":
-        del settings["target_modules"]  # Unsloth's default is every linear layer of a block
+        # Unsloth's quick paths go by short names, and its default knows only Llama's.
+        names = target_settings(model, lora)["target_modules"]
+        settings["target_modules"] = sorted({name.rpartition(".")[2] for name in names})
     return settings

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
 
+from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.runs.files import read_json
 from nbfinetune.system import free_host_memory
+from nbfinetune.worker.adapter_files import load_adapter
 from nbfinetune.worker.called import progress
 from nbfinetune.worker.export.models import predictions
 from nbfinetune.worker.export.result import Result
@@ -40,9 +41,9 @@ def measure_drift(result: Result, merged: Path) -> str:
     after, guessed_after = measure(load_base(merged, recipe, plan, **options))
     gc.collect()
     options.setdefault("device_map", {"": "cpu"})
-    if "quantization_config" not in read_json(result.base() / "config.json"):
+    if not stays_quantised(read_json(result.base() / "config.json")):
         options["quantization_config"] = four_bits(options["dtype"])
-    trained = PeftModel.from_pretrained(load_base(result.base(), recipe, plan, **options), result.files)
+    trained = load_adapter(load_base(result.base(), recipe, plan, **options), result.files)
     before, guessed_before = measure(trained)
     same = float((guessed_before == guessed_after).float().mean())
     rows = f"{count} {'held-out' if files[0].stem == 'eval' else 'training'} rows"

@@ -57,8 +57,8 @@ def _held_out(result: Result, data: dict[str, Any] | None) -> Iterator[tuple[Pat
     model = fetch_model(recipe.model)
     limit = longest_row_allowed(recipe, model.config())
     with prepared_folder(recipe, model.tokenizer, limit) as (folder, prepared):
-        for warning in prepared.warnings:
-            progress(warning)
+        for note in [*prepared.notes, *prepared.warnings]:
+            progress(note)
         yield folder / "train.arrow", prepared.label_names
 
 

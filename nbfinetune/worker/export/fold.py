@@ -31,10 +31,15 @@ def fold(
     dtype: torch.dtype,
     target: Path,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
+    published: Path | None = None,
 ) -> None:
-    """Writes the weights and then config.json. `model` is on the meta device, or else has its weights."""
-    layers = _Layers(model, base, dtype)
-    total = layers.total_bytes
+    """Writes the weights and then config.json. `model` is on the meta device, or else has its weights.
+
+    The result has the tensor names of the `published` folder, and those of its tensors that `base` lacks.
+    """
+    original = Reader(stored_tensors(published) if published else {}, model)
+    layers = _Layers(model, base, dtype, original)
+    total = layers.total_bytes + sum(stored.size for stored in original.unused.values()) * dtype.itemsize
     if (free := free_disk(target)) < total:
         raise InputError(
             f"The merged model takes {total / 1e9:.1f} GB, and {target.parent} has {free / 1e9:.1f} GB free. "
@@ -42,11 +47,13 @@ def fold(
         )
     if adapter:
         layers.adapt(adapter)
-    writer = Writer(target, model)
+    writer = Writer(target, model, original.keys | {key: key for key in original.unused})
     with torch.no_grad():
         for tensors in layers.merged():
             writer.add(tensors)
             on_progress(min(writer.bytes, total), total)
+    for key, stored in original.unused.items():
+        writer.add({key: layers.narrowed(stored.read())})
     writer.finish()
     model.config.architectures, model.config.dtype = [type(model).__name__], dtype
     model.config.save_pretrained(target)
@@ -83,8 +90,8 @@ def _add_by_rows(layer: Any) -> None:
 
 
 class _Layers:
-    def __init__(self, model: Any, base: Path, dtype: torch.dtype) -> None:
-        self._model, self._dtype = model, dtype
+    def __init__(self, model: Any, base: Path, dtype: torch.dtype, original: Reader) -> None:
+        self._model, self._dtype, self._original = model, dtype, original
         stored, state = stored_tensors(base), model.state_dict(keep_vars=True)
         self._reader, self._stored_dtype = Reader(stored, model), main_dtype(stored)
         by_tensor: dict[int, list[str]] = {}
@@ -135,11 +142,12 @@ class _Layers:
             names = self._names[name]
             parted = len(names) > 1 and not self._adapted.isdisjoint(names)
             if parted and tied.setdefault(names[0], tensor) is not tensor:
-                if torch.equal(tied[names[0]], tensor):
+                if not torch.equal(tied[names[0]], tensor):
+                    # Or loading would put the embeddings over the head.
+                    self._model.config.tie_word_embeddings = False
+                    self._model.config.get_text_config().tie_word_embeddings = False
+                elif name not in self._original.keys:
                     continue
-                # Or loading would put the embeddings over the head.
-                self._model.config.tie_word_embeddings = False
-                self._model.config.get_text_config().tie_word_embeddings = False
             if place != (place := name.split(".")[:-2]) and block:
                 yield block
                 block = {}
@@ -154,16 +162,19 @@ class _Layers:
         for leaf, tensor in _own(module).items():
             if self._is_written(prefix + leaf):
                 setattr(module, leaf, _stand_in(tensor))
-                # Tensors that the files keep more exact than the rest, such as routers, stay so.
-                usual = tensor.dtype in (self._stored_dtype, self._dtype) or prefix + leaf in self._adapted
-                narrow = tensor.is_floating_point() and usual
-                yield prefix + leaf, tensor.data.to(self._dtype) if narrow else tensor.data
+                yield prefix + leaf, self.narrowed(tensor.data, prefix + leaf in self._adapted)
         for name, child in module.named_children():
             yield from self._walk(child, f"{prefix}{name}.")
 
+    def narrowed(self, tensor: torch.Tensor, adapted: bool = False) -> torch.Tensor:
+        """Tensors that the files keep more exact than the rest, such as routers, stay so."""
+        usual = adapted or tensor.dtype == self._stored_dtype
+        return tensor.to(self._dtype) if tensor.is_floating_point() and usual else tensor
+
     def _is_written(self, name: str) -> bool:
         names = self._names.get(name, [])
-        return bool(names) and (name == names[0] or not self._adapted.isdisjoint(names))
+        is_own = name in self._original.keys or not self._adapted.isdisjoint(names)
+        return bool(names) and (name == names[0] or is_own)
 
     def _merge(self, wrapper: Any, prefix: str) -> Any:
         if not isinstance(wrapper, ModulesToSaveWrapper):  # which has whole weights of its own
@@ -186,7 +197,9 @@ class _Layers:
                 if len(self._names[name]) > 1:
                     _put(module, leaf, own.data.clone())  # a merge must not reach the other of a tied pair
                 continue
-            found = (self._reader.get(other) for other in self._names[name])
+            found = (
+                files.get(other) for files in (self._reader, self._original) for other in self._names[name]
+            )
             tensor = next((tensor for tensor in found if tensor is not None), None)
             if tensor is None or tensor.shape != own.shape:
                 raise RunError(f"The base model's files have no {name} of the shape {list(own.shape)}.")

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import shutil
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,14 @@ from typing import Any
 from filelock import FileLock
 
 from nbfinetune.errors import InputError
+from nbfinetune.plan.fingerprint import check_model_unchanged, weight_files
+from nbfinetune.plan.model_config import first_of, language_config, stays_quantised, towers
+from nbfinetune.plan.plan import PLAN_VERSION, Plan
 from nbfinetune.runs.files import link_or_copy, read_json, whole_folder, write_json
 from nbfinetune.worker.called import progress
 from nbfinetune.worker.export.card import write_card
 from nbfinetune.worker.export.result import Result
+from nbfinetune.worker.side_files import add_side_files
 
 _SECONDS_BETWEEN_REPORTS = 5
 
@@ -49,7 +54,7 @@ def _write_merged(result: Result, asked: str | None, draft: Path) -> str | None:
     from nbfinetune.worker.export.fold import fold
     from nbfinetune.worker.model import empty_model, load_base
 
-    recipe, plan, reported = result.recipe, result.plan, time.monotonic()
+    recipe, plan, reported = result.recipe, _as_published(result.plan), time.monotonic()
 
     def report(done: int, total: int) -> None:
         nonlocal reported
@@ -59,7 +64,7 @@ def _write_merged(result: Result, asked: str | None, draft: Path) -> str | None:
 
     weights, adapter = result.tuned()
     dtype = _dtype(result, asked)
-    if quantised := "quantization_config" in read_json(weights / "config.json"):
+    if quantised := stays_quantised(read_json(weights / "config.json")):
         try:
             model = load_base(weights, recipe, plan, dtype=dtype, device_map={"": "cpu"}).dequantize()
         except (NotImplementedError, ImportError) as error:
@@ -69,12 +74,15 @@ def _write_merged(result: Result, asked: str | None, draft: Path) -> str | None:
             ) from None
     else:
         model = empty_model(weights, recipe, plan, dtype=dtype)
-    for path in weights.glob("*.py"):
-        shutil.copyfile(path, draft / path.name)
     shutil.copytree(result.folder.tokenizer, draft, dirs_exist_ok=True)
+    for source in (result.files, weights, Path(plan.model_dir)):
+        add_side_files(source, draft)
     if (stops := result.files / "generation_config.json").is_file():
         shutil.copyfile(stops, draft / stops.name)
-    fold(model, weights, adapter, dtype, draft, report)
+    with tempfile.TemporaryDirectory(dir=draft) as scratch:
+        if adapter:
+            _link_fitted(result, adapter := Path(scratch))
+        fold(model, weights, adapter, dtype, draft, report, None if quantised else _published(result, model))
     del model
     drift = None
     if recipe.load_in_4bit or quantised:
@@ -83,6 +91,31 @@ def _write_merged(result: Result, asked: str | None, draft: Path) -> str | None:
         drift = measure_drift(result, draft)
     write_card(result, draft, drift)
     return drift
+
+
+def _as_published(plan: Plan) -> Plan:
+    """Exports have the whole model's names, also of a run that began by loading only the language model."""
+    return plan.model_copy(update={"version": PLAN_VERSION})
+
+
+def _link_fitted(result: Result, target: Path) -> None:
+    shutil.copytree(result.files, target, copy_function=link_or_copy, dirs_exist_ok=True)
+    if result.plan.version < 2 and towers(read_json(result.base() / "config.json")):
+        from nbfinetune.worker.adapter_files import fit_to_published
+        from nbfinetune.worker.model import empty_model
+
+        fit_to_published(target, empty_model(result.base(), result.recipe, _as_published(result.plan)))
+
+
+def _published(result: Result, model: Any) -> Path | None:
+    """The pretrained files, if they are of this class. A full fine-tune can often do without them."""
+    config = language_config(read_json(result.tuned()[0] / "config.json"))
+    lacks_tensors = towers(config) or first_of(config, "mtp_num_hidden_layers", "num_nextn_predict_layers")
+    if not ((lacks_tensors and result.plan.version > 1) or weight_files(Path(result.plan.model_dir))):
+        return None
+    theirs = read_json((folder := result.pretrained()) / "config.json")
+    is_alike = type(model).__name__ in (theirs.get("architectures") or ()) and not stays_quantised(theirs)
+    return folder if is_alike else None
 
 
 def _dtype(result: Result, asked: str | None) -> Any:
@@ -97,13 +130,15 @@ def _dtype(result: Result, asked: str | None) -> Any:
     pretrained = Path(result.plan.model_dir)
     if not (config := read_json(pretrained / "config.json")):
         config = read_json((pretrained := result.base()) / "config.json")
-    stored = None if "quantization_config" in config else main_dtype(stored_tensors(pretrained))
+    stored = None if stays_quantised(config) else main_dtype(stored_tensors(pretrained))
     return stored or getattr(torch, config.get("dtype") or config.get("torch_dtype") or "float32")
 
 
 def link_adapter(result: Result, target: Path) -> None:
     """The adapter alone, with its tokenizer and card."""
-    shutil.copytree(result.files, target, copy_function=link_or_copy, dirs_exist_ok=True)
+    check_model_unchanged(result.plan)
+    _link_fitted(result, target)
+    add_side_files(Path(result.plan.model_dir), target)
     write_card(result, target, None, adapter=True)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from peft import PeftModel
 from transformers import AutoTokenizer, set_seed
 
+from nbfinetune.worker.adapter_files import load_adapter
 from nbfinetune.worker.export.result import Result
 from nbfinetune.worker.export.served import placement
 from nbfinetune.worker.model import load_base
@@ -32,7 +32,7 @@ def base_and_tuned(result: Result, work: Callable[[Any, str], T]) -> list[T]:
             model = _load(result, weights)
         loaded = None if adapter else weights
         if adapter:
-            model = PeftModel.from_pretrained(model, adapter).eval()
+            model = load_adapter(model, adapter).eval()
         done.append(work(model, name))
     return done
 

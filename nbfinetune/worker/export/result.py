@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from nbfinetune.data.cache import hash_files
 from nbfinetune.errors import InputError
+from nbfinetune.plan.fingerprint import check_model_unchanged
 from nbfinetune.plan.hub import fetch_weights
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
@@ -70,6 +71,7 @@ class Result:
         return learned_to_chat(self.plan) and (self.files / "chat_template.jinja").is_file()
 
     def pretrained(self) -> Path:
+        check_model_unchanged(self.plan)
         return fetch_weights(self.plan.model_name, self.plan.model_commit, Path(self.plan.model_dir))
 
     def base(self) -> Path:

@@ -23,11 +23,27 @@ class BadRequest(ValueError):
     pass
 
 
+def published_class(config: Any) -> Any:
+    """AutoModelForCausalLM leaves out the towers of some models, and refuses others that have them."""
+    has_towers = config.get_text_config() is not config and not config.is_encoder_decoder
+    if has_towers and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def unpacking(config: Any) -> dict[str, Any]:
+    """Options for `from_pretrained`. MXFP4 weights take neither a gradient nor an adapter."""
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") != "mxfp4":
+        return {}
+    return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+
+
 def placement(weights: Path | None) -> dict[str, Any]:
     """Options for `from_pretrained`. On most CPUs 16 bits are many times slower, so fp32 if it fits."""
     if torch.cuda.is_available():
         return {"dtype": "auto", "device_map": "auto"}
     size = sum(path.stat().st_size for path in weights.glob("*.safetensors")) if weights else 0
+    size *= 4 if weights and b"mxfp4" in (weights / "config.json").read_bytes() else 1
     return {"dtype": torch.float32 if 2.5 * size < psutil.virtual_memory().available else torch.bfloat16}
 
 
@@ -189,17 +205,21 @@ def _load_pyfunc(path: str) -> Generator | Classifier:
     """MLflow's entry point."""
     files, facts = Path(path, "model"), json.loads(Path(path, "served.json").read_bytes())
     trust = {"trust_remote_code": facts["trust_remote_code"]}
-    kind = "AutoModelForSequenceClassification" if facts["labels"] else "AutoModelForCausalLM"
-    load = getattr(transformers, kind).from_pretrained
+
+    def load(name: str | Path, revision: str | None = None, **options: Any) -> Any:
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, **trust)
+        cls = transformers.AutoModelForSequenceClassification if facts["labels"] else published_class(config)
+        return cls.from_pretrained(name, revision=revision, **trust, **unpacking(config), **options)
+
     if base := facts["base"]:
         from peft import PeftModel
 
         if facts["labels"]:
             base |= {"num_labels": len(facts["labels"]), "ignore_mismatched_sizes": True}
-        model = PeftModel.from_pretrained(load(base.pop("name"), **base, **trust, **placement(None)), files)
+        model = PeftModel.from_pretrained(load(**base, **placement(None)), files)
     else:
-        model = load(files, **trust, **placement(files))
+        model = load(files, **placement(files))
     tokenizer = transformers.AutoTokenizer.from_pretrained(files, **trust)
     if facts["labels"]:
-        model.config.pad_token_id = tokenizer.pad_token_id
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     return (Classifier if facts["labels"] else Generator)(model.eval(), tokenizer, facts)

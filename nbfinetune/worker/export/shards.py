@@ -44,6 +44,12 @@ def _from_safetensors(name: str, entry: Entry) -> torch.Tensor:
     return tensor
 
 
+def _from_mxfp4(blocks: Stored, scales: Stored) -> torch.Tensor:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    return convert_moe_packed_tensors(blocks.read(), scales.read(), rows_per_chunk=2**18)
+
+
 def _from_pickle(path: Path, name: str) -> torch.Tensor:
     return _pickled(path)[name].clone()
 
@@ -60,11 +66,17 @@ def _files(folder: Path, name: str) -> list[Path]:
 
 
 def stored_tensors(folder: Path) -> dict[str, Stored]:
+    """MXFP4's blocks and scales count as the one tensor that they unpack to."""
     found = {}
     for path in _files(folder, "model.safetensors"):
         for name, entry in entries(path).items():
             read = partial(_from_safetensors, name, entry)
             found[name] = Stored(read, _FLOATS.get(entry.dtype), math.prod(entry.shape))
+    for name in [name for name in found if name.endswith("_blocks")]:
+        if (scales := f"{name.removesuffix('_blocks')}_scales") in found:
+            packed = found.pop(name)
+            read = partial(_from_mxfp4, packed, found.pop(scales))
+            found[name.removesuffix("_blocks")] = Stored(read, torch.bfloat16, 2 * packed.size)
     for path in [] if found else _files(folder, "pytorch_model.bin"):
         for name, tensor in _pickled(path).items():
             dtype = tensor.dtype if tensor.is_floating_point() else None
@@ -89,7 +101,10 @@ class Reader:
 
     def __init__(self, stored: dict[str, Stored], model: Any) -> None:
         self._model, self._stored = model, stored
-        self._names: dict[str, str] = {}
+        self.keys: dict[str, str] = {}
+        """By the model's name for it, the key of each tensor that is stored as the model holds it."""
+        self.unused: dict[str, Stored] = {}
+        """What the model does not load, such as the layers that predict several tokens at once."""
         self._converters: dict[str, Any] = {}
         rules, known = get_model_conversion_mapping(model), model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
@@ -98,8 +113,11 @@ class Reader:
             name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
             if name not in known and key in known:
                 name, pattern = key, None
+            if name not in known:
+                self.unused[key] = stored[key]
+                continue
             if pattern is None:
-                self._names[name] = key
+                self.keys[name] = key
                 continue
             if name not in self._converters:
                 rule = next(rule for rule in converters if pattern in rule.source_patterns)
@@ -108,8 +126,8 @@ class Reader:
         self._converted: dict[str, torch.Tensor] = {}
 
     def get(self, name: str) -> torch.Tensor | None:
-        if name in self._names:
-            return self._stored[self._names[name]].read()
+        if name in self.keys:
+            return self._stored[self.keys[name]].read()
         for first, converter in list(self._converters.items()):
             # One stored tensor may become several, and is filed under the first.
             targets = converter.target_patterns
@@ -121,10 +139,10 @@ class Reader:
 
 
 class Writer:
-    """Writes tensors as `save_pretrained` would, in the layout that other programs expect."""
+    """Writes tensors under the `keys` given for them, and the others as `save_pretrained` would."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
-        self._folder, self._model = folder, model
+    def __init__(self, folder: Path, model: Any, keys: dict[str, str]) -> None:
+        self._folder, self._model, self._keys = folder, model, keys
         self._waiting: dict[str, torch.Tensor] = {}
         self._shards: list[list[str]] = []
         self._waiting_bytes = self.bytes = 0
@@ -139,7 +157,8 @@ class Writer:
         self.bytes += size
 
     def _flush(self) -> None:
-        tensors = revert_weight_conversion(self._model, self._waiting)
+        tensors = {self._keys[name]: self._waiting.pop(name) for name in self._keys.keys() & self._waiting}
+        tensors |= revert_weight_conversion(self._model, self._waiting)
         self._waiting, self._waiting_bytes = {}, 0
         for name, tensor in tensors.items():
             tensors[name] = tensor.contiguous()

@@ -1,7 +1,6 @@
 """The whole model's pass over one piece of a step."""
 
 import contextlib
-import importlib.util
 from collections.abc import Iterator
 from importlib import import_module
 from types import ModuleType
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nbfinetune.system import has_c_compiler
+from nbfinetune.plan.compiler import triton_obstacle
 from nbfinetune.worker.fast import plain
 from nbfinetune.worker.fast.layer import Layer, Norm, Positions, linear_groups
 from nbfinetune.worker.fast.piece import Piece
 from nbfinetune.worker.fast.projections import Workshop
+from nbfinetune.worker.model import rope_switch
 
 
 def choose_ops(model: Any, dtype: torch.dtype, device: torch.device) -> tuple[ModuleType, str | None]:
@@ -23,10 +23,8 @@ def choose_ops(model: Any, dtype: torch.dtype, device: torch.device) -> tuple[Mo
         return plain, None
     if dtype != torch.bfloat16:
         return plain, "they compute in bf16 only"
-    if importlib.util.find_spec("triton") is None:
-        return plain, "Triton is not installed"
-    if not has_c_compiler():
-        return plain, "Triton needs a C compiler; install gcc"
+    if obstacle := triton_obstacle():
+        return plain, obstacle
     head_dim = model.get_decoder().layers[0].self_attn.head_dim
     if head_dim > import_module("nbfinetune.worker.fast.attention_kernels").LARGEST_HEAD:
         return plain, f"they do not take attention heads of {head_dim}"
@@ -56,6 +54,7 @@ class FlatModel(nn.Module):
         self._norm = Norm(body.norm, self.shop)
         # In a tuple, or they would become parts of this module.
         self._stock = body.embed_tokens, body.rotary_emb, model.get_output_embeddings().weight
+        self._rope_switch = rope_switch(model.config)
         self._copiers: list[Any] | None = None
 
     @property
@@ -87,7 +86,17 @@ class FlatModel(nn.Module):
         embeddings, rotary, _ = self._stock
         with torch.set_grad_enabled(train):
             embedded = embeddings(piece.ids).to(self.shop.dtype)
-        cos, sin = rotary(self.gradients, piece.positions[None])  # the first argument only gives the dtype
+        if max(piece.whole_lengths) <= self._rope_switch:
+            cos, sin = rotary(
+                self.gradients, piece.positions[None]
+            )  # the first argument only gives the dtype
+        else:
+            # Longrope chooses its factors by the longest row that it is given, so each row asks alone.
+            rows = [torch.arange(n, device=self.shop.device)[None] for n in piece.whole_lengths]
+            cos, sin = (
+                torch.cat([row[:, :n] for row, n in zip(angles, piece.lengths, strict=True)], dim=1)
+                for angles in zip(*(rotary(self.gradients, row) for row in rows), strict=True)
+            )
         return embedded, Positions(piece, cos[0].contiguous(), sin[0].contiguous())
 
     @torch.no_grad()

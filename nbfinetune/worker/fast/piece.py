@@ -20,6 +20,8 @@ def useful_length(row: dict[str, Any]) -> int:
 @dataclass(frozen=True)
 class Piece:
     lengths: list[int]
+    whole_lengths: list[int]
+    """With the tokens that need no pass."""
     ids: torch.Tensor
     positions: torch.Tensor
     predicting: torch.Tensor
@@ -51,7 +53,7 @@ class Piece:
             queries[np.argsort(-queries[:, 2], kind="stable")].ravel(),
             keys[np.argsort(keys[:, 2] - keys[:, 1], kind="stable")].ravel(),
         ]
-        return cls(lengths, *_upload(parts, device))
+        return cls(lengths, [len(row["input_ids"]) for row in rows], *_upload(parts, device))
 
 
 def _upload(parts: list[np.ndarray], device: torch.device) -> list[torch.Tensor]:

@@ -1,0 +1,99 @@
+"""What the `fast` engine is known to train as the stock model would. Anything else goes to another engine."""
+
+import re
+
+from nbfinetune.plan.hardware import Placement
+from nbfinetune.plan.model_config import Config, stays_quantised, towers
+from nbfinetune.plan.trainer_keys import transformers_keys
+from nbfinetune.recipe import Recipe
+
+AMPERE = (8, 0)  # the first GPUs with bf16
+FAST_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
+_ROPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
+_DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj")
+_ADAPTED = (*_PROJECTIONS, "down_proj", "embed_tokens")
+_NORMS = ("norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm")
+_TRAINED_WHOLE = (*_ADAPTED, *_NORMS, "lm_head")
+# Pass-through keys that the Trainer acts on outside the forward and backward pass.
+_TRAINER_KEYS = re.compile(
+    r"adam_\w+|optim_args|lr_scheduler_kwargs|tf32|full_determinism|torch_empty_cache_steps|use_cache"
+    r"|(activation|gradient)_checkpointing_kwargs|(dataloader|ddp|log|logging|do|hub|trackio)_\w+"
+    r"|disable_tqdm|project|skip_memory_metrics|remove_unused_columns|prediction_loss_only"
+    r"|eval_accumulation_steps|save_on_each_node"
+)
+# Keys of adapter_config.json that may be set: those that `fast` honours, and those that only describe.
+_ADAPTER_KEYS = re.compile(
+    r"r|lora_(alpha|dropout|bias)|use_(rslora|dora)|(rank|alpha|layers)_pattern|layers_to_transform|bias"
+    r"|(target|exclude)_modules|modules_to_save|init_lora_weights|loftq_config|megatron_core|qalora_group_size"
+    r"|peft_(type|version)|task_type|base_model_name_or_path|revision|inference_mode|auto_mapping"
+)
+
+
+def against_fast(recipe: Recipe, placement: Placement, config: Config, task: str) -> str | None:
+    if task not in ("chat", "text"):
+        return f"it does not do the task {task}"
+    return (
+        _against_model(recipe, config)
+        or _against_devices(recipe, placement)
+        or _against_adapter(recipe, config.get("adapter_config"))
+        or _against_settings(recipe)
+    )
+
+
+def unusual_key(adapter: Config, also: tuple[str, ...] = ()) -> str | None:
+    """The first key of an adapter_config.json that asks for more than `fast` knows, or is one of `also`."""
+    asked = (key for key, value in adapter.items() if value)
+    return next((key for key in asked if key in also or not _ADAPTER_KEYS.fullmatch(key)), None)
+
+
+def _against_model(recipe: Recipe, config: Config) -> str | None:
+    if config.get("model_type") not in FAST_FAMILIES:
+        return f"it knows {', '.join(FAST_FAMILIES)} models, not {config.get('model_type')}"
+    if towers(config):
+        return "the model also takes images or sound"
+    if recipe.trust_remote_code and "auto_map" in config:
+        return "the model brings its own code"
+    if stays_quantised(config):
+        return "the model's files are already quantised"
+    if config.get("hidden_act", "silu") != "silu" or any(config.get(key) for key in _DROPOUTS):
+        return "the model has dropout, or an activation other than SiLU"
+    if config.get("is_causal") is False:
+        return "the model's attention looks both ways"
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if (kind := rope.get("rope_type") or rope.get("type") or "default") not in _ROPES:
+        return f"it does not know the rope type {kind}"
+    return None
+
+
+def _against_devices(recipe: Recipe, placement: Placement) -> str | None:
+    if any(gpu.amd_card for gpu in placement.candidates):
+        return "its kernels are written for NVIDIA GPUs"
+    if old := next((gpu for gpu in placement.candidates if gpu.capability < AMPERE), None):
+        return f"its kernels need a newer GPU than the {old.name}"
+    return "it does not train in fp16" if recipe.train.fp16 else None
+
+
+def _against_adapter(recipe: Recipe, continued: Config | None) -> str | None:
+    if not recipe.lora:
+        return None  # an earlier adapter is merged before training starts
+    if key := unusual_key(continued or {}):
+        return f"it cannot train an adapter that has {key}"
+    adapter = continued or recipe.lora.model_dump()
+    targets = adapter.get("target_modules") or []
+    if isinstance(targets, str):  # a pattern; in these families only the head is out of reach
+        targets = ["lm_head"] if re.fullmatch(targets, "lm_head") else []
+    for name in targets:
+        if name != "all-linear" and name.rpartition(".")[2] not in _ADAPTED:
+            return f"it cannot put an adapter on {name}"
+    for name in adapter.get("modules_to_save") or []:
+        if name.rpartition(".")[2] not in _TRAINED_WHOLE:
+            return f"it cannot train {name} in full"
+    return None
+
+
+def _against_settings(recipe: Recipe) -> str | None:
+    for key, value in recipe.train.passed_through.items():
+        if key not in transformers_keys() or (value and not _TRAINER_KEYS.fullmatch(key)):
+            return f"it cannot honour train.{key}"
+    return None
