@@ -38,7 +38,7 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     try:
         with io.TextIOWrapper(open_bytes(path), encoding=encoding) as file:
             head = file.read(4096)
-            if head.count("\0") > len(head) / 100:  # valid in most encodings, but no text is like that
+            if head.count("\0") > max(1, len(head) / 100):  # UTF-16 can pass as UTF-8 that is full of NULs
                 raise _undecodable(path, encoding)
             yield rewound(file)
     except UnicodeError:

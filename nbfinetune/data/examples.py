@@ -51,10 +51,16 @@ def _is_turn(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
+def _is_text_of_turns(value: Any) -> bool:
+    return isinstance(value, str) and bool(_TURNS_AS_TEXT.match(value))
+
+
 def _turns(layout: Layout, row: Mapping[str, Any], part: str, role: str) -> list[Turn]:
     """A prompt or an answer: a text, one turn, or a list of turns."""
     value = layout.get(row, part)
-    if isinstance(value, str) and _TURNS_AS_TEXT.match(value):
+    # A table holds turns as text. In one column alone, that may be a text for the model to read or write.
+    both = ("chosen", "rejected") if layout.format == "preference" else ("prompt", "completion")
+    if all(_is_text_of_turns(layout.get(row, name)) for name in (part, *both)):
         value = nested(value, part)
     if isinstance(value, dict) and "messages" in value:
         return read_turns(value["messages"], layout.ignored)
@@ -108,7 +114,10 @@ def _conversation(layout: Layout, row: Mapping[str, Any], turns: list[Turn]) -> 
         elif turns[0].content.strip() != system.strip():
             raise BadRow("it has two system prompts, one in a column and one in the messages. Keep one")
     _check_filled(turns)
-    return Conversation(turns, read_tools(layout.get(row, "tools")) if "tools" in layout.parts else [])
+    tools = layout.get(row, "tools")
+    if tools is None and isinstance(request := layout.get(row, "prompt"), dict):  # OpenAI's preferences
+        tools = request.get("tools")
+    return Conversation(turns, read_tools(tools))
 
 
 def _transcript(text: str) -> list[Turn]:
@@ -169,7 +178,7 @@ def columns_of(value: Any) -> Mapping[str, Any]:
     if isinstance(value, dict):
         return value
     if isinstance(value, BadRow):
-        raise value
+        raise value.with_traceback(None)  # one object may stand for many rows
     if isinstance(value, list) and value and _is_turn(value[0]):
         return {"messages": value}
     raise BadRow(f"a row must be an object with named columns, not {describe(value)}")

@@ -30,7 +30,7 @@ _PREFERENCES = (
 )
 _CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 _PAIR_EXTRAS = {**_CHAT_EXTRAS, "history": ("history",), "reasoning": ("reasoning", "reasoning_content")}
-_REJECTED = ("rejected_response", "rejected_messages", "rejected")
+_REJECTED = ("rejected_response", "rejected_messages")
 _USUAL_NAMES = {
     "prompt": ("prompt", "instruction", "question", *_MESSAGES, "input"),
     "completion": ("completion", "output", "response", "answer"),

@@ -10,7 +10,7 @@ from nbfinetune.data.rows import BadRow, Notes, listed, rows_text
 from nbfinetune.errors import InputError
 
 _UNEVEN = 3  # times as many rows in the largest class as in the smallest
-_WHOLE = re.compile(r"([+-]?\d+)[.,]0+")  # pandas writes integers so when one is missing
+_WHOLE = re.compile(r"([+-]?\d+)[.,]00?")  # pandas writes integers so when one is missing
 _FRACTION = re.compile(r"[+-]?(\d*\.\d+(e[+-]?\d+)?|0?,\d+|\d+e-\d+|\d+([.,]\d+)? ?%)", re.I)
 _LIST = re.compile(r"""[\[({]\s*([\d'"-].*|.*,.*)?[\])}]|\d+(\s*[,;|]\s*\d+)+""", re.S)
 _UNLABELLED = ("-1", "-100", "nan", "null", "#n/a")
@@ -77,6 +77,7 @@ class Classes:
 def _class_name(label: str) -> str:
     if isinstance(label, ClassName):
         return label
+    label = unicodedata.normalize("NFC", label)  # an accent can be stored in two ways that look the same
     if whole := _WHOLE.fullmatch(label):
         label = whole[1]
     if label.lower() in _UNLABELLED:

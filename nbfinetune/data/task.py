@@ -40,4 +40,7 @@ def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
             f"The sources are for different tasks ({', '.join(sorted(usual))}), and a run has one. "
             "Bring them into one format with `columns:`, or set `task:`."
         )
-    return recipe.task or (usual.pop() if usual else "text")
+    task = recipe.task or (usual.pop() if usual else "text")
+    if recipe.data.label_names and task != "classify":
+        raise InputError(f"data.label_names is for a classifier, and the task is {task}. Remove the key.")
+    return task

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbfinetune.data.cells import is_blank
 from nbfinetune.data.messages import media_refused
-from nbfinetune.data.rows import BadRow, folded, how_to_ignore
+from nbfinetune.data.rows import BadRow, folded, how_to_ignore, listed
 from nbfinetune.data.totals import number
 
 _MEDIA_WORD = re.compile(
@@ -32,6 +32,7 @@ _BOOKKEEPING = re.compile(
     r"(.*_)?(id|idx|index|uuid|hash|url|date|timestamp|path|length|count)|meta(data)?|source|file_?name"
     r"|unnamed:_\d+|__index_level_\d+__"
 )
+_LIKE_A_LABEL = re.compile(r".*(label|class|category|target|sentiment|topic|intent|score|rating|stars).*")
 _VERDICT = re.compile(
     r"label|kto_tag|score|reward|rating|(is_)?(correct|good|desirable|accepted|approved|valid)|thumbs_up"
 )
@@ -52,12 +53,12 @@ def _first(pattern: re.Pattern[str], columns: list[str]) -> str | None:
 def check_names(format: str, parts: Mapping[str, Any], unused: list[str]) -> None:
     """For a reading that was recognised, not one that the user gave."""
     if format == "text":
-        if other := next((name for name in unused if not _BOOKKEEPING.fullmatch(_name(name))), None):
-            text = parts["text"]
+        if others := [name for name in unused if not _BOOKKEEPING.fullmatch(_name(name))]:
+            text, label = parts["text"], _first(_LIKE_A_LABEL, others) or others[-1]
             raise BadRow(
-                f"its columns can be read in more than one way. To predict {other} from the text, choose "
-                f"`columns: {{text: {text}, label: {other}}}`. To train on the text alone, choose "
-                f"`columns: {{text: {text}}}`, or {how_to_ignore(other)}"
+                f"beside the text it has the columns {listed(others)}, so it can be read in more than one "
+                f"way. To predict one of them, choose, say, `columns: {{text: {text}, label: {label}}}`. "
+                f"To train on the text alone, choose `columns: {{text: {text}}}`"
             )
         return
     pattern = {"text_label": _BESIDE_A_TEXT, "tokens": _BESIDE_TOKENS}.get(format, _BESIDE_A_PROMPT)

@@ -135,3 +135,9 @@ def test_a_base_model_is_told_how_to_get_a_template_and_then_ends_with_its_eos(s
     foreign = see(rows, "simple", top=top)
     assert foreign.warned("lacks the template's markers <|open|>, <|shut|>")
     assert foreign.warned("will not stop")
+
+
+def test_a_model_whose_own_template_ends_answers_with_no_token_of_its_own_is_refused(see, tmp_path):
+    top = {"model": str(save_tokenizer(tmp_path / "odd", markers=[]))}
+    with pytest.raises(InputError, match=r"does not fit its tokenizer.*chat_template: plain"):
+        see([{"prompt": "a", "completion": "b"}], top=top)

@@ -77,6 +77,7 @@ def test_a_masked_turn_of_a_preference_stays_masked(see):
         (CHAT | {"documents": [{"text": "D"}]}, "documents"),
         (CHAT | {"chat_template_kwargs": {"enable_thinking": False}}, "chat_template_kwargs"),
         (PAIR | {"isCorrect": "FALSE"}, "isCorrect"),
+        (PAIR | {"rejected": True}, "rejected"),
         (PAIR | {"rationale": "R"}, "rationale"),
         (PAIR | {"negative_answer": "B"}, "negative_answer"),
         (PAIR | {"image_path": "1"}, "image_path"),
@@ -136,11 +137,18 @@ def test_a_pair_with_equal_answers_is_a_bad_row(see):
         see([{"prompt": "Q", "chosen": "A", "rejected": "A"}])
 
 
+def test_the_tools_inside_a_preferences_input_are_kept(see):
+    asked = chat(user("Q"), tools=[{"name": "look_up"}])
+    row = {"input": asked, "preferred_output": [assistant("A")], "non_preferred_output": [assistant("B")]}
+    assert "look_up" in see([row], "object_arguments").texts[0]
+
+
 def test_a_loss_mask_beside_tokens_is_honoured(see):
     assert see([{"input_ids": [5, 6, 7, 8], "loss_mask": [0, 0, 0, 1]}])["trained_tokens"] == 1
 
 
 def test_turns_that_a_table_holds_as_text_are_turns(see):
+    assert see([{"prompt": "Write a chat.", "completion": repr([user("Q")])}]).answers == [repr([user("Q")])]
     assert (
         see([{"prompt": repr([user("Q")]), "completion": repr([assistant("A")])}]).texts == see([PAIR]).texts
     )
@@ -246,6 +254,8 @@ def test_listed_labels_are_classes_whatever_they_look_like(see):
     )
     with pytest.raises(InputError, match=r"row 2: the label '0.5' is not one of"):
         see(rows, label_names=[-1, 1])
+    with pytest.raises(InputError, match="label_names is for a classifier"):
+        see([PAIR], label_names=[-1, 1])
 
 
 def test_labels_that_differ_only_in_spelling_are_put_to_the_user(see):
@@ -254,6 +264,11 @@ def test_labels_that_differ_only_in_spelling_are_put_to_the_user(see):
         see(rows)
     assert see(rows, label_names=["bad", "good"])["label_counts"] == [1, 2]
     assert see(rows, label_names=["bad", "good", "Good"])["label_counts"] == [1, 1, 1]
+
+
+def test_an_accent_gives_one_label_however_it_is_stored(see):
+    rows = [{"text": "a", "label": label} for label in ("caf\u00e9", "cafe\u0301", "tea")]
+    assert see(rows)["label_counts"] == [2, 1]
 
 
 def test_a_label_for_every_row_stops_the_run(see):

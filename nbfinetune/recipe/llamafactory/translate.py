@@ -133,12 +133,14 @@ def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
         found.append("One GPU trains, not every visible one, unless compute.gpus or --gpus says more.")
     if theirs["stage"] == "pt":
         if ours.get("train.packing"):
-            found.append("packing: texts stay apart, and one over cutoff_len loses its end.")
+            found.append("packing: texts stay apart, and one over cutoff_len goes on in further rows.")
         return found
     if "template" in theirs and "chat_template" not in ours:
         found.append(f"template: the model's own chat template stands in for {theirs['template']}.")
     return [
         *found,
-        "cutoff_len: a longer row loses its end, not a part of both prompt and answer.",
+        "cutoff_len: a longer row loses its end, not a part of both prompt and answer."
+        if "train.max_length" in ours
+        else "cutoff_len: left out, it cuts no row.",
         "A blank line, not a line break, comes between an Alpaca instruction and its input.",
     ]
