@@ -4,7 +4,6 @@ import ctypes
 import math
 import os
 import platform
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -62,11 +61,6 @@ def free_host_memory() -> int:
 def cpu_has_bf16() -> bool:
     """Whether the CPU multiplies in bf16 itself. Where it does not, bf16 is many times slower than fp32."""
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(_words(Path("/proc/cpuinfo")))
-
-
-def has_c_compiler() -> bool:
-    """One that Triton would find."""
-    return any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
 
 
 def in_wsl() -> bool:

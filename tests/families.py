@@ -35,6 +35,7 @@ _QWEN35 = _TEXT | {
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 48, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
 _GEMMA4 = _TEXT | _SLIDING | {"global_head_dim": 64, "vocab_size_per_layer_input": tiny.VOCABULARY}
 _GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
+_LFM2_MLP = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 48}
 
 FAMILIES = {
     "qwen3_5": ("qwen3_5", {"text_config": _QWEN35, "vision_config": _QWEN_TOWER}),
@@ -76,7 +77,7 @@ FAMILIES = {
         "gpt_oss",
         _TEXT | _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.9},
     ),
-    "lfm2": ("lfm2", _TEXT | {"layer_types": ["conv", "full_attention"], "head_dim": 16}),
+    "lfm2": ("lfm2", _TEXT | {"layer_types": ["conv", "full_attention"], "head_dim": 16} | _LFM2_MLP),
     "nemotron_h": (
         "nemotron_h",
         {key: value for key, value in _TEXT.items() if key != "num_hidden_layers"}

@@ -6,7 +6,7 @@ from nbfinetune import InputError, Recipe
 from nbfinetune.plan.decide import decide
 from nbfinetune.plan.engine import choose_engine, choose_precision
 from nbfinetune.plan.hardware import Gpu, Placement, place
-from nbfinetune.plan.hub import fetch_model, fetch_weights
+from nbfinetune.plan.hub import fetch_config, fetch_model, fetch_weights
 from nbfinetune.recipe import Compute
 from nbfinetune.supervisor.devices import claim_gpus
 
@@ -78,6 +78,11 @@ def test_a_precision_that_the_hardware_lacks_is_refused():
         ({"engine": "fast"}, Placement(1, [T4]), LLAMA, "newer GPU than the Tesla T4"),
         ({"train": {"label_smoothing_factor": 0.1}}, CPU, LLAMA, "train.label_smoothing_factor"),
         ({"train": {"loss_type": "dft"}}, CPU, LLAMA, "train.loss_type"),
+        ({"train": {"neftune_noise_alpha": 5}}, CPU, LLAMA, "train.neftune_noise_alpha"),
+        ({"lora": {"target_modules": ["q_proj", "lm_head"]}}, CPU, LLAMA, "an adapter on lm_head"),
+        ({"lora": {"modules_to_save": ["mlp"]}}, CPU, LLAMA, "train mlp in full"),
+        ({}, CPU, LLAMA | {"rope_parameters": {"rope_type": "newer"}}, "rope type newer"),
+        ({}, CPU, LLAMA | {"vision_config": {"depth": 1}}, "images"),
         ({}, CPU, LLAMA | {"attention_dropout": 0.1}, "dropout"),
     ],
 )
@@ -85,6 +90,34 @@ def test_what_fast_cannot_do_falls_back_with_the_reason(keys, placement, config,
     engine, why = choose_engine(recipe(**keys), placement, config, "chat")
     assert engine != "fast"
     assert reason in why
+
+
+@pytest.mark.parametrize(
+    ("adapter", "reason"),
+    [
+        ({"target_modules": ["q_proj", "lm_head"]}, "an adapter on lm_head"),
+        ({"target_modules": ".*(q_proj|lm_head)"}, "an adapter on lm_head"),
+        ({"trainable_token_indices": [2]}, "has trainable_token_indices"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "has layer_replication"),
+        ({"a_key_of_next_year": True}, "has a_key_of_next_year"),
+        ({"use_dora": True, "a_key_of_next_year": None}, "quickest"),
+    ],
+)
+def test_the_engine_is_chosen_by_the_adapter_that_the_run_goes_on_from(tmp_path, tiny_model, adapter, reason):
+    from peft import LoraConfig
+
+    LoraConfig(target_modules=["q_proj"], base_model_name_or_path=str(tiny_model)).save_pretrained(tmp_path)
+    (path := tmp_path / "adapter_config.json").write_text(json.dumps(json.loads(path.read_text()) | adapter))
+    for config in (fetch_model(str(tmp_path)).config(), fetch_config(str(tmp_path))[0]):
+        engine, why = choose_engine(recipe(), CPU, config, "text")
+        assert (engine == "fast") == (reason == "quickest") and reason in why
+        assert choose_engine(recipe(lora=False), CPU, config, "text")[0] == "fast"  # it is merged first
+
+
+def test_a_quantisation_that_stands_beside_the_text_config_is_seen(tmp_path):
+    config = {"text_config": LLAMA, "quantization_config": {"quant_method": "fp8"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "already quantised" in choose_engine(recipe(), CPU, fetch_config(str(tmp_path))[0], "chat")[1]
 
 
 def test_auto_is_fast_where_fast_can_run():

@@ -8,6 +8,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, get_scheduler, set_seed
 
 from nbfinetune import InputError, RunError
+from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.worker.schedule import Rows, Schedule, epoch_units
@@ -167,6 +168,41 @@ def test_a_model_that_fast_does_not_know_trains_under_trl_and_says_so(tmp_path, 
     assert "Engine: trl, because `fast` is out" in notes(run)
     assert curve(run, "eval_loss")[6] < curve(run, "eval_loss")[0]
     assert any("c_attn" in name for name in weights(run.output))
+
+
+def test_a_short_row_keeps_its_longrope_factors_when_it_is_batched_with_a_long_one(tmp_path, chats):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = tiny.save_model(
+        tmp_path / "model", "phi3", original_max_position_embeddings=80, rope_parameters=rope
+    )
+    run = start(model, chats, engine="trl", data__eval=5, train__per_device_train_batch_size=4).wait()
+    assert_trained_as_plain_torch_does(run, global_batch=4)
+
+
+def test_noise_on_the_embeddings_and_a_continued_adapter_on_the_head_are_trained(tmp_path, tiny_model, chats):
+    config = LoraConfig(target_modules=["q_proj", "lm_head"])
+    get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config).save_pretrained(
+        tmp_path / "head"
+    )
+    on_the_head = start(tmp_path / "head", chats, data__eval=5, compute__processes=2).wait()
+    held_out = all_rows(on_the_head.folder / "data" / "eval.arrow")
+    plain_loss = stock_gradients(AutoModelForCausalLM.from_pretrained(on_the_head.merge()), held_out)[0]
+    assert curve(on_the_head, "eval_loss")[6] == pytest.approx(plain_loss, abs=1e-4)
+    assert weights(on_the_head.output)["base_model.model.lm_head.lora_B.weight"].any()
+    settings = {"data__eval": 5, "train__per_device_train_batch_size": 4, "train__neftune_noise_alpha": 50}
+    noisy = start(tiny_model, chats, **settings).wait()
+    assert abs(curve(noisy)[1] - curve(on_the_head)[1]) > 1e-3  # without it both start as the base model
+
+
+def test_an_untrained_stop_token_decides_the_engine_before_the_forecast(tmp_path, chats):
+    model = tiny.build_model()
+    model.lm_head.weight.data[2] = 0
+    model.save_pretrained(tiny.save_model(tmp_path / "model"))
+    runs = [start(tmp_path / "model", chats, engine=engine, train__max_steps=1) for engine in ("fast", "trl")]
+    asked_fast, trl = (Plan.of(RunFolder(run.wait().folder)) for run in runs)
+    assert (asked_fast.engine, asked_fast.trained_token_ids) == ("trl", [2])
+    assert asked_fast.memory_gib["peak"] == trl.memory_gib["peak"]
+    assert "stop token is untrained" in asked_fast.reasons["engine"]
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,14 @@ from packaging.requirements import Requirement
 from nbfinetune import __version__
 from nbfinetune.errors import NbfinetuneError
 from nbfinetune.launch.child import call
+from nbfinetune.plan.compiler import triton_obstacle
 from nbfinetune.plan.hardware import DRIVER_FIX, driver_trouble, visible_gpus
 from nbfinetune.plan.memory import GIB
 from nbfinetune.plan.profiles import profiles, read_profile
 from nbfinetune.runs.disk import existing, free_disk, is_full
 from nbfinetune.runs.home import home, make_home_private, open_to_others
 from nbfinetune.secrets import redact
-from nbfinetune.system import free_host_memory, has_c_compiler, usable_cores
+from nbfinetune.system import free_host_memory, usable_cores
 
 _LITTLE_DISK = 5 * GIB  # a small model, its checkpoints and its merged copy
 
@@ -70,8 +71,8 @@ def _gpus() -> Iterator[Finding]:
         for gpu in gpus:
             memory = f"{gpu.free_bytes / GIB:.1f} of {gpu.total_bytes / GIB:.1f} GiB free"
             yield Finding("ok", f"{gpu.index}: {gpu.name}, {memory}, torch for {torch['built_for']}")
-        if not has_c_compiler():
-            yield Finding("note", "There is no C compiler, which Triton needs.", "Install gcc, or set CC.")
+        if obstacle := triton_obstacle():
+            yield Finding("note", "Training will run without its GPU kernels, and so slower.", f"{obstacle}.")
 
 
 def _host() -> Iterator[Finding]:

@@ -122,6 +122,7 @@ class Exports:
                     raise InputError("data.eval: all of this data is for evaluation. Remove the key.")
                 # Read as the training rows were, like a recipe's `eval`.
                 kept = {"columns", "formatting_func", "sample_by", "on_bad_rows", "split_turns"}
+                kept |= {"encoding", "column_names", "ignore", "label_names"}
                 kept |= set() if "source" in given else Source.model_fields.keys() - {"limit"}
                 shared = {key: value for key, value in given_keys(recipe.data).items() if key in kept}
                 frozen = freeze(load_recipe({"model": recipe.model, "data": shared | given}), Path(inputs))

@@ -9,8 +9,10 @@ from nbfinetune.errors import InputError
 from nbfinetune.launch import slurm
 from nbfinetune.launch.checks import check_machine
 from nbfinetune.launch.script import launch_script, supervisor_command, write_environment
+from nbfinetune.plan.fingerprint import check_model_unchanged
 from nbfinetune.plan.hardware import Placement
 from nbfinetune.plan.moving import placement_to_resume
+from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Compute
 from nbfinetune.runs.disk import check_room
 from nbfinetune.runs.files import hold_lock, write_json, write_text
@@ -53,6 +55,8 @@ def start_attempt(folder: RunFolder, number: int, placement: Placement, moved: C
 
 def resume_attempt(folder: RunFolder, number: int, moved: Compute | None = None) -> None:
     check_room(folder.path)
+    if (plan := Plan.read(folder)) and not folder.base.is_dir():
+        check_model_unchanged(plan)
     asked = folder.asked().model_copy(update={"compute": moved} if moved else {})
     placement = placement_to_resume(folder, asked.compute)
     check_machine(asked, folder)

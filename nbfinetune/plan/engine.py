@@ -3,7 +3,7 @@
 import importlib.util
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.fast_support import AMPERE, against_fast, unusual_key
+from nbfinetune.plan.fast_support import AMPERE, adapts_head, against_fast, unusual_key
 from nbfinetune.plan.hardware import Placement
 from nbfinetune.plan.model_config import Config, expert_count, towers
 from nbfinetune.plan.plan import Precision
@@ -65,6 +65,8 @@ def choose_engine(
 
 def _beyond_unsloth(recipe: Recipe, config: Config) -> str | None:
     """Unsloth builds the adapter anew, from the keys that a recipe has."""
+    if adapts_head(recipe, config):
+        return "it cannot put an adapter on lm_head"
     if not (earlier := config.get("adapter_config")):
         return None
     if not recipe.lora:

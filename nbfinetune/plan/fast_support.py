@@ -36,7 +36,7 @@ def against_fast(recipe: Recipe, placement: Placement, config: Config, task: str
     return (
         _against_model(recipe, config)
         or _against_devices(recipe, placement)
-        or _against_adapter(recipe, config.get("adapter_config"))
+        or _against_adapter(recipe, config)
         or _against_settings(recipe)
     )
 
@@ -45,6 +45,16 @@ def unusual_key(adapter: Config, also: tuple[str, ...] = ()) -> str | None:
     """The first key of an adapter_config.json that asks for more than `fast` knows, or is one of `also`."""
     asked = (key for key, value in adapter.items() if value)
     return next((key for key in asked if key in also or not _ADAPTER_KEYS.fullmatch(key)), None)
+
+
+def adapts_head(recipe: Recipe, config: Config) -> bool:
+    """The quick losses multiply by the head's weight, and would skip an adapter on it."""
+    if not recipe.lora:
+        return False
+    targets = (config.get("adapter_config") or recipe.lora.model_dump()).get("target_modules") or []
+    if isinstance(targets, str):
+        return bool(re.fullmatch(targets, "lm_head"))
+    return any(name.rpartition(".")[2] == "lm_head" for name in targets)
 
 
 def _against_model(recipe: Recipe, config: Config) -> str | None:
@@ -74,16 +84,17 @@ def _against_devices(recipe: Recipe, placement: Placement) -> str | None:
     return "it does not train in fp16" if recipe.train.fp16 else None
 
 
-def _against_adapter(recipe: Recipe, continued: Config | None) -> str | None:
+def _against_adapter(recipe: Recipe, config: Config) -> str | None:
+    continued = config.get("adapter_config")
     if not recipe.lora:
         return None  # an earlier adapter is merged before training starts
     if key := unusual_key(continued or {}):
         return f"it cannot train an adapter that has {key}"
+    if adapts_head(recipe, config):
+        return "it cannot put an adapter on lm_head"
     adapter = continued or recipe.lora.model_dump()
-    targets = adapter.get("target_modules") or []
-    if isinstance(targets, str):  # a pattern; in these families only the head is out of reach
-        targets = ["lm_head"] if re.fullmatch(targets, "lm_head") else []
-    for name in targets:
+    targets = adapter.get("target_modules")
+    for name in targets if isinstance(targets, list) else []:  # a pattern can only match the head or these
         if name != "all-linear" and name.rpartition(".")[2] not in _ADAPTED:
             return f"it cannot put an adapter on {name}"
     for name in adapter.get("modules_to_save") or []:

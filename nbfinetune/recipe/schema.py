@@ -13,6 +13,7 @@ from nbfinetune.recipe.grid import checked_grid
 from nbfinetune.recipe.messages import explain
 from nbfinetune.recipe.section import Count, Names, Number, Section
 from nbfinetune.recipe.train import Train
+from nbfinetune.secrets import masked
 
 Engine = Literal["fast", "unsloth", "trl"]
 Task = Literal["chat", "text", "classify", "prefer"]
@@ -33,7 +34,7 @@ class Lora(Section):
     lora_dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
     target_modules: Annotated[Names, Field(min_length=1)] = ["all-linear"]
-    """The layers to adapt, by the end of their names. Each must match a layer."""
+    """The layers to adapt, by the end of their names. `all-linear` is the projections and the experts."""
     modules_to_save: Names = []
     """Layers to train in full and save with the adapter, such as embed_tokens and lm_head."""
     use_rslora: bool = False
@@ -107,6 +108,10 @@ class Recipe(Section):
             super().__init__(**keys)
         except ValidationError as error:
             raise InputError(explain(error, Recipe)) from None
+
+    def __repr_args__(self) -> Any:
+        """A sweep may try values of `compute.env`."""
+        return [(k, masked({k: v})[k] if k == "sweep" else v) for k, v in super().__repr_args__()]
 
     @field_validator("model", "chat_template", mode="before")
     @classmethod

@@ -5,10 +5,12 @@ import re
 from typing import Any
 
 from nbfinetune.errors import InputError
+from nbfinetune.plan.fast_support import adapts_head
 from nbfinetune.plan.hub import ModelFiles, earlier_run
 from nbfinetune.plan.model_config import expert_count, stays_quantised
 from nbfinetune.plan.plan import Plan
 from nbfinetune.plan.projections import EXPERT_NAMES
+from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.runs.folder import RunFolder
 
@@ -78,6 +80,19 @@ def _check_gradients_pass(model: ModelFiles, quantisation: dict[str, Any]) -> No
         )
 
 
+def _check_head_can_be_adapted(recipe: Recipe, plan: Plan) -> None:
+    """That takes Transformers' own Trainer, in place of TRL's."""
+    obstacles = ["DPO"] * (plan.task == "prefer") + [f"`strategy: {plan.strategy}`"] * (
+        plan.strategy != "ddp"
+    )
+    obstacles += [f"train.{key}" for key in recipe.train.passed_through if key not in transformers_keys()]
+    if obstacles:
+        raise InputError(
+            f"lora.target_modules: {obstacles[0]} cannot adapt lm_head. Put it under modules_to_save; "
+            "or if an earlier adapter has it, merge that first."
+        )
+
+
 def check_model(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
     config = model.config()
     _check_classifier(recipe, model, plan)
@@ -89,8 +104,8 @@ def check_model(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
         )
     if not recipe.lora:
         return
-    if plan.task == "prefer" and "lm_head" in recipe.lora.target_modules:
-        raise InputError("lora.target_modules: DPO cannot adapt lm_head. Put it under modules_to_save.")
+    if adapts_head(recipe, config):
+        _check_head_can_be_adapted(recipe, plan)
     if earlier:
         _check_same_adapter(recipe.lora, earlier)
     elif recipe.lora.target_modules != ["all-linear"] or recipe.lora.modules_to_save or expert_count(config):

@@ -55,7 +55,7 @@ def test_a_full_fine_tune_of_a_16_bit_base_is_merged_in_16_bits_and_served_unreg
     base = tiny.save_model(tmp_path / "base")
     tiny.build_model(tie_word_embeddings=True).bfloat16().save_pretrained(base)
     (texts := tmp_path / "texts.txt").write_text("one two three\n" * 8)
-    run = start(base, texts, lora=False, train__max_steps=30)
+    run = start(base, texts, lora=False, train__max_steps=30, data__sample_by="line")
     assert AutoModelForCausalLM.from_pretrained(run.merge()).dtype == torch.bfloat16
     exact = weights(run.merge(dtype="fp32"))
     torch.testing.assert_close(exact, weights(run.output), atol=0, rtol=0)

@@ -69,6 +69,15 @@ def test_each_kind_of_adapter_gets_the_stock_gradients(settings):
     check(adapted(tiny.build_model(), settings))
 
 
+@pytest.mark.parametrize("cut", CUTS)
+def test_with_longrope_each_row_has_the_positions_that_it_has_alone(cut):
+    model_type, changes = FAMILIES["phi3"]
+    # The rows have 37, 2, 70 and 21 tokens. The last of the 37 takes the first row over the limit.
+    rope = changes["rope_parameters"] | {"original_max_position_embeddings": 36}
+    changes = changes | {"original_max_position_embeddings": 36, "rope_parameters": rope}
+    check(adapted(tiny.build_model(model_type, **changes), {}), cut)
+
+
 def test_the_sliding_window_in_these_tests_changes_the_result():
     rows = random_rows()
     losses = [

@@ -78,7 +78,8 @@ def look_after(client):
     def end_with_client():
         with contextlib.suppress(OSError):
             client.recv(1)
-        os.killpg(pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
 
     threading.Thread(target=end_with_client, daemon=True).start()
     client.sendall(b"%d\n" % pid)

@@ -3,10 +3,12 @@
 from typing import Any
 
 from datasets import Dataset
-from transformers import AutoTokenizer, Trainer
+from peft.tuners.lora import LoraLayer
+from transformers import AutoTokenizer, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
-from nbfinetune.worker.arguments import sft_settings
+from nbfinetune.worker.arguments import sft_settings, trainer_settings
 from nbfinetune.worker.compat import expose_head_bias, trl_loss_runs_on
 from nbfinetune.worker.job import Job
 from nbfinetune.worker.model import has_experts, load_trainable, trainables_in_fp32
@@ -20,9 +22,19 @@ class TrlTrainer(MicroBatches, SFTTrainer):
         return Trainer.compute_loss(self, model, inputs, return_outputs)
 
 
+class WholeLogitsTrainer(MicroBatches, Trainer):
+    """For an adapter on the head, which TRL's loss would skip."""
+
+
 def build_trainer(job: Job) -> Any:
     model = load_trainable(job.folder, job.recipe, job.plan, job.group.device)
-    return sft_trainer(job, trainer_inputs(job, model))
+    inputs = trainer_inputs(job, model)
+    if not isinstance(model.get_output_embeddings(), LoraLayer):
+        return sft_trainer(job, inputs)
+    settings = {"ddp_find_unused_parameters": has_experts(model)}
+    arguments = TrainingArguments(**settings | trainer_settings(job.folder, job.recipe, job.plan))
+    padding = DataCollatorForLanguageModeling(inputs["processing_class"].pad_token_id)
+    return WholeLogitsTrainer(args=arguments, data_collator=padding, **inputs)
 
 
 def sft_trainer(job: Job, inputs: dict[str, Any]) -> Any:

@@ -1,0 +1,55 @@
+"""On the PYTHONPATH of test_gpu_ranks.py's runs: lets two NCCL ranks share one GPU, and steers a rank.
+
+NCCL refuses two ranks on a device only if it takes them to be on one host. With a host id each, they talk
+over sockets. That tests collectives, sharding and saving on CUDA, but neither speed nor a second device.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+IS_RANK = "nbfinetune.worker.rank" in sys.orig_argv
+
+
+def twice(visible_devices):
+    return lambda: visible_devices()[:1] * 2
+
+
+def stop_after(steps):
+    """As `run.stop(wait=False)` would, but at a known step."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    from nbfinetune.runs.folder import RunFolder
+    from nbfinetune.runs.status import request_stop
+
+    counted = iter(range(1, sys.maxsize))
+    attempt = RunFolder(Path(sys.orig_argv[-2])).attempt(1)
+    register_optimizer_step_post_hook(lambda *_: next(counted) == steps and request_stop(attempt))
+
+
+def cut_as_for_two_ranks():
+    from nbfinetune.worker.engines.fast import FastTrainer
+    from nbfinetune.worker.schedule import balance
+
+    passes = FastTrainer._passes
+
+    def in_halves(self, rows, weight):
+        halves = balance([len(row["input_ids"]) for row in rows], 2)
+        return sum(passes(self, [rows[index] for index in half], weight) for half in halves)
+
+    FastTrainer._passes = in_halves
+
+
+if os.environ.get("ONE_GPU_AS_TWO"):
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+    if IS_RANK and "RANK" in os.environ:
+        os.environ |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{os.environ['RANK']}"}
+    elif any(word.startswith("nbfinetune.") for word in sys.orig_argv):
+        from nbfinetune.plan import nvidia
+
+        nvidia.visible_devices = twice(nvidia.visible_devices)
+if IS_RANK and sys.orig_argv[-2].endswith("/stopped") and sys.orig_argv[-1] == "1":
+    stop_after(3)
+if IS_RANK and sys.orig_argv[-2].endswith("/halved"):
+    cut_as_for_two_ranks()
