@@ -53,7 +53,7 @@ def model(tmp_path):
     return tiny.save_model(tmp_path / "model", hidden_size=128, intermediate_size=256, initializer_range=0.05)
 
 
-def assert_same_curves(two, one, tolerance, columns=("loss", "eval_loss")):
+def assert_same_curves(two, one, tolerance, columns=("tokens", "loss", "eval_loss")):
     for column in columns:
         ours, theirs = curve(two, column), curve(one, column)
         print(column, "differs by", max(abs(ours[step] / loss - 1) for step, loss in theirs.items()))

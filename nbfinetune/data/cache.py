@@ -17,7 +17,7 @@ from nbfinetune.data.sources import Reader
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.files import whole_folder
-from nbfinetune.runs.folder import home
+from nbfinetune.runs.home import private_folder
 
 KEPT_DAYS = 30
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack", ".ot", ".ckpt")
@@ -70,8 +70,8 @@ def cache_key(recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_
 @contextmanager
 def entry(key: str, build: Callable[[Path], None]) -> Iterator[tuple[Path, bool]]:
     """The folder for a key, built if need be, and whether it was there. Nobody else touches it meanwhile."""
-    root = home() / "cache" / "data"
-    root.mkdir(parents=True, exist_ok=True)
+    root = private_folder("cache") / "data"
+    root.mkdir(exist_ok=True)
     with FileLock(root / f"{key}.lock"):
         found = (root / key).is_dir()
         if not found:

@@ -8,7 +8,7 @@ from filelock import FileLock
 from nbfinetune.errors import InputError
 from nbfinetune.launch.child import call
 from nbfinetune.notebook import choices
-from nbfinetune.runs.folder import home
+from nbfinetune.runs.home import private_folder
 
 __all__ = ["default_model", "toy_model"]
 
@@ -22,7 +22,7 @@ def toy_model(family: Literal["llama", "phi3", "mixtral"]) -> str:
     """The folder of a tiny model with random weights. It knows nothing, and tries a recipe out."""
     if family not in ("llama", "phi3", "mixtral"):
         raise InputError(f"There is no toy model of the family {family!r}. Choose llama, phi3 or mixtral.")
-    folder = home() / "cache" / f"toy-{family}"
+    folder = private_folder("cache") / f"toy-{family}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():

@@ -41,11 +41,13 @@ def cut_as_for_two_ranks():
 
 
 if os.environ.get("ONE_GPU_AS_TWO"):
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible.partition(",")[0]
+    first, comma, _ = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")
+    if comma:
+        os.environ["CUDA_VISIBLE_DEVICES"] = first
     if IS_RANK and "RANK" in os.environ:
         os.environ |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{os.environ['RANK']}"}
-    elif any(word.startswith("nbfinetune.") for word in sys.orig_argv):
+    # Preparation counts the GPUs that it is left. Shown two, a run on one would plan steps twice as large.
+    elif comma or "nbfinetune.supervisor" in sys.orig_argv:
         from nbfinetune.plan import nvidia
 
         nvidia.visible_devices = twice(nvidia.visible_devices)

@@ -53,6 +53,8 @@ def _held_out(result: Result, data: dict[str, Any] | None) -> Iterator[tuple[Pat
     # The run's own tokenizer has the template as trained.
     keys: dict[str, Any] = {"model": str(result.files), "data": data, "task": plan.task}
     keys["train"] = {"max_length": result.recipe.train.max_length}
+    if result.recipe.chat_template:  # one that the user chose is not held to the rules for a model's own
+        keys["chat_template"] = str(result.files / "chat_template.jinja")
     recipe = load_recipe(keys | {"trust_remote_code": result.recipe.trust_remote_code})
     model = fetch_model(recipe.model)
     limit = longest_row_allowed(recipe, model.config())
