@@ -20,6 +20,7 @@ from nbfinetune.api.cell import Cell
 from nbfinetune.api.distributed import attend
 from nbfinetune.api.server import Server
 from nbfinetune.cli import exports, runs, training
+from nbfinetune.data import cache
 from nbfinetune.launch import attempt as launching
 from nbfinetune.notebook.feed import Feed
 from nbfinetune.notebook.still import as_text
@@ -55,6 +56,18 @@ def test_a_new_home_is_its_owners_alone(home, made_by_hand):
     if made_by_hand:
         home.mkdir()
     assert [mode(RunFolder.create("sql").path), mode(home / "runs"), mode(home)] == [0o700] * 3
+
+
+@pytest.mark.usefixtures("usual_umask")
+def test_the_token_cache_is_private_also_if_a_preview_is_the_first_use(home):
+    with cache.entry("key", lambda folder: None):
+        assert [mode(home / "cache"), mode(home)] == [0o700] * 2
+
+
+def test_a_sweep_over_the_environment_is_in_no_repr():
+    assert "planted" not in repr(
+        nbfinetune.Recipe(model="m", data="d", sweep={"compute.env.A": ["planted", "b"]})
+    )
 
 
 @pytest.mark.usefixtures("usual_umask")

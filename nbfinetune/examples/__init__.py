@@ -23,7 +23,6 @@ def toy_model(family: Literal["llama", "phi3", "mixtral"]) -> str:
     if family not in ("llama", "phi3", "mixtral"):
         raise InputError(f"There is no toy model of the family {family!r}. Choose llama, phi3 or mixtral.")
     folder = private_folder("cache") / f"toy-{family}"
-    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
             call("nbfinetune.worker.toy:write_toy", folder=folder, model_type=family)

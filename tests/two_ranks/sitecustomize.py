@@ -6,13 +6,17 @@ over sockets. That tests collectives, sharding and saving on CUDA, but neither s
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 IS_RANK = "nbfinetune.worker.rank" in sys.orig_argv
 
 
 def twice(visible_devices):
-    return lambda: visible_devices()[:1] * 2
+    """With another id for the second, since a run takes a lock for each."""
+    return lambda: [
+        replace(gpu, uuid=gpu.uuid + end) for gpu in visible_devices()[:1] for end in ("", "-twin")
+    ]
 
 
 def stop_after(steps):
@@ -48,8 +52,12 @@ if os.environ.get("ONE_GPU_AS_TWO"):
         os.environ |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{os.environ['RANK']}"}
     # Preparation counts the GPUs that it is left. Shown two, a run on one would plan steps twice as large.
     elif comma or "nbfinetune.supervisor" in sys.orig_argv:
+        import pynvml
+
         from nbfinetune.plan import nvidia
 
+        by_uuid = pynvml.nvmlDeviceGetHandleByUUID
+        pynvml.nvmlDeviceGetHandleByUUID = lambda uuid: by_uuid(uuid.removesuffix("-twin"))
         nvidia.visible_devices = twice(nvidia.visible_devices)
 if IS_RANK and sys.orig_argv[-2].endswith("/stopped") and sys.orig_argv[-1] == "1":
     stop_after(3)
