@@ -7,6 +7,7 @@ THOROUGH = (
     # On a real model.
     "test_the_quickstart_raises_the_held_out_score",
     "test_the_gguf_of_a_tuned_smollm2",
+    "test_the_gguf_of_a_sentencepiece_model",
     "test_the_cells_and_the_terminal_commands_run",
     # Further cases.
     "test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run[spin",

@@ -54,7 +54,7 @@ class Samples(TrainerCallback):
             pairs = zip(samples.prompts, texts, strict=True)
             job.log.write("samples", step=step, answers=[{"prompt": p, "answer": text} for p, text in pairs])
         except Exception as error:  # they are for watching, and must not cost the run
-            self._give_up(f"{type(error).__name__}: {str(error)[:300]}")
+            self._give_up(f"{type(error).__name__}: {str(error)[:300]}", "error")
         finally:
             self._model.train()
         if plan.device == "cuda":
@@ -70,6 +70,6 @@ class Samples(TrainerCallback):
         self._stops = [token for token in dict.fromkeys(ends) if token is not None]
         return [prompt_tokens(tokenizer, as_prompt(job.plan, tokenizer, system, [text])) for text in prompts]
 
-    def _give_up(self, why: str) -> None:
+    def _give_up(self, why: str, level: str = "warning") -> None:
         self._on = False
-        self._job.log.note(f"The samples are left unanswered: {why}.", "warning")
+        self._job.log.note(f"The samples are left unanswered: {why}.", level)

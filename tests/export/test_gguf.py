@@ -10,8 +10,9 @@ import nbfinetune
 from nbfinetune import InputError
 from nbfinetune.examples import sql
 from nbfinetune.supervisor.processes import kill_group
+from tests import tiny
 from tests.servers import answers, free_port
-from tests.training import wait_until
+from tests.training import start, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
 PACKAGE = 'llama.cpp: eval "$(.ci/llama-cpp)"'
@@ -49,6 +50,25 @@ def test_the_gguf_of_a_tuned_smollm2_gives_the_tuned_answers(need_program):
     assert run.gguf(quantization="q4_k_m").stat().st_size < file.stat().st_size / 2
     with pytest.raises(InputError, match=r"no quantization 'q9'\. It has .*q4_k_m"):
         run.gguf(quantization="q9")
+
+
+def test_the_gguf_of_a_sentencepiece_model_has_the_scores_of_its_tokens(
+    tmp_path, chats, need_program, monkeypatch
+):
+    need_program(os.path.join(os.environ.get("LLAMA_CPP", ""), "convert_hf_to_gguf.py"), PACKAGE)  # noqa: PTH118
+    monkeypatch.syspath_prepend(f"{os.environ['LLAMA_CPP']}/gguf-py")
+    import gguf
+    import sentencepiece
+
+    base = tmp_path / "base"
+    tiny.build_model("mistral", vocab_size=320).save_pretrained(base)
+    options = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True}
+    sentencepiece.SentencePieceTrainer.train(input=chats, model_prefix=base / "tokenizer", **options)
+    (base / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    file = start(base, chats, chat_template="plain").gguf(quantization="f32")
+    pieces = sentencepiece.SentencePieceProcessor(str(base / "tokenizer.model"))
+    scores = gguf.GGUFReader(file).fields["tokenizer.ggml.scores"].contents()
+    assert scores == [pieces.get_score(token) for token in range(320)]
 
 
 def test_with_no_llama_cpp_the_message_says_how_to_get_it(tmp_path, run, monkeypatch):
