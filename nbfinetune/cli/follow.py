@@ -4,33 +4,16 @@ import shlex
 import sys
 import time
 from datetime import timedelta
-from typing import Any
 
 import typer
 
 from nbfinetune.api.run import Run
-from nbfinetune.runs.events import NOT_CURVES, Event, History
+from nbfinetune.runs.events import Event, History, metrics_line
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 
-_FORMATS = {
-    "loss": "loss {:.4f}",
-    "eval_loss": "eval loss {:.4f}",
-    "eval_accuracy": "accuracy {:.3f}",
-    "reward_margin": "margin {:.3f}",
-    "learning_rate": "lr {:.2e}",
-    "tokens_per_second": "{:,.0f} tokens/s",
-}
 _EVERY_STEP_PHASES = ("training", "evaluating", "sampling", "saving")
-
-
-def metrics_line(row: dict[str, Any], max_steps: int | None) -> str:
-    values = [form.format(row[key]) for key, form in _FORMATS.items() if row.get(key) is not None]
-    if "learning_rate" not in row or "loss" not in row:  # a function's own metrics, or an evaluation's
-        others = [key for key in row if key not in _FORMATS and key not in NOT_CURVES]
-        values += [f"{key} {row[key]:.4g}" for key in others if isinstance(row[key], int | float)]
-    return "  ".join([f"step {row['step']}" + (f"/{max_steps}" if max_steps else ""), *values])
 
 
 def _line(event: Event, history: History) -> str | None:

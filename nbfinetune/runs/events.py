@@ -31,6 +31,15 @@ NOT_CURVES = frozenset(
     {"kind", "attempt", "time", "step", "epoch", "tokens", "step_seconds", "eval_runtime", "peak_memory_gib"}
 )
 """What a metrics event holds beside the values that are worth a chart. static/curves.js has the same."""
+_FORMATS = {
+    "loss": "loss {:.4f}",
+    "eval_loss": "eval loss {:.4f}",
+    "accuracy": "train accuracy {:.3f}",
+    "eval_accuracy": "accuracy {:.3f}",
+    "reward_margin": "margin {:.3f}",
+    "learning_rate": "lr {:.2e}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+}
 _SAMPLE, _METRICS = b'{"kind": "hardware"', b'{"kind": "metrics"'
 _LATEST = 200  # lines, which thinning leaves whole
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -54,6 +63,14 @@ class EventLog:
 
     def note(self, text: str, level: str = "info") -> None:
         self.write("note", text=text, level=level)
+
+
+def metrics_line(row: dict[str, Any], max_steps: int | None) -> str:
+    values = [form.format(row[key]) for key, form in _FORMATS.items() if row.get(key) is not None]
+    if "learning_rate" not in row or "loss" not in row:  # a function's own metrics, or an evaluation's
+        others = [key for key in row if key not in _FORMATS and key not in NOT_CURVES]
+        values += [f"{key} {row[key]:.4g}" for key in others if isinstance(row[key], int | float)]
+    return "  ".join([f"step {row['step']}" + (f"/{max_steps}" if max_steps else ""), *values])
 
 
 def parse_lines(whole: bytes) -> list[Event]:

@@ -65,8 +65,9 @@ class Sampler:
                 cpu += process.cpu_percent()
                 memory += process.memory_info().rss
         return {
-            "cpu_percent": round(min(cpu / self._cores, 100), 1),
-            "memory_gib": round(memory / GIB, 3),
+            # With no process left to measure there is no number, which is not 0.
+            "cpu_percent": round(min(cpu / self._cores, 100), 1) if memory else None,
+            "memory_gib": round(memory / GIB, 3) if memory else None,
             "gpus": [self._sample_gpu(index, handle) for index, handle in self._gpus],
             **self._sample_node(),
         }

@@ -1,5 +1,6 @@
 """Ties a worker's life to the process that started it, and records the failure that ends it."""
 
+import logging
 import os
 import signal
 import sys
@@ -36,6 +37,8 @@ def run_worker(work: Callable[[threading.Event], None], error_file: Path) -> NoR
     """For the supervisor's children. `work` gets the event that the supervisor sets to let it go on."""
     die_with_parent()
     redact_output()
+    # On import bitsandbytes says that it "failed to load" an optional CPU kernel, which no run needs.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     status = 0
     try:
         work(hold_on_to_parent())

@@ -1,4 +1,4 @@
-"""The callback that turns the Trainer's progress into events, and refuses a loss that is not a number."""
+"""Turns the Trainer's progress into events and log lines, and refuses a loss that is not a number."""
 
 import math
 import time
@@ -8,9 +8,18 @@ import torch
 from transformers import TrainerCallback
 
 from nbfinetune.errors import RunError
+from nbfinetune.runs.events import metrics_line
 from nbfinetune.worker.job import Job
 
-_FROM_TRAINER = ("loss", "learning_rate", "grad_norm", "epoch", "reward_margin", "reward_accuracy")
+_FROM_TRAINER = (
+    "loss",
+    "learning_rate",
+    "grad_norm",
+    "epoch",
+    "accuracy",
+    "reward_margin",
+    "reward_accuracy",
+)
 
 
 class Report(TrainerCallback):
@@ -22,6 +31,11 @@ class Report(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._job.log.write("start", step=state.global_step, max_steps=self._job.plan.max_steps)
         self._logged_step = state.global_step
+        if self._job.plan.task == "classify" and not self._job.eval_rows:
+            self._job.log.note(
+                "No rows are held out, so accuracy is known only for the training rows. For accuracy on new "
+                "rows, macro F1 and the confusion matrix, give eval data (`eval: 0.1` under `data:`)."
+            )
         self._carry_on(state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -43,9 +57,7 @@ class Report(TrainerCallback):
         }
         if self._job.plan.device == "cuda":
             metrics["peak_memory_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 3)
-        self._job.log.write(
-            "metrics", step=state.global_step, time=time.time() - self._job.clock.behind, **metrics
-        )
+        self._tell(step=state.global_step, time=time.time() - self._job.clock.behind, **metrics)
         # In fp16 a gradient overflows now and then by design, and that step is skipped.
         for key in ("loss",) if self._job.plan.precision == "fp16" else ("loss", "grad_norm"):
             if not math.isfinite(metrics.get(key, 0)):
@@ -56,11 +68,16 @@ class Report(TrainerCallback):
                 )
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
-        self._job.log.write("metrics", step=state.global_step, **metrics)
+        self._tell(step=state.global_step, **metrics)
         self._carry_on(state)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._carry_on(state)
+
+    def _tell(self, **row: Any) -> None:
+        self._job.log.write("metrics", **row)
+        if not self._job.group.rank:
+            print(metrics_line(row, self._job.plan.max_steps))
 
     def _carry_on(self, state: Any) -> None:
         """The time spent evaluating and saving is no part of the training speed."""

@@ -13,6 +13,8 @@ from nbfinetune.notebook.feed import Feed
 from nbfinetune.notebook.still import still_bundle
 from nbfinetune.notebook.view import show
 from nbfinetune.runs.events import EventLog
+from nbfinetune.supervisor.devices import Sampler
+from nbfinetune.supervisor.nodes import Node
 from tests.notebook.written_run import WrittenRun
 
 
@@ -120,6 +122,13 @@ def test_a_long_runs_hardware_is_thinned_but_the_notes_among_it_are_kept(written
     assert [event["text"] for event in events if event["kind"] == "note"] == [f"note {n}" for n in range(5)]
     times = [event["time"] for event in events if event["kind"] == "hardware"]
     assert 500 < len(times) <= 1001 and times[-1] - times[0] > 5003
+
+
+def test_a_sample_taken_after_the_ranks_have_ended_is_no_point_on_a_chart(written):
+    written.train(2)
+    EventLog(written.attempt.node_events(0)).write("hardware", **Sampler([], Node()).sample([]))
+    charts = {chart.title: chart for chart in Feed(written.folder).charts()}
+    assert charts["RAM (GiB)"].lines[0].y == [2, 2]
 
 
 def test_showing_a_run_does_not_wait_for_the_recipes_schema(written):
