@@ -1,13 +1,17 @@
 """`rm`, and the sidebar's Delete, which calls the same function."""
 
+import os
+import threading
+
 import pytest
 
-from nbfinetune import InputError
+from nbfinetune import InputError, Run, Sweep, compare
 from nbfinetune.cli.runs import rm
 from nbfinetune.recipe.load import dump_yaml
-from nbfinetune.runs.files import write_json
+from nbfinetune.runs.files import hold_lock, write_json
 from nbfinetune.runs.sweeps import Member
 from tests.notebook.written_run import WrittenRun
+from tests.training import start, wait_until
 
 
 def written(name, model="org/model", data="org/data", state="finished", model_dir=None):
@@ -83,3 +87,35 @@ def test_neither_a_longer_name_nor_a_damaged_run_is_in_the_way(home):
     written("damaged").folder.recipe_file.write_text("model: [")
     rm("sql")
     assert {path.name for path in home.glob("runs/*")} == {"sql-2", "later", "damaged"}
+
+
+def test_a_handle_on_a_removed_run_never_reaches_a_later_run_of_its_name():
+    written("same"), written("other")
+    old, both = Run("same"), compare("same", "other")
+    rm("same")
+    new = written("same", state=None)
+    for use in (lambda: old.stop(wait=False), old.resume, old.merge, lambda: old.metrics, lambda: Run(old)):
+        with pytest.raises(InputError, match="same has been removed"):
+            use()
+    assert not new.attempt.stop_request.exists() and repr(old) == "<Run same: removed>"
+    assert [run.name for run in both.runs] == ["other"]
+    new.end()
+
+
+@pytest.mark.slow
+def test_a_run_that_is_being_removed_is_not_resumed_with_its_sweep(no_mlflow, tiny_model, chats, capsys):
+    sweep = start(tiny_model, chats, "grid", train__max_steps=10**6, sweep={"lora.r": [2, 4]})
+    sweep.stop(force=True)
+    going, staying = sweep.runs
+    mlflow_at_work = hold_lock(going.folder / "mlflow.lock")
+    (removal := threading.Thread(target=rm, args=[going.name])).start()
+    try:
+        wait_until(lambda: "Waiting for MLflow" in capsys.readouterr().err, 20)
+        Sweep("grid").resume()
+        with pytest.raises(InputError, match=r"grid\.1 is being deleted"):
+            going.resume()
+        assert going.status == "stopped" and staying.status in ("queued", "running")
+    finally:
+        os.close(mlflow_at_work)
+        removal.join()
+    assert sweep.runs == [staying] and not going.folder.exists()

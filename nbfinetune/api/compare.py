@@ -27,7 +27,7 @@ class Comparison:
 
     @property
     def runs(self) -> list[Run]:
-        return [run for run in self._runs if RunFolder(run.folder).info.exists()]
+        return [run for run in self._runs if not run._is_removed]
 
     @property
     def best(self) -> Run | None:

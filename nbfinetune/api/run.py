@@ -1,4 +1,4 @@
-"""A handle on a run. It holds no state of its own: everything is read from the run's folder.
+"""A handle on a run. It knows only which run it is: everything else is read from the run's folder.
 
 Showing a run needs no recipe, whose schema is over half of the time that imports would take. So here and in
 what this imports, whatever brings the schema is imported where it is used.
@@ -33,17 +33,29 @@ class Run(Exports):
     """`Run(name)` attaches to a run, whoever started it and whether or not it has ended."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
-        self._folder = RunFolder.open(name)
+        self._place = RunFolder.open(name)
+        self._created = self._place.created()
         self._history: History | None = None
         self._revive_mirror()
 
     @property
+    def _is_removed(self) -> bool:
+        return self._place.created() != self._created
+
+    @property
+    def _folder(self) -> RunFolder:  # type: ignore[override]
+        """Never that of a later run with the same name."""
+        if self._is_removed:
+            raise InputError(f"The run {self.name} has been removed.")
+        return self._place
+
+    @property
     def name(self) -> str:
-        return self._folder.name
+        return self._place.name
 
     @property
     def folder(self) -> Path:
-        return self._folder.path
+        return self._place.path
 
     @property
     def recipe(self) -> "Recipe":
@@ -120,6 +132,15 @@ class Run(Exports):
 
         Keys of `compute:`, such as `gpus=4` or `slurm={"time": "8:00:00"}`, change where it trains.
         """
+        from nbfinetune.runs.removal import kept
+
+        with kept(self._folder):
+            self._start_again(compute)
+        start_follower(self._folder)
+        register_afterwards(self._folder)
+        return self
+
+    def _start_again(self, compute: dict[str, Any]) -> None:
         from nbfinetune.launch.attempt import resume_attempt
         from nbfinetune.launch.checks import check_no_secrets
         from nbfinetune.launch.ssh.client import start_on_host
@@ -135,9 +156,6 @@ class Run(Exports):
             start_on_host(self._folder, number, read_json(self._folder.attempt(1).start), moved)
         else:
             resume_attempt(self._folder, number, moved)
-        start_follower(self._folder)
-        register_afterwards(self._folder)
-        return self
 
     def _revive_mirror(self) -> None:
         if self._folder.remote.exists():
@@ -171,9 +189,11 @@ class Run(Exports):
         return status
 
     def __fspath__(self) -> str:
-        return str(self.folder)
+        return str(self._folder.path)
 
     def __repr__(self) -> str:
+        if self._is_removed:
+            return f"<Run {self.name}: removed>"
         status = status_of(self._folder)
         return f"<Run {self.name}: {status.state}{f'. {status.detail}' if status.detail else ''}>"
 

@@ -7,7 +7,7 @@ from nbfinetune.api.compare import Comparison
 from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.runs.folder import home
-from nbfinetune.runs.status import State
+from nbfinetune.runs.status import State, status_of
 from nbfinetune.runs.sweeps import joint_state, members
 
 
@@ -62,7 +62,9 @@ class Sweep(Comparison):
 
     def resume(self, **compute: Any) -> Self:
         """Goes on with the runs that were stopped or have failed. `compute` is as in Run.resume."""
-        if not (unfinished := [run for run in self.runs if run.status in ("stopped", "failed")]):
+        statuses = {run: status_of(run._folder) for run in self.runs}
+        unfinished = [r for r, s in statuses.items() if s.state in ("stopped", "failed") and not s.pending]
+        if not unfinished:
             raise InputError(f"The sweep {self.name} is {self.status}, and has no run to resume.")
         for run in unfinished:
             run.resume(**compute)

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from nbfinetune.api.exports import say
 from nbfinetune.api.remove import remove
 from nbfinetune.api.sweep import Sweep, run_or_sweep
 from nbfinetune.cli.arguments import AsJson, RunName
-from nbfinetune.cli.follow import metrics_line
 from nbfinetune.errors import InputError
 from nbfinetune.plan.plan import Plan
-from nbfinetune.runs.events import History
+from nbfinetune.runs.events import History, metrics_line
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
@@ -107,4 +107,4 @@ def rm(name: RunName) -> None:
     """Remove a run or a sweep, also on its ssh host. Its MLflow run and registered models stay."""
     found = run_or_sweep(name)
     folders = [RunFolder(run.folder) for run in (found.runs if isinstance(found, Sweep) else [found])]
-    print("\n".join(remove(folders)))
+    print("\n".join(remove(folders, say)))

@@ -113,6 +113,7 @@ class RunFolder:
     tracking_log = _File("mlflow.log")
     requeue_request = _File("requests/requeue")  # from the first node to the job's script
     registering = _File("register.lock")  # held from launch until `register_as` has been seen to
+    removing = _File("remove.lock")  # held while the run is being deleted
     remote = _File("remote.json")  # only in the mirror of a run on another host: how that run stands
     mirror_lock = _File("mirror.lock")
     mirror_log = _File("mirror.log")
@@ -120,6 +121,10 @@ class RunFolder:
     @property
     def name(self) -> str:
         return self.path.name
+
+    def created(self) -> float | None:
+        """None once the run is removed. It tells a run from a later one that has taken its name."""
+        return (read_json(self.info) or {}).get("created")
 
     def is_at_home(self) -> bool:
         return self.path.parent.resolve() == (home() / "runs").resolve()

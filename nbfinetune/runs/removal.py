@@ -1,17 +1,40 @@
-"""Whether runs can be removed: they have ended, and no other run reads their files."""
+"""Whether runs can be removed: they have ended, no other run reads their files, and none is being resumed."""
 
+import fcntl
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.load import read_keys
-from nbfinetune.runs.files import read_json
+from nbfinetune.runs.files import hold_lock, read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.home import home
 from nbfinetune.runs.status import status_of
+
+
+@contextmanager
+def being_removed(folder: RunFolder) -> Iterator[None]:
+    """Meanwhile the run shows as being deleted, and cannot be resumed."""
+    lock = hold_lock(folder.removing)
+    try:
+        os.utime(folder.path)  # a listing looks at an ended run again only if this has changed
+        yield
+    finally:
+        os.close(lock)
+
+
+@contextmanager
+def kept(folder: RunFolder) -> Iterator[None]:
+    """Meanwhile a removal waits."""
+    with folder.removing.open("a+b") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"The run {folder.name} is being deleted.") from None
+        yield
 
 
 def check_removable(folders: Sequence[RunFolder]) -> None:

@@ -24,14 +24,24 @@ class Status:
     """Whether the cause lies in the recipe or the data."""
     detail: str | None = None
     """For a run that has not ended: its state and reason in Slurm's queue, or a lost connection."""
+    pending: Literal["stopping", "deleting"] | None = None
+    """What has been asked for, and has not happened yet."""
 
     @property
     def ended(self) -> bool:
         return self.state not in ("queued", "running")
 
+    def label(self, phase: str | None) -> str:
+        """The word that a view shows. static/chart.js chooses the same."""
+        return self.pending or (phase or "starting" if self.state == "running" else self.state)
+
 
 def status_of(folder: RunFolder) -> Status:
     status = _status(folder)
+    if status.ended:
+        status = replace(status, pending="deleting" if is_locked(folder.removing) else None)
+    elif any(last.stop_request.exists() for last in folder.attempts()[-1:]):
+        status = replace(status, pending="stopping")
     if not (status.error and (private := folder.private_values())):
         return status
     traceback = status.traceback and with_names_for(private, status.traceback)

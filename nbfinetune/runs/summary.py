@@ -69,13 +69,15 @@ def summary_of(folder: RunFolder) -> dict[str, Any]:
                 step, max_steps = event["step"], event["max_steps"]
                 rows = list(itertools.takewhile(lambda row, last=step: row["step"] <= last, rows))  # type: ignore[misc]
     metric, curve = _curve(rows)
+    phase = _phase(attempts[-1], events) if attempts and not status.ended else None
     return {
         "name": folder.name,
         "created": read_json(folder.info)["created"],
         "status": status.state,
         "detail": status.detail,
         "error": status.error,
-        "phase": _phase(attempts[-1], events) if attempts and not status.ended else None,
+        "phase": phase,
+        "label": status.label(phase),
         "step": step,
         "max_steps": max_steps,
         "model": (read_json(folder.plan_file) or {}).get("model_name"),
