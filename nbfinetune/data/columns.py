@@ -5,6 +5,7 @@ from typing import Any
 
 from nbfinetune.data.rows import Notes
 from nbfinetune.data.sources import Reader
+from nbfinetune.data.task import choose_task
 from nbfinetune.recipe.load import load_recipe
 
 _SHOWN = 200
@@ -18,3 +19,9 @@ def columns(recipe: dict[str, Any]) -> dict[str, str]:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             found[str(name)] = found.get(str(name)) or ("" if value is None else text[:_SHOWN])
     return found
+
+
+def check_columns(recipe: dict[str, Any]) -> None:
+    """Raises what a run would, if the first rows have no known format. It needs no model."""
+    loaded = load_recipe(recipe)
+    choose_task(loaded, [Reader(part, Notes()) for part in loaded.data.parts()])

@@ -13,7 +13,7 @@ from nbfinetune.data.rows import BadRow, LeftOut, Notes, Row
 from nbfinetune.data.totals import without_totals
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.data import FROZEN_PREFIX, Source
-from nbfinetune.recipe.freeze import plain_value
+from nbfinetune.recipe.freeze import VARIABLE_SUFFIX, plain_value
 from nbfinetune.recipe.pickles import unpack
 
 
@@ -91,8 +91,10 @@ class Reader:
 
 def _name(source: str) -> str:
     """A frozen value's file means nothing to the user, and has another path in every run."""
-    frozen = re.search(rf"{FROZEN_PREFIX}(\d+)", source)
-    return f"notebook value {frozen[1]}" if frozen else source
+    if not (frozen := re.match(rf".*{FROZEN_PREFIX}(\d+)", source, re.DOTALL)):
+        return source
+    variable = Path(frozen[0] + VARIABLE_SUFFIX)
+    return f"${variable.read_text(encoding='utf-8')}" if variable.is_file() else f"notebook value {frozen[1]}"
 
 
 def _bounds(cut: str, count: int) -> tuple[int, int]:

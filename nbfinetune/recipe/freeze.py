@@ -13,8 +13,10 @@ from nbfinetune.errors import InputError
 from nbfinetune.recipe.data import FROZEN_PREFIX, Source
 from nbfinetune.recipe.pickles import pack
 from nbfinetune.recipe.schema import Recipe
+from nbfinetune.shell import current_shell
 
 TEMPLATE_NAMES = ("chatml", "plain")
+VARIABLE_SUFFIX = ".variable"  # of the file beside a frozen value that has the name of its variable
 OPAQUE = "python object"  # the key of what stands for a value that JSON cannot hold
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|xls[xm]?|txt|md|gz|zip)", re.I)
@@ -54,10 +56,17 @@ def _freeze_source(section: Source, new_file: Callable[[], Path]) -> Source:
     elif isinstance(section.source, str):
         changes["source"] = _locate(section.source)
     elif section.source is not None:
-        changes["source"] = str(_write_value(section, new_file()))
+        changes["source"] = str(_write_value(section, path := new_file()))
+        if variable := _variable_of(section.source):
+            path.with_suffix(VARIABLE_SUFFIX).write_text(variable, encoding="utf-8")
     if callable(section.formatting_func):
         changes["formatting_func"] = str(_write_function(section.formatting_func, new_file()))
     return section.model_copy(update=changes)
+
+
+def _variable_of(value: Any) -> str | None:
+    variables = list(shell.user_ns.items()) if (shell := current_shell()) else []
+    return next((name for name, held in variables if held is value and name[0] != "_"), None)
 
 
 def _exists(path: Path) -> bool:
