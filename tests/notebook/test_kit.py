@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 from nbfinetune.api.finetune import recipes_of
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import dump_yaml, load_recipe
-from tests.training import HAS_DEEPSPEED, cli
+from tests.training import HAS_DEEPSPEED, cli, start
 
 NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
 LESSONS, RECIPES = (sorted(NOTEBOOKS.glob(f"{folder}/*.ipynb")) for folder in ("workshop", "recipes"))
@@ -21,7 +21,7 @@ SHOWN = {
     "2-what-it-trains-on": ["max_length", "Your next loaf is free"],
     "3-rank-and-learning-rate": ["tries.4", "reckless"],
     "4-evaluate-merge-register": ["is_correct", "models:/sql-assistant/1", "looks_like_sql"],
-    "5-your-own-data": ["mine: finished", "Yours: Hello from the bakery"],
+    "5-your-own-data": ["mine: finished", "(not in the table)"],
     "llama-unsloth": ["models:/main.default.llama_finetome/1", "version '2'"],
     "phi-classifier-rocm": ["eval_accuracy", "tokens a second"],
     "llama-full-zero2": ["stopped at step", "llama-alpaca: finished"],
@@ -64,6 +64,14 @@ def test_the_lessons_run_with_their_solutions(tmp_path, monkeypatch, tiny_model,
     monkeypatch.setenv("NBFINETUNE_TRACKING", "off")
     for number in numbers:
         execute(LESSONS[int(number) - 1], tmp_path)
+
+
+@pytest.mark.slow
+def test_lesson_4_takes_the_latest_run_of_lesson_1_and_finishes_it(kernel, tiny_model, chats):
+    for _ in range(2):
+        start(tiny_model, chats, "first").stop()
+    kernel.printed(nbformat.read(LESSONS[3], 4).cells[1].source)
+    assert kernel.printed("print(run.name, run.status)") == "first-2 finished"
 
 
 @pytest.mark.slow
