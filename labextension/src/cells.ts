@@ -1,7 +1,9 @@
-// Writes cells into notebooks. It runs none of a user's, and only the panel's of its own.
+// Writes cells into notebooks. It runs only its own, and none of a user's.
 
 import { JupyterFrontEnd } from "@jupyterlab/application";
 import { INotebookTracker, NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
+
+type Cell = NotebookPanel["content"]["widgets"][number];
 
 const LOAD = "%load_ext nbfinetune\nimport nbfinetune";
 export const MAGIC = /^\s*%%finetune(?!.*\s--python\b)(\s|$)/;
@@ -13,10 +15,10 @@ data:
 lora: {r: 16}
 train: {num_train_epochs: 1, learning_rate: 2e-4}`;
 
-// A JSON string is a Python string.
+/** Each names its run, and neither reads nor sets a variable. A JSON string is a Python string. */
 export function exportCells(run: string): string[] {
   const registered = JSON.stringify(run.replace(/[^\p{L}\p{N}_-]/gu, "-"));
-  return [`run = nbfinetune.Run(${JSON.stringify(run)})\nrun.merge()`, `run.register(${registered})`];
+  return ["merge()", `register(${registered})`].map((call) => `import nbfinetune\n\nnbfinetune.Run(${JSON.stringify(run)}).${call}`);
 }
 
 /** From a `%%finetune` cell, if one is given. */
@@ -36,15 +38,21 @@ export class Cells {
   }
 
   /** Below the active cell of the notebook that was last in use, or in a new one. */
-  async insert(sources: string[]): Promise<void> {
-    this.write(this.notebooks.currentWidget ?? (await this.create()), sources);
+  async insert(sources: string[], run = false): Promise<void> {
+    const notebook = this.notebooks.currentWidget ?? (await this.create());
+    const written = this.write(notebook, sources);
+    if (run) await this.run(notebook, written);
   }
 
   async newNotebook(cwd?: string): Promise<void> {
     const notebook = await this.create(cwd);
-    this.write(notebook, [panelCell()]);
-    await notebook.sessionContext.ready;
-    await NotebookActions.runAll(notebook.content, notebook.sessionContext);
+    await this.run(notebook, this.write(notebook, [panelCell()]));
+  }
+
+  private async run({ content, sessionContext }: NotebookPanel, cells: Cell[]): Promise<void> {
+    await sessionContext.ready;
+    if (sessionContext.hasNoKernel) await this.app.commands.execute("notebook:change-kernel");
+    await NotebookActions.runCells(content, cells, sessionContext);
   }
 
   private async create(cwd?: string): Promise<NotebookPanel> {
@@ -56,15 +64,18 @@ export class Cells {
     return notebook;
   }
 
-  private write(notebook: NotebookPanel, sources: string[]): void {
+  private write(notebook: NotebookPanel, sources: string[]): Cell[] {
     const { content } = notebook;
     const model = content.model!.sharedModel;
-    const has = (line: RegExp) => model.cells.some((cell) => line.test(cell.getSource()));
+    const has = (line: RegExp) => line.test(sources[0]) || model.cells.some((cell) => line.test(cell.getSource()));
     const needed = MAGIC.test(sources[0]) ? /^%(re)?load_ext nbfinetune/m : /^import .*\bnbfinetune\b/m;
     const cells = [...(has(needed) ? [] : [LOAD]), ...sources];
-    const place = content.activeCellIndex + Number(Boolean(content.activeCell?.model.sharedModel.getSource()));
-    model.insertCells(Math.max(place, 0), cells.map((source) => ({ cell_type: "code", source, metadata: { trusted: true } })));
-    content.activeCellIndex = place + cells.length - sources.length;
+    const place = Math.max(content.activeCellIndex + Number(Boolean(content.activeCell?.model.sharedModel.getSource())), 0);
+    model.insertCells(place, cells.map((source) => ({ cell_type: "code", source, metadata: { trusted: true } })));
+    content.deselectAll();
+    content.activeCellIndex = place; // the first, so that Shift+Enter runs them all in turn
     this.app.shell.activateById(notebook.id);
+    void content.scrollToItem(place, "center").catch(() => null);
+    return content.widgets.slice(place, place + cells.length);
   }
 }

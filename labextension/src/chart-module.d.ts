@@ -21,5 +21,6 @@ declare module "*/static/dom.js" {
   ): HTMLElementTagNameMap[Tag];
   export function setText(node: HTMLElement, text: string): void;
   export function hideStill(key: string): HTMLStyleElement;
+  export function watchTop(node: HTMLElement): () => void;
   export const page: { lab?: unknown };
 }

@@ -12,6 +12,8 @@ export interface Summary {
   detail: string | null;
   error: string | null;
   phase: string | null;
+  /** The word to show: the status, the phase, "stopping" or "deleting". */
+  label: string;
   step: number;
   max_steps: number | null;
   model: string | null;
@@ -23,6 +25,15 @@ export interface Summary {
 
 /** What a view shows. With `created`, only the very runs that were made at those times will do. */
 export type Subject = { kind: "run" | "sweep" | "compare"; names: string[]; created?: number[] };
+
+/** A notebook is anyone's file. */
+export function isSubject(value: unknown): value is Required<Subject> {
+  const { kind, names, created } = (value ?? {}) as Partial<Subject>;
+  const named = Array.isArray(names) && names.length > 0 && names.every((name) => /^[\p{L}\p{N}_][^/\\]*$/u.test(name));
+  return ["run", "sweep", "compare"].includes(kind!) && named && Array.isArray(created) && created.length > 0;
+}
+
+export const subjectOf = ({ name, created }: Summary): Subject => ({ kind: "run", names: [name], created: [created] });
 
 export interface Feed {
   cursor: string;
@@ -40,11 +51,17 @@ export interface Log {
 /** The server has no such run, or none of our routes. */
 export class Gone extends Error {}
 
+/** No answer came from the server, which may be back soon. */
+export class Unreachable extends Error {}
+const FROM_A_PROXY = [424, 502, 503, 504];
+
 export const isGoing = (state: string): boolean => state === "queued" || state === "running";
 export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
 
-function pathOf({ kind, names }: Subject): string {
-  return kind === "compare" ? kind : `${kind}s/${encodeURIComponent(names[0])}`;
+function addressOf({ kind, names, created }: Subject, rest = "", more: Record<string, string> = {}): string {
+  const query = new URLSearchParams({ ...more, created: created?.join() ?? "" });
+  if (kind === "compare") names.forEach((name) => query.append("run", name));
+  return `${kind === "compare" ? kind : `${kind}s/${encodeURIComponent(names[0])}`}${rest}?${query}`;
 }
 
 export class Client {
@@ -55,21 +72,24 @@ export class Client {
   }
 
   feed(subject: Subject, cursor: string): Promise<Feed> {
-    const query = new URLSearchParams({ cursor, created: subject.created?.join() ?? "" });
-    if (subject.kind === "compare") subject.names.forEach((name) => query.append("run", name));
-    return this.json(`${pathOf(subject)}?${query}`);
+    return this.json(addressOf(subject, "", { cursor }));
   }
 
-  log(run: string, log: string, cursor: string): Promise<Log> {
-    return this.json(`runs/${encodeURIComponent(run)}/logs?${new URLSearchParams({ log, cursor })}`);
+  log(subject: Subject, log: string, cursor: string): Promise<Log> {
+    return this.json(addressOf(subject, "/logs", { log, cursor }));
+  }
+
+  /** A view's text and picture, by MIME type. */
+  still(subject: Subject, key: string): Promise<Record<string, string>> {
+    return this.json(addressOf(subject, "/still", { key }));
   }
 
   async act(subject: Subject, action: "stop" | "resume"): Promise<void> {
-    await this.json(`${pathOf(subject)}/${action}`, "POST");
+    await this.json(addressOf(subject, `/${action}`), "POST");
   }
 
   async remove(subject: Subject): Promise<void> {
-    await this.json(pathOf(subject), "DELETE");
+    await this.json(addressOf(subject), "DELETE");
   }
 
   private request(path: string, method: string): Promise<Response> {
@@ -79,7 +99,8 @@ export class Client {
   }
 
   private async json<Answer>(path: string, method = "GET"): Promise<Answer> {
-    const response = await this.request(path, method);
+    const response = await this.request(path, method).catch(() => null);
+    if (!response || FROM_A_PROXY.includes(response.status)) throw new Unreachable("The server does not answer.");
     const body = (await response.json().catch(() => ({}))) as { gone?: boolean; message?: string } | null;
     if (body?.gone || response.status === 404) {
       throw new Gone(

@@ -34,7 +34,8 @@ export function addCommands(app: JupyterFrontEnd, { client, runs, cells, sidebar
           names = [value];
         }
         try {
-          await act({ kind: (args.kind as Subject["kind"] | undefined) ?? "run", names });
+          const [kind, created] = [(args.kind ?? "run") as Subject["kind"], args.created as number[] | undefined];
+          await act(created ? { kind, names, created } : runs.subject(kind, names));
         } catch (error) {
           Notification.error(messageOf(error), { autoClose: 20_000 });
         }
@@ -64,7 +65,8 @@ export function addCommands(app: JupyterFrontEnd, { client, runs, cells, sidebar
       defaultButton: 0,
     });
     if (!button.accept) return;
-    await client.remove(subject);
+    // It may wait for MLflow, and meanwhile the row says "deleting".
+    await Promise.all([client.remove(subject), runs.refresh()]);
     tabs.find((tab) => tab.id === idOf(subject))?.dispose();
     await runs.refresh();
   });

@@ -2,7 +2,7 @@ import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyte
 import { ICommandPalette, WidgetTracker } from "@jupyterlab/apputils";
 import { IEditorExtensionRegistry } from "@jupyterlab/codemirror";
 import { ILauncher } from "@jupyterlab/launcher";
-import { INotebookTracker, NotebookActions } from "@jupyterlab/notebook";
+import { INotebookTracker, NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
 import { IStatusBar } from "@jupyterlab/statusbar";
 
 import { Cells } from "./cells";
@@ -14,10 +14,20 @@ import { CARD_PICTURE } from "./icon";
 import { COMMANDS } from "./ids";
 import { addRenderer } from "./renderer";
 import { Runs } from "./runs";
+import { keepSavedOutputsTrue } from "./saved";
 import { page } from "./shared";
 import { Sidebar } from "./sidebar";
 import { announceEnds, showProgress } from "./status";
 import { Tab } from "./tab";
+
+/** The widget manager marks them when a kernel restarts, but not when it is shut down or replaced. */
+function markWidgetsOfAnEndedKernel({ sessionContext, content }: NotebookPanel): void {
+  sessionContext.kernelChanged.connect((_, { oldValue }) => {
+    for (const { node } of oldValue ? content.widgets : []) {
+      node.querySelectorAll(".nbf-saved-below, .nbf-needs-kernel").forEach((widget) => widget.classList.add("jupyter-widgets-disconnected"));
+    }
+  });
+}
 
 const runsPlugin: JupyterFrontEndPlugin<void> = {
   id: "nbfinetune:runs",
@@ -40,17 +50,22 @@ const runsPlugin: JupyterFrontEndPlugin<void> = {
     const tabs = new WidgetTracker<Tab>({ namespace: "nbfinetune" });
     addCommands(app, { client, runs, cells, sidebar, tabs });
 
-    notebooks.forEach((notebook) => addRenderer(notebook.content.rendermime, client));
-    notebooks.widgetAdded.connect((_, notebook) => addRenderer(notebook.content.rendermime, client));
+    const extend = (notebook: NotebookPanel) => {
+      addRenderer(notebook.content.rendermime, client);
+      keepSavedOutputsTrue(notebook, runs, client);
+      markWidgetsOfAnEndedKernel(notebook);
+    };
+    notebooks.forEach(extend);
+    notebooks.widgetAdded.connect((_, notebook) => extend(notebook));
     // Such a cell is likely to show a chart, and the page has time to spare while the kernel imports.
     NotebookActions.executionScheduled.connect((_, { cell }) => {
       // If it fails, the view tries again and says why.
       if (/nbfinetune|%%finetune/.test(cell.model.sharedModel.getSource())) import("./plotly").catch(() => null);
     });
-    // What the widgets may ask of us: see static/widget.js and static/cell.js.
+    // What the widgets may ask of us: see widget.js, cell.js and next.js in static/.
     page.lab = {
       follow: (parent: HTMLElement, subject: Subject, hooks: Hooks) => follow(client, parent, subject, hooks),
-      insertCell: (source: string) => cells.insert([source]),
+      insertCell: (source: string, run?: boolean) => cells.insert([source], run),
     };
 
     app.shell.add(sidebar, "left", { rank: 250 });

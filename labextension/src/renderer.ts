@@ -3,27 +3,20 @@
 import { IRenderMime, IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { Panel } from "@lumino/widgets";
 
-import { Client, Subject } from "./client";
+import { Client, Subject, isSubject } from "./client";
 import { follow } from "./follow";
 import { hideStill } from "./shared";
 
 const MIME_TYPE = "application/vnd.nbfinetune.view+json";
 const AHEAD_OF_WIDGETS = -20;
 
-interface Output {
+type Output = {
   subject: Subject;
   /** The key of the still picture below, which is hidden while the view is live. */
   hides?: string;
   /** The key of the widget above, which hides this output for as long as it shows the run itself. */
   stands_in_for?: string;
-}
-
-/** A notebook is anyone's file. */
-function isOutput(value: unknown): value is Output {
-  const { kind, names, created } = (value as Partial<Output> | null)?.subject ?? {};
-  const named = Array.isArray(names) && names.length > 0 && names.every((name) => /^[\p{L}\p{N}_][^/\\]*$/u.test(name));
-  return ["run", "sweep", "compare"].includes(kind!) && named && Array.isArray(created);
-}
+};
 
 class Renderer extends Panel implements IRenderMime.IRenderer {
   private shown = "";
@@ -40,12 +33,12 @@ class Renderer extends Panel implements IRenderMime.IRenderer {
 
   async renderModel(model: IRenderMime.IMimeModel): Promise<void> {
     this.model = model;
-    const output = model.data[MIME_TYPE];
+    const output = model.data[MIME_TYPE] as Output | null;
     // A panel's output is updated every few seconds, for the sake of its picture.
     if (JSON.stringify(output) === this.shown) return this.fallback?.renderModel(model);
     this.shown = JSON.stringify(output);
     this.clear();
-    if (!isOutput(output)) return this.fallBack();
+    if (!output || !isSubject(output.subject)) return this.fallBack();
     const mark = this.node.appendChild(document.createElement("div"));
     if (output.stands_in_for) mark.className = `nbf-stand-in nbf-still-${output.stands_in_for}`;
     this.leave = follow(this.client, mark, output.subject, {

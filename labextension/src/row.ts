@@ -2,7 +2,7 @@
 
 import { LabIcon, codeIcon, deleteIcon, runIcon, stopIcon } from "@jupyterlab/ui-components";
 
-import { Summary, isGoing } from "./client";
+import { Subject, Summary, isGoing, subjectOf } from "./client";
 import { compareIcon } from "./icon";
 import { COMMANDS } from "./ids";
 import { element, setText } from "./shared";
@@ -37,6 +37,7 @@ function pointsOf(curve: Summary["curve"]): string {
 }
 
 export class Row {
+  readonly name: string;
   readonly node: HTMLElement;
   readonly box = element("input", "");
   private readonly state = element("b", "");
@@ -50,13 +51,14 @@ export class Row {
   private offered = "";
 
   constructor(
-    private readonly name: string,
-    private readonly execute: (command: string, args: { kind?: string; names: string[] }) => void,
+    run: Summary,
+    private readonly execute: (command: string, subject: Subject) => void,
   ) {
+    const name = (this.name = run.name);
     this.box.type = "checkbox";
     this.box.title = this.box.ariaLabel = `Compare ${name}`;
     this.open = element("button", "nbf-open", name);
-    this.open.onclick = () => execute(COMMANDS.open, { names: [name] });
+    this.open.onclick = () => execute(COMMANDS.open, subjectOf(run));
     const curve = document.createElementNS(SVG, "svg");
     curve.append(this.line);
     curve.ariaHidden = "true";
@@ -72,7 +74,7 @@ export class Row {
     const steps = [run.step, run.max_steps].filter((count) => count !== null).map((count) => whole.format(count));
     this.node.dataset.state = run.status;
     this.open.title = [run.name, run.model, moment.format(run.created * 1000)].filter(Boolean).join("\n");
-    setText(this.state, run.status === "running" ? (run.phase ?? "starting") : run.status);
+    setText(this.state, run.label);
     setText(this.steps, run.step || run.max_steps ? ` ${steps.join("/")}` : "");
     setText(this.about, (this.about.title = about || (run.phase ?? "")));
     this.line.setAttribute("points", pointsOf(run.curve));
@@ -81,21 +83,22 @@ export class Row {
     this.offer(run);
   }
 
-  private offer({ status, sweep, has_output, model }: Summary): void {
+  private offer(run: Summary): void {
+    const { status, label, sweep, has_output, model } = run;
     const canResume = status === "stopped" || status === "failed";
     const every: [unknown, LabIcon, string, string][] = [
       [sweep, compareIcon, "Open the sweep", COMMANDS.open],
       [has_output && model && !isGoing(status), codeIcon, "Insert merge and register cells", COMMANDS.insertExport],
-      [isGoing(status), stopIcon, "Stop", COMMANDS.stop],
+      [isGoing(status) && label !== "stopping", stopIcon, "Stop", COMMANDS.stop],
       [canResume, runIcon, "Resume", COMMANDS.resume],
       [!isGoing(status), deleteIcon, "Delete", COMMANDS.remove],
     ];
-    const offers = every.filter(([wanted]) => wanted);
+    const offers = every.filter(([wanted]) => wanted && label !== "deleting");
     if (this.offered === (this.offered = offers.map((offer) => offer[2]).join())) return;
     const hadFocus = this.actions.contains(document.activeElement);
-    const buttons = offers.map(([, icon, label, command]) => {
-      const args = command === COMMANDS.open ? { kind: "sweep", names: [sweep!] } : { names: [this.name] };
-      return iconButton(icon, label, () => this.execute(command, args));
+    const buttons = offers.map(([, icon, title, command]) => {
+      const subject: Subject = command === COMMANDS.open ? { kind: "sweep", names: [sweep!] } : subjectOf(run);
+      return iconButton(icon, title, () => this.execute(command, subject));
     });
     this.actions.replaceChildren(...buttons);
     if (hadFocus) this.open.focus();

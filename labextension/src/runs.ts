@@ -3,12 +3,15 @@
 import { Poll } from "@lumino/polling";
 import { Signal } from "@lumino/signaling";
 
-import { Client, Gone, Summary, isGoing, messageOf } from "./client";
+import { Client, Gone, Subject, Summary, isGoing, messageOf } from "./client";
 
 const GOING_MS = 1500;
 const IDLE_MS = 3000;
 const FAILING_MS = 60_000;
 const FEW = 3;
+
+/** A deleted run's name can be used again. */
+export const keyOf = ({ name, created }: Summary): string => `${created} ${name}`;
 
 export class Runs {
   all: Summary[] = [];
@@ -30,8 +33,14 @@ export class Runs {
     await this.poll.tick;
   }
 
+  /** The runs that have these names now, and no later ones. */
+  subject(kind: Subject["kind"], names: string[]): Subject {
+    const meant = this.all.filter((run) => names.includes(kind === "sweep" ? run.sweep! : run.name));
+    return { kind, names, created: meant.map((run) => run.created) };
+  }
+
   private async fetch(): Promise<void> {
-    const before = this.home ? new Map(this.all.map((run) => [run.name, run.status])) : null;
+    const before = this.home ? new Map(this.all.map((run) => [keyOf(run), run.status])) : null;
     try {
       ({ home: this.home, runs: this.all } = await this.client.runs());
       this.trouble = "";
@@ -43,9 +52,9 @@ export class Runs {
     }
     const interval = this.all.some((run) => isGoing(run.status)) ? GOING_MS : IDLE_MS;
     this.poll.frequency = { ...this.poll.frequency, interval };
-    const ended = before ? this.all.filter((run) => !isGoing(run.status) && isGoing(before.get(run.name) ?? "queued")) : [];
+    const ended = before ? this.all.filter((run) => !isGoing(run.status) && isGoing(before.get(keyOf(run)) ?? "queued")) : [];
     // A run that is new and has ended already failed quickly; but many of them were copied in.
-    const copied = ended.filter((run) => !before!.has(run.name)).length > FEW;
-    for (const run of ended) if (!copied || before!.has(run.name)) this.ended.emit(run);
+    const copied = ended.filter((run) => !before!.has(keyOf(run))).length > FEW;
+    for (const run of ended) if (!copied || before!.has(keyOf(run))) this.ended.emit(run);
   }
 }

@@ -1,2 +1,2 @@
-export { element, hideStill, page, setText } from "../../nbfinetune/notebook/static/dom.js";
+export { element, hideStill, page, setText, watchTop } from "../../nbfinetune/notebook/static/dom.js";
 export { News, View } from "../../nbfinetune/notebook/static/view.js";

@@ -7,7 +7,7 @@ import { Widget } from "@lumino/widgets";
 import { compareIcon, curveIcon } from "./icon";
 import { COMMANDS } from "./ids";
 import { Row, iconButton } from "./row";
-import { Runs } from "./runs";
+import { Runs, keyOf } from "./runs";
 import { element, setText } from "./shared";
 
 export class Sidebar extends Widget {
@@ -48,7 +48,7 @@ export class Sidebar extends Widget {
 
   /** Oldest first. */
   get ticked(): string[] {
-    return [...this.rows].flatMap(([name, row]) => (row.box.checked ? [name] : [])).reverse();
+    return [...this.rows.values()].flatMap((row) => (row.box.checked ? [row.name] : [])).reverse();
   }
 
   protected override onAfterShow(): void {
@@ -68,15 +68,15 @@ export class Sidebar extends Widget {
     this.rows = new Map();
     let [next, matches] = [this.list.firstChild, 0];
     for (const run of all) {
-      const row = old.get(run.name) ?? new Row(run.name, (command, args) => void this.commands.execute(command, args));
-      this.rows.set(run.name, row);
+      const row = old.get(keyOf(run)) ?? new Row(run, (command, args) => void this.commands.execute(command, args));
+      this.rows.set(keyOf(run), row);
       row.show(run);
-      const text = `${run.name} ${run.model ?? ""} ${run.status}`.toLowerCase();
+      const text = `${run.name} ${run.model ?? ""} ${run.status} ${run.label}`.toLowerCase();
       row.node.hidden = !words.every((word) => text.includes(word));
       matches += Number(!row.node.hidden);
     }
-    for (const [name, row] of old) {
-      if (this.rows.has(name)) continue;
+    for (const [key, row] of old) {
+      if (this.rows.has(key)) continue;
       if (next === row.node) next = next.nextSibling;
       row.node.remove();
     }

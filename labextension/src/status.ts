@@ -5,7 +5,7 @@ import { Notification } from "@jupyterlab/apputils";
 import { IStatusBar } from "@jupyterlab/statusbar";
 import { Widget } from "@lumino/widgets";
 
-import { Subject, Summary, isGoing } from "./client";
+import { Subject, Summary, isGoing, subjectOf } from "./client";
 import { COMMANDS } from "./ids";
 import { percentOf } from "./row";
 import { Runs } from "./runs";
@@ -20,11 +20,11 @@ export function showProgress(statusBar: IStatusBar, runs: Runs, commands: Comman
   const going = () => runs.all.filter((run) => isGoing(run.status));
   const first = () => going().find((run) => run.status === "running") ?? going()[0];
   button.title = "Open the run";
-  button.onclick = () => void commands.execute(COMMANDS.open, { names: [first().name] });
+  button.onclick = () => void commands.execute(COMMANDS.open, subjectOf(first()));
   runs.changed.connect(() => {
     const [run, others] = [first(), going().length - 1];
     if (!run) return;
-    const progress = run.step && run.max_steps ? `${Math.floor(percentOf(run))}%` : (run.phase ?? run.status);
+    const progress = run.step && run.max_steps && run.label !== "stopping" ? `${Math.floor(percentOf(run))}%` : run.label;
     text.textContent = `${run.name}: ${progress}${others ? ` (and ${others} more)` : ""}`;
     done.style.width = `${percentOf(run)}%`;
   });
@@ -42,7 +42,7 @@ export function announceEnds(runs: Runs, commands: Commands): void {
   runs.ended.connect((_, { name, status, error, sweep }) => {
     if (!sweep || status === "failed") {
       const ending = { failed: `failed: ${error}`, stopped: "was stopped." }[status as string] ?? "has finished.";
-      announce(`${name} ${ending}`, status, { kind: "run", names: [name] });
+      announce(`${name} ${ending}`, status, runs.subject("run", [name]));
     }
     // Once for a sweep, though several of its runs may have ended since the last look.
     const members = runs.all.filter((run) => sweep && run.sweep === sweep);
@@ -50,6 +50,6 @@ export function announceEnds(runs: Runs, commands: Commands): void {
     announced = members;
     const finished = members.filter((run) => run.status === "finished").length;
     const text = `The sweep ${sweep} has ended: ${finished} of ${members.length} runs finished.`;
-    announce(text, finished ? "finished" : "stopped", { kind: "sweep", names: [sweep] });
+    announce(text, finished ? "finished" : "stopped", runs.subject("sweep", [sweep]));
   });
 }

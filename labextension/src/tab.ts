@@ -21,7 +21,7 @@ class Logs {
 
   constructor(
     private readonly client: Client,
-    private readonly run: string,
+    private readonly run: Subject,
   ) {
     const title = element("label", "", element("span", "nbf-title", "Log"), this.choice);
     this.node = element("section", "nbf nbf-logs", title, this.text);
@@ -54,7 +54,8 @@ class Logs {
   }
 }
 
-export const idOf = ({ kind, names }: Subject): string => `nbfinetune-${kind}-${names.map(encodeURIComponent).join()}`;
+export const idOf = ({ kind, names, created }: Subject): string =>
+  `nbfinetune-${kind}-${names.map(encodeURIComponent).join()}-${created?.join() ?? ""}`;
 
 export class Tab extends Widget {
   private readonly leave: () => void;
@@ -75,7 +76,7 @@ export class Tab extends Widget {
     this.node.tabIndex = -1;
     this.leave = follow(client, this.node, subject, {
       shown: () => {
-        if (kind === "run") this.node.append((this.logs = new Logs(client, names[0])).node);
+        if (kind === "run") this.node.append((this.logs = new Logs(client, subject)).node);
       },
       unavailable: (why) => this.node.append(element("p", "", why)),
     });

@@ -42,7 +42,7 @@ class Chat(anywidget.AnyWidget):
         max_new_tokens: int = 256,
         idle_seconds: float = 300,
     ) -> None:
-        self._run = Run(run)
+        self._run, self._attempt = Run(run), 0
         self._run.recipe  # noqa: B018  (a run of the user's own code says that it has none)
         if not (isinstance(max_new_tokens, int) and max_new_tokens >= 1 and idle_seconds >= 0):
             raise InputError("max_new_tokens must be a whole number from 1, and idle_seconds 0 or more.")
@@ -63,32 +63,44 @@ class Chat(anywidget.AnyWidget):
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         with self._guard:
             prompt, self._problem = message.get("say"), ""
-            if prompt and not (self._run.output and self._run.status not in ("queued", "running")):
-                self._problem = f"The run {self._run.name} is {self._run.status}, and has no result yet."
+            if prompt and self._answering:  # Enter, pressed twice
+                return
+            try:
+                self._attempt = self._attempt_with_the_result() if prompt else self._attempt
+            except InputError as error:
+                self._problem = str(error)
                 return
             self._turns = [] if message.get("clear") else self._turns
             self._number, self._answering, turns = self._number + 1, bool(prompt), None
             if prompt:
+                self.send({"taken": prompt})
                 self._turns = [*self._turns, {"prompt": prompt, **dict.fromkeys(_SIDES, "")}]
                 turns = {
                     s: [text for turn in self._turns for text in (turn["prompt"], turn[s])][:-1]
                     for s in _SIDES
                 }
-            write_json(self._inbox, {"number": self._number, "turns": turns})
+            write_json(self._inbox, {"number": self._number, "attempt": self._attempt, "turns": turns})
             if prompt and not self._serving:
                 self._serving = True
                 threading.Thread(target=self._serve, daemon=True).start()
+
+    def _attempt_with_the_result(self) -> int:
+        if (status := self._run.status) in ("queued", "running") or not self._run.output:
+            raise InputError(f"The run {self._run.name} is {status}, and has no result yet.")
+        return len(self._run._folder.attempts())
 
     def _serve(self) -> None:
         while True:
             self._status = "Loading the models…"
             try:
-                function = "nbfinetune.worker.converse:converse"
-                for text in replies(function, run=self._run.folder, inbox=self._inbox, **self._options):
+                what = {"run": self._run.folder, "attempt": self._attempt, "inbox": self._inbox}
+                for text in replies("nbfinetune.worker.converse:converse", **what, **self._options):
                     self._take(json.loads(text))
             except Exception as error:
                 with self._guard:
-                    self._turns = self._turns[:-1] if self._answering else self._turns
+                    if self._answering:
+                        self.send({"returned": self._turns[-1]["prompt"]})
+                        self._turns = self._turns[:-1]
                     self._problem, self._answering = message_of(error), False
             with self._guard:
                 if not self._answering:  # or a message came just as the process ended

@@ -41,7 +41,9 @@ class ExportPanel(widgets.Box):
         self._register.on_click(lambda _: self._begin(self._registered))
         fields = box("nbf-fields", *self._fields.values())
         buttons = box("nbf-buttons", self._merge, self._register)
-        super().__init__([fields, buttons, self._message, _Style()], _dom_classes=["nbf", "nbf-panel"])
+        super().__init__(
+            [fields, buttons, self._message, _Style()], _dom_classes=["nbf", "nbf-panel", "nbf-needs-kernel"]
+        )
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         # What a saved notebook shows.

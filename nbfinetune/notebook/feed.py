@@ -10,6 +10,7 @@ from operator import itemgetter
 from typing import Any
 
 from nbfinetune.notebook.charts import Chart, charts_of
+from nbfinetune.notebook.next_steps import next_steps
 from nbfinetune.runs.events import NOT_CURVES, Event, History
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
@@ -95,7 +96,7 @@ class _Steps:
 class Feed:
     def __init__(self, folder: RunFolder, may_sketch: bool = False) -> None:
         """A sketch reads only some of a long run's steps so far, in a fraction of the time."""
-        self.folder = folder
+        self.folder, self.created = folder, folder.created()
         self.status = status_of(folder)
         self.history = History(folder, _DRAWN_SAMPLES, _SKETCHED_STEPS if may_sketch else None)
         self.is_sketch = self.history.thinned
@@ -109,6 +110,10 @@ class Feed:
     @property
     def state(self) -> str:
         return self.status.state
+
+    @property
+    def is_removed(self) -> bool:
+        return self.folder.created() != self.created
 
     def poll(self) -> Message | None:
         """A message with what is new, or None if nothing is."""
@@ -126,7 +131,7 @@ class Feed:
 
     def message(self, events: list[Event] | None = None) -> Message:
         status = {"name": self.folder.name, **asdict(self.status), "symptoms": list(self.symptoms.values())}
-        return {"events": events or [], "status": status}
+        return {"events": events or [], "status": status | {"next": next_steps(self.folder, self.status)}}
 
     def from_start(self) -> Message:
         """A message that brings an empty chart up to the last poll."""

@@ -10,13 +10,12 @@ from nbfinetune.api.compare import Comparison
 from nbfinetune.api.run import Run
 from nbfinetune.notebook.charts import Chart, charts_of, overlaid
 from nbfinetune.runs.events import History
-from nbfinetune.runs.folder import RunFolder
 
 _COLUMNS = 3
 
 
 def _charts(run: Run) -> list[Chart]:
-    history = History(RunFolder(run.folder))
+    history = History(run._folder)
     return charts_of(
         [history.rows[step] for step in sorted(history.rows)], history.hardware, history.max_steps
     )

@@ -13,13 +13,6 @@ from nbfinetune.recipe import Recipe
 _PAUSE_SECONDS = 0.7
 
 
-def _tokenised_by(recipe: Recipe) -> str:
-    """What a preview's lengths depend on. A notebook's table counts by its identity."""
-    source = recipe.data.source
-    data = recipe.data.model_copy(update={"source": source if isinstance(source, str) else id(source)})
-    return repr((data, recipe.model, recipe.task, recipe.chat_template, recipe.train.max_length))
-
-
 class Forecast:
     def __init__(self, apply: Callable[[Mapping[str, Any]], None], complain: Callable[[str], None]) -> None:
         self._complain = complain
@@ -29,11 +22,10 @@ class Forecast:
         self.box = box("nbf-forecast", self._text, box("nbf-buttons", self._apply))
         self._recipe: Recipe | None = None
         self._timer: threading.Timer | None = None
-        self._data: dict[str, dict[str, Any]] = {}
         self._show("", None)
 
-    def ask(self, recipe: Recipe | None) -> None:
-        """With None, while the form is incomplete, nothing is shown."""
+    def ask(self, recipe: Recipe | None, data: dict[str, Any] | None) -> None:
+        """With no recipe, while the form is incomplete, nothing is shown. `data` is a preview's."""
         self._recipe = recipe
         if self._timer:
             self._timer.cancel()
@@ -41,17 +33,11 @@ class Forecast:
             return self._show("", None)
         self.box.add_class("nbf-stale")
         self._apply.disabled = True
-        self._timer = threading.Timer(_PAUSE_SECONDS, self._work_out, [recipe])
+        self._timer = threading.Timer(_PAUSE_SECONDS, self._work_out, [recipe, data])
         self._timer.daemon = True
         self._timer.start()
 
-    def learn(self, recipe: Recipe, data: dict[str, Any]) -> None:
-        """What a preview found of the recipe's rows makes the estimate exact."""
-        self._data = {_tokenised_by(recipe): data}
-        self.ask(self._recipe)
-
-    def _work_out(self, recipe: Recipe) -> None:
-        data = self._data.get(_tokenised_by(recipe))
+    def _work_out(self, recipe: Recipe, data: dict[str, Any] | None) -> None:
         try:
             found, problem = estimate_with(recipe, data, advice="; Preview data measures them"), ""
         except Exception as error:

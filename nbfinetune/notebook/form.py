@@ -11,11 +11,12 @@ import ipywidgets as widgets
 
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.choices import MODELS, data_files, data_variables, default_model
+from nbfinetune.notebook.edits import with_edits, with_secrets, without_secrets
 from nbfinetune.notebook.field import Field, lines
 from nbfinetune.notebook.magic import _compute_overrides, _options
 from nbfinetune.notebook.parts import part, set_shown
 from nbfinetune.notebook.values import with_names, with_values
-from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.hardware import driver_trouble, visible_gpus
 from nbfinetune.plan.profiles import profiles, read_profile
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import (
@@ -59,7 +60,17 @@ _ROLES = ("prompt", "completion", "system", "messages", "text", "label", "chosen
 _LEFT_OUT = {"train.max_steps": "by epochs", "data.eval": "none", "lora.target_modules": "all-linear"}
 _LEFT_OUT |= {"lora.lora_alpha": "the rank", "compute.max_memory": "none"}
 _SHORT_FORMS = {"data": "source", "samples": "prompts"}
-_FIELD_OF = {"data": "data.source", "samples": "samples.prompts", "data.columns": "data.columns.prompt"}
+_FIELD_OF = {"data": "data.source", "samples": "samples.prompts"}
+_TOKENISED_BY = (
+    "data",
+    "model",
+    "revision",
+    "task",
+    "chat_template",
+    "sweep",
+    "train.max_length",
+    "train.seed",
+)
 
 
 def _without(keys: Mapping[str, Any], dotted: str) -> dict[str, Any]:
@@ -68,6 +79,12 @@ def _without(keys: Mapping[str, Any], dotted: str) -> dict[str, Any]:
         return dict(keys)
     inner = _without(keys[name], rest) if rest else None
     return {**keys, name: inner} if inner else {key: value for key, value in keys.items() if key != name}
+
+
+def _get(keys: Any, dotted: str) -> Any:
+    for name in dotted.split("."):
+        keys = keys.get(name) if isinstance(keys, Mapping) else None
+    return keys
 
 
 def _is_a_cell(recipe: Any) -> bool:
@@ -87,6 +104,37 @@ def _long_forms(keys: dict[str, Any]) -> dict[str, Any]:
     return keys | {key: {_SHORT_FORMS[key]: keys[key]} for key in short}
 
 
+def _read_cell(cell: str) -> dict[str, Any]:
+    """Of a `%%finetune` cell, or of a recipe's YAML: the options, and the `keys`."""
+    magic = re.match(r"\s*%%finetune\b(.*)", cell)
+    options = _options(magic[1] if magic else "")
+    if options.base or options.python:
+        raise InputError("The panel takes a whole recipe, and so no cell with --from or --python.")
+    keys = with_overrides(parse_keys(cell[magic.end() if magic else 0 :], "the cell"), {})
+    for key, value in _compute_overrides(options).items():
+        keys = _without(keys, f"compute.{key}") if value is None else with_key(keys, f"compute.{key}", value)
+    return {
+        "variable": options.variable,
+        "wait": options.wait,
+        "name": options.name,
+        "keys": _long_forms(keys),
+    }
+
+
+def _about_columns(problem: str) -> str | None:
+    """An error that `columns:` would mend, in the words of the panel's fields."""
+    if "`columns" not in problem:
+        return None
+
+    def fields(found: re.Match[str]) -> str:
+        pairs = re.findall(r'(\w+): ("[^"]*"|[^,]*)', found[1])
+        return " and ".join(f"{name.strip(chr(34))} in {role.title()} column" for role, name in pairs)
+
+    ask = "Below, choose a Prompt and a Completion column, or for a classifier a Text and a Label column."
+    problem = re.sub(r"Say which is which under `data:`.*", ask, problem.removeprefix("data: "))
+    return re.sub(r"`columns:?`", "the fields below", re.sub(r"`columns: \{(.*?)\}`", fields, problem))
+
+
 class Form:
     def __init__(self, recipe: RecipeLike | None, namespace: Mapping[str, Any]) -> None:
         self.on_change: Callable[[], None] = lambda: None
@@ -94,7 +142,7 @@ class Form:
         self._namespace = namespace
         self._unnamed: dict[str, Any] = {}
         self._keys: dict[str, Any] = {}
-        self._variable, self._waits, self._filling = "run", False, False
+        self.variable, self._waits, self._filling = "run", False, False
 
         # The default is a placeholder, as browsers offer only the options that contain the field's text.
         self.model = self._add("model", "Base model", str, options=list(MODELS), placeholder=default_model())
@@ -112,44 +160,44 @@ class Form:
             self._add(f"data.columns.{role}", f"{role.title()} column", str, placeholder="")
             for role in _ROLES
         ]
+        self.all_columns = self._own("data.columns", part(widgets.Box))
         self.split = self._add("data.split", "Split", str, placeholder="train")
         self.samples = self._add("samples.prompts", "Sample prompts", lines, placeholder="One on each line")
-        self.sweep = self._add("sweep", "Sweep", placeholder="{lora.r: [8, 16]}")
+        # Not at each key, since it is rewritten: see `_choose_sweep`.
+        self.fields["sweep"] = Field.of(
+            "sweep", "Sweep", placeholder="{lora.r: [8, 16]}", continuous_update=False
+        )
+        self.sweep = self.fields["sweep"].control
         self.register_as = self._add("register_as", "Register as", str, placeholder="not registered")
 
         self.profile.observe(lambda change: self._choose_profile(change.new), "value")
+        self.sweep.observe(lambda _: self._choose_sweep(), "value")
         self.gpus.observe(lambda change: self._set("compute.gpus", change.new), "value")
         for widget in (self.name, self.method):
             widget.observe(lambda _: self._changed(), "value")
         self.offer_data(data_files())
         if _is_a_cell(recipe):
+            self.given = _read_cell(str(recipe))["keys"]
             self.take_cell(str(recipe))
         else:
-            self._fill(with_names(_starting_keys(recipe), namespace, self._unnamed))
+            self.given = with_names(_starting_keys(recipe), namespace, self._unnamed)
+            self.fill(self.given)
 
-    def take_cell(self, cell: str) -> None:
-        """Replaces the form with a `%%finetune` cell, or with a recipe's YAML."""
-        magic = re.match(r"\s*%%finetune\b(.*)", cell)
-        options = _options(magic[1] if magic else "")
-        if options.base or options.python:
-            raise InputError("The panel takes a whole recipe, and so no cell with --from or --python.")
-        keys = with_overrides(parse_keys(cell[magic.end() if magic else 0 :], "the cell"), {})
-        for key, value in _compute_overrides(options).items():
-            keys = (
-                with_key(keys, f"compute.{key}", value)
-                if value is not None
-                else _without(keys, f"compute.{key}")
-            )
-        self._variable, self._waits, self.name.value = options.variable, options.wait, options.name or ""
-        self._fill(keys)
+    def take_cell(self, cell: str, edited_from: str | None = None) -> None:
+        """Replaces the form with a cell; or changes in it only what was edited in an earlier one."""
+        read = _read_cell(cell)
+        if edited_from is not None:
+            read = with_edits(_read_cell(self.cell()), _read_cell(edited_from), read)
+        self.variable, self._waits, self.name.value = read["variable"], read["wait"], read["name"] or ""
+        self.fill(read["keys"])
 
     def take_changes(self, changes: Mapping[str, Any]) -> None:
         keys = self.keys()
         for key, value in changes.items():
             keys = _without(keys, key) if value is None or key == "lora" else with_key(keys, key, value)
-        self._fill(keys)
+        self.fill(keys)
 
-    def _fill(self, keys: dict[str, Any]) -> None:
+    def fill(self, keys: dict[str, Any]) -> None:
         """The controls show the keys, and write none back: their text can be poorer than a value."""
         self._keys, self._filling = _long_forms(keys), True
         try:
@@ -159,7 +207,7 @@ class Form:
             self.method.value = self._given_method()
             for field in self.fields.values():
                 if field.key:
-                    field.show(self._get(field.key))
+                    field.show(_get(without_secrets(self._keys), field.key))
             self._offer_gpus(self._get("compute.gpus"))
         finally:
             self._filling = False
@@ -175,7 +223,9 @@ class Form:
         beside: dict[str, list[str]] = {key: [] for key in ["", *self.fields]}
         key = ""
         for line in problems.splitlines():
-            if named := re.match(r"([a-z_][\w.]*): (.*)", line):
+            if about_columns := _about_columns(line):
+                key, line = "data.columns", about_columns
+            elif named := re.match(r"([a-z_][\w.]*): (.*)", line):
                 key = _FIELD_OF.get(named[1], named[1])
                 key = key if key in self.fields else ""
                 line = named[2] if key else line
@@ -203,7 +253,8 @@ class Form:
             }
         asked = self._compute("gpus") if asked is None else asked
         if asked is None:
-            asked = 1 if len(counts) > 1 and self._compute("processes") is None else 0
+            # With a broken driver the CPU is no choice of ours: Start says what is wrong.
+            asked = 1 if (len(counts) > 1 or driver_trouble()) and self._compute("processes") is None else 0
         if asked not in counts.values():
             counts[str(asked)] = asked
         self.gpus.options = counts
@@ -220,11 +271,18 @@ class Form:
         self._offer_gpus(None)
         self._changed()
 
+    def _choose_sweep(self) -> None:
+        """A notebook may save a field's text, so values of `env` and `setup` do not stay in it."""
+        if self._filling:
+            return
+        field = self.fields["sweep"]
+        sweep = with_secrets({"sweep": field.value}, {"sweep": self._get("sweep")})["sweep"]
+        self._set("sweep", sweep)
+        if (shown := without_secrets({"sweep": sweep})["sweep"]) != field.value:
+            field.show(shown)
+
     def _get(self, dotted: str) -> Any:
-        value: Any = self._keys
-        for name in dotted.split("."):
-            value = value.get(name) if isinstance(value, Mapping) else None
-        return value
+        return _get(self._keys, dotted)
 
     def _given_method(self) -> str:
         return _FULL if self._get("lora") is False else _QLORA if self._get("load_in_4bit") else _LORA
@@ -285,6 +343,12 @@ class Form:
     def run_name(self) -> str | None:
         return self.name.value.strip() or None
 
-    def cell(self) -> str:
+    def tokenised_by(self) -> str:
+        """What a preview depends on. A notebook's value counts by its identity."""
+        text = repr([self._get(key) for key in _TOKENISED_BY])
+        return text + repr([id(self._namespace.get(name)) for name in re.findall(r"\$(\w+)", text)])
+
+    def cell(self, secrets: bool = True) -> str:
         option = f" --name {shlex.quote(name)}" if (name := self.run_name()) else ""
-        return f"%%finetune {self._variable}{option}{' --wait' * self._waits}\n{dump_yaml(self.keys())}"
+        keys = self.keys() if secrets else without_secrets(self.keys())
+        return f"%%finetune {self.variable}{option}{' --wait' * self._waits}\n{dump_yaml(keys)}"

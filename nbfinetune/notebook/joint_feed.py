@@ -6,6 +6,7 @@ from typing import Any
 from nbfinetune.api.standings import as_cells, settings_of, standings
 from nbfinetune.notebook.charts import Chart, overlaid
 from nbfinetune.notebook.feed import Feed, Message
+from nbfinetune.notebook.next_steps import next_steps
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.sweeps import joint_state
 
@@ -25,7 +26,7 @@ class JointFeed:
         return joint_state(feed.status.state for feed in self._feeds)
 
     def poll(self) -> Message | None:
-        count, self._feeds = len(self._feeds), [feed for feed in self._feeds if feed.folder.info.exists()]
+        count, self._feeds = len(self._feeds), [feed for feed in self._feeds if not feed.is_removed]
         news = [feed.poll() for feed in self._feeds]
         if len(self._feeds) == count and not any(news):
             return None
@@ -34,11 +35,15 @@ class JointFeed:
 
     def message(self, news: Sequence[Message | None] = ()) -> Message:
         table, states = self.standings, [feed.state for feed in self._feeds]
+        going = [feed.status for feed in self._feeds if not feed.status.ended]
+        best = None if table["best"] is None else self._feeds[table["best"]]
         return {
             "runs": [[e for e in new["events"] if e.get("kind") in _OVERLAID] if new else [] for new in news],
             "status": {
                 "name": self._sweep or "Comparison",
                 "state": self.state,
+                "pending": "stopping" if going and all(status.pending for status in going) else None,
+                "next": next_steps(best.folder, best.status) if best else [],
                 "is_sweep": self._sweep is not None,
                 "states": states,
                 "errors": [row["error"] for row in table["rows"]],

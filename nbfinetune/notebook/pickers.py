@@ -19,6 +19,7 @@ from nbfinetune.notebook.choices import DATA_SUFFIXES, MODELS, entries_of, searc
 from nbfinetune.notebook.form import Form
 from nbfinetune.notebook.parts import box, looks, part
 from nbfinetune.notebook.upload import Upload
+from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import load_recipe
 
@@ -39,6 +40,12 @@ class _Options(anywidget.AnyWidget):
 
 def _short(path: Path) -> str:
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def ask_about_columns(function: str, recipe: Recipe) -> Any:
+    with tempfile.TemporaryDirectory(prefix="nbfinetune-") as inputs:
+        frozen = freeze(recipe, Path(inputs)).model_dump(mode="json", exclude_unset=True)
+        return call(f"nbfinetune.data.columns:{function}", recipe=frozen)
 
 
 class _Browser:
@@ -122,9 +129,13 @@ class DataPicker:
         self._first_row = _Options(lambda _: None)
         files = box("nbf-column", self._browser.options, Upload(self._use_upload))
         mapping = box("nbf-fields", *form.boxes(*form.columns, form.split))
-        self.box = box("nbf-column", box("nbf-columns", files, box("nbf-column", self._first_row)), mapping)
+        above = box("nbf-columns", files, box("nbf-column", self._first_row))
+        self.box = box("nbf-column", above, *form.boxes(form.all_columns), mapping)
         for control in (form.data, form.split):
-            control.observe(lambda _: self.watch(self._watching), "value")
+            control.observe(lambda _: self.read_again(), "value")
+
+    def read_again(self) -> None:
+        self.watch(self._watching)
 
     def _use_upload(self, path: Path) -> None:
         self._form.data.value = str(path)
@@ -150,10 +161,9 @@ class DataPicker:
         )
         try:
             keys = {"model": "any", "data": self._form.resolved_keys().get("data")}
-            recipe = load_recipe(keys, {"data.limit": 20, "data.eval": None, "data.formatting_func": None})
-            with tempfile.TemporaryDirectory(prefix="nbfinetune-") as inputs:
-                frozen = freeze(recipe, Path(inputs)).model_dump(mode="json", exclude_unset=True)
-                columns = call("nbfinetune.data.columns:columns", recipe=frozen)
+            as_stored = {"data.limit": 20, "data.eval": None, "data.formatting_func": None}
+            recipe = load_recipe(keys, {**as_stored, "data.columns": {}})
+            columns = ask_about_columns("columns", recipe)
         except NbfinetuneError as error:
             title = str(error)
         if self._timer is threading.current_thread():

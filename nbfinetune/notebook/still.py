@@ -2,6 +2,9 @@
 
 import base64
 from html import escape
+from typing import Any
+
+from IPython.display import display
 
 from nbfinetune.api import standings
 from nbfinetune.notebook.feed import Feed
@@ -14,14 +17,13 @@ _MAX_TEXT = 4000
 # Once its kernel is gone, the widget above this output is only a "model not found" message.
 _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ .jp-OutputArea-child .nbf-still)"
-    ":not(:has(.nbf,.nbf-host)){display:none}</style>"
+    ":not(:has(.nbf,.nbf-host,.nbf-still)){display:none}</style>"
 )
 
 
 def progress_line(feed: Feed) -> str:
-    history, state = feed.history, feed.status.state
-    running = state == "running"
-    parts = [f"{feed.folder.name}: {history.phase or 'starting' if running else state}"]
+    history, running = feed.history, feed.state == "running"
+    parts = [f"{feed.folder.name}: {feed.status.label(history.phase)}"]
     if feed.status.detail:
         parts.append(feed.status.detail)
     if history.max_steps:
@@ -54,6 +56,11 @@ def placeholder_bundle(text: str, key: str) -> dict[str, str]:
     return _bundle(text, key, None)
 
 
+def display_still(bundle: dict[str, Any], key: str, update: bool = False, **about: Any) -> None:
+    """By its metadata our labextension finds the output, and keeps it up to date where the kernel cannot."""
+    display(bundle, raw=True, metadata={"nbfinetune": {"key": key, **about}}, display_id=key, update=update)
+
+
 def _bundle(text: str, key: str, png: str | None) -> dict[str, str]:
     """A MIME bundle, which the widget with this `key` hides (see static/dom.js)."""
     bundle = {"text/plain": text}
@@ -61,4 +68,5 @@ def _bundle(text: str, key: str, png: str | None) -> dict[str, str]:
     if png:
         bundle["image/png"] = png
         html += f'<img alt="Training charts" width="{WIDTH}" src="data:image/png;base64,{png}">'
-    return {**bundle, "text/html": f'<div class="nbf-still nbf-still-{key}">{_HIDE_DEAD_WIDGET}{html}</div>'}
+    classes = f"nbf-still nbf-still-{escape(key)} tex2jax_ignore mathjax_ignore"
+    return {**bundle, "text/html": f'<div class="{classes}">{_HIDE_DEAD_WIDGET}{html}</div>'}

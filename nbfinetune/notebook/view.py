@@ -23,9 +23,7 @@ from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.notebook.assets import gzipped_plotly, one_module, static_text
 from nbfinetune.notebook.feed import Feed
 from nbfinetune.notebook.joint_feed import JointFeed
-from nbfinetune.notebook.still import as_text, still_bundle
-from nbfinetune.runs.files import read_json
-from nbfinetune.runs.folder import RunFolder
+from nbfinetune.notebook.still import as_text, display_still, still_bundle
 from nbfinetune.shell import current_shell, in_kernel
 
 POLL_SECONDS = 0.4
@@ -39,20 +37,19 @@ _views: dict[str, "LiveView"] = {}
 
 def _feed_of(shown: Run | Comparison, may_sketch: bool = True) -> Feed | JointFeed:
     if isinstance(shown, Run):
-        return Feed(RunFolder(shown.folder), may_sketch)
-    return JointFeed([RunFolder(run.folder) for run in shown.runs], shown._name, may_sketch)
+        return Feed(shown._folder, may_sketch)
+    return JointFeed([run._folder for run in shown.runs], shown._name, may_sketch)
 
 
-def _subject(shown: Run | Comparison) -> dict[str, Any]:
+def subject_of(shown: Run | Comparison) -> dict[str, Any]:
     """What the server is asked for. With the times, since a removed run's name can be used again."""
-    runs = [shown] if isinstance(shown, Run) else shown._runs
-    infos = [info for run in runs if (info := read_json(RunFolder(run.folder).info))]
-    if not infos:
-        raise InputError(f"The run {runs[0].name} has been removed.")
+    every = [shown] if isinstance(shown, Run) else shown._runs
+    if not (runs := [run for run in every if not run._is_removed]):
+        raise InputError(f"The run {every[0].name} has been removed.")
     return {
         "kind": "run" if isinstance(shown, Run) else "sweep" if isinstance(shown, Sweep) else "compare",
         "names": [shown.name] if isinstance(shown, Sweep) else [run.name for run in runs],
-        "created": [info["created"] for info in infos],
+        "created": [run._created for run in runs],
     }
 
 
@@ -73,7 +70,7 @@ class LiveView(anywidget.AnyWidget):
         self._stills: dict[str, dict[str, Any]] = {}  # by display id: what else that output holds
         self._still_is_stale = False
         self._polled = self._sent = self._drawn = time.monotonic()
-        super().__init__(key=uuid.uuid4().hex, subject=_subject(shown))
+        super().__init__(key=uuid.uuid4().hex, subject=subject_of(shown))
         self.on_msg(self._answer)
 
     @cached_property
@@ -93,7 +90,7 @@ class LiveView(anywidget.AnyWidget):
             # Before the run is read, so that the server reads it meanwhile.
             display({**live, "application/vnd.jupyter.widget-view+json": widget}, raw=True)
             self.refresh()
-            display(still_bundle(self._feed, self.key), raw=True, display_id=self.key)
+            display_still(still_bundle(self._feed, self.key), self.key, subject=self.subject)
             self._stills[self.key] = {}
 
     def draw_still_in(self, display_id: str) -> None:
@@ -126,13 +123,17 @@ class LiveView(anywidget.AnyWidget):
             self.state = self._feed.state
 
     @property
+    def _is_removed(self) -> bool:
+        """A comparison goes on with the runs that are left."""
+        return self._shown._is_removed if isinstance(self._shown, Run) else not self._shown.runs
+
+    @property
     def _ended(self) -> bool:
         return self._feed.state not in ("queued", "running")
 
     def _draw_still(self) -> None:
-        bundle = still_bundle(self._feed, self.key)
-        for display_id, more in self._stills.items():
-            display(bundle | more, raw=True, display_id=display_id, update=True)
+        for key, more in self._stills.items():
+            display_still(still_bundle(self._feed, key) | more, key, update=True, subject=self.subject)
         self._still_is_stale, self._drawn = False, time.monotonic()
 
     def _send_plotly(self) -> None:
@@ -140,6 +141,8 @@ class LiveView(anywidget.AnyWidget):
         LiveView._plotly_sent = True
 
     def _answer(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        if self._is_removed:
+            return self.send({"removed": True})
         wanted = message.get("want", {})
         if wanted.get("events"):
             with self._lock:
@@ -160,13 +163,13 @@ class LiveView(anywidget.AnyWidget):
 def _refresh_all(now: bool = False) -> None:
     for identity, view in list(_views.items()):
         try:
-            if view.comm and _identity(view._shown) == identity:
+            if view._is_removed:
+                view.send({"removed": True})
+            elif view.comm:
                 view.refresh(now)
                 continue
-        except (FileNotFoundError, InputError):
-            pass
-        except OSError:
-            continue  # a network file system can fail for a moment
+        except (OSError, InputError):
+            continue  # a network file system can fail for a moment, and a run can go while it is read
         except Exception as error:  # one thread serves every view, so it must go on
             print(
                 f"nbfinetune: the view of {view.subject['names'][0]} no longer updates: {error!r}",
@@ -190,9 +193,8 @@ _follower = threading.Thread(target=_follow, name="nbfinetune live views", daemo
 
 
 def _identity(shown: Run | Comparison) -> str:
-    """It changes when a run is removed. A comparison goes on with those that are left."""
     if isinstance(shown, Run):
-        return repr((shown.folder, _subject(shown)))
+        return repr((shown._folder, shown._created))
     return str(id(shown))  # its view holds it, so the id is not used again
 
 

@@ -17,15 +17,19 @@ from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import NbfinetuneError
 from nbfinetune.notebook.feed import Feed
 from nbfinetune.notebook.joint_feed import JointFeed
-from nbfinetune.runs.files import read_json
-from nbfinetune.runs.folder import home
+from nbfinetune.notebook.still import still_bundle
+from nbfinetune.runs.folder import RunFolder, home
 from nbfinetune.server.following import Feeds
 from nbfinetune.server.logs import read_log
-from nbfinetune.server.runs import Listing, NoSuchRun, run_named, sweep_named
+from nbfinetune.server.runs import Listing, NoSuchRun, runs_meant
 
 
 def _numbers(text: str) -> set[float]:
     return {float(word) for word in text.split(",") if word.replace(".", "", 1).isdecimal()}
+
+
+def _feed(kind: str, name: str, folders: list[RunFolder], may_sketch: bool) -> Feed | JointFeed:
+    return Feed(folders[0], may_sketch) if kind == "runs" else JointFeed(folders, name or None, may_sketch)
 
 
 class _Handler(APIHandler):
@@ -39,13 +43,20 @@ class _Handler(APIHandler):
     def compute_etag(self) -> None:
         """None: hashing a long run takes time, and no answer is asked for twice."""
 
+    def folders(self, kind: str, name: str) -> list[RunFolder]:
+        """With `created`, only the runs that were made at those times, and no later ones of their names."""
+        names = self.get_query_arguments("run", strip=False) if kind == "compare" else [name]
+        created = self.get_query_argument("created", "")
+        return runs_meant(kind, names, _numbers(created) if created else None)
+
     async def answer(self, work: Callable[[], Any]) -> None:
         try:
             body = await asyncio.to_thread(lambda: to_json(work(), inf_nan_mode="null"))
         except (NbfinetuneError, OSError) as error:
             missing = isinstance(error, NoSuchRun | FileNotFoundError)
             # That its run is gone is news for a view, and no error.
-            self.set_status((200 if "cursor" in self.request.arguments else 404) if missing else 409)
+            is_a_view = {"cursor", "key"} & self.request.arguments.keys()
+            self.set_status((200 if is_a_view else 404) if missing else 409)
             body = to_json({"message": str(error), "gone": missing})
         await self.finish(body)
 
@@ -67,27 +78,29 @@ class FeedHandler(_Handler):
         await self.answer(partial(self._news, kind, name))
 
     def _news(self, kind: str, name: str) -> dict[str, Any]:
-        names = self.get_query_arguments("run", strip=False) if kind == "compare" else [name]
-        folders = sweep_named(name) if kind == "sweeps" else [run_named(each) for each in names]
-        created = [read_json(folder.info)["created"] for folder in folders]
-        # A saved notebook may name a run of another machine, or one whose name has been used again.
-        meant = self.get_query_argument("created", "")
-        if not folders or (meant and not set(created) <= _numbers(meant)):
-            raise NoSuchRun("That is not a run of this server.")
+        folders, cursor = self.folders(kind, name), self.get_query_argument("cursor", "")
+        # Where only the kernel has some of the runs, it shows them all. An open view goes on with the rest.
+        if not cursor and len(folders) < len(self.get_query_arguments("run")):
+            raise NoSuchRun("One of these runs has been deleted, or is not a run of this server.")
+        key = (kind, *folders, *(folder.created() for folder in folders))
+        return self.feeds.after(key, partial(_feed, kind, name, folders), cursor)
 
-        def make(may_sketch: bool) -> Feed | JointFeed:
-            if kind == "runs":
-                return Feed(folders[0], may_sketch)
-            return JointFeed(folders, name or None, may_sketch)
 
-        return self.feeds.after((kind, *names, *created), make, self.get_query_argument("cursor", ""))
+class StillHandler(_Handler):
+    """The text and the picture that a saved notebook keeps of a view."""
+
+    @web.authenticated
+    @authorized
+    async def get(self, kind: str, name: str = "") -> None:
+        key = self.get_query_argument("key", "")
+        await self.answer(lambda: still_bundle(_feed(kind, name, self.folders(kind, name), True), key))
 
 
 class RunHandler(FeedHandler):
     @web.authenticated
     @authorized
     async def delete(self, kind: str, name: str) -> None:
-        await self.answer(lambda: remove(sweep_named(name) if kind == "sweeps" else [run_named(name)]))
+        await self.answer(lambda: remove(self.folders(kind, name)))
 
 
 class ActionHandler(_Handler):
@@ -97,7 +110,8 @@ class ActionHandler(_Handler):
         await self.answer(partial(self._act, kind, name, action))
 
     def _act(self, kind: str, name: str, action: str) -> dict[str, str]:
-        target = Sweep(name) if kind == "sweeps" and sweep_named(name) else Run(run_named(name).path)
+        folders = self.folders(kind, name)
+        target = Sweep(name) if kind == "sweeps" else Run(folders[0].path)
         if action == "stop":
             target.stop(wait=False)
         else:
@@ -110,7 +124,7 @@ class LogsHandler(_Handler):
     @authorized
     async def get(self, name: str) -> None:
         log, cursor = self.get_query_argument("log", ""), self.get_query_argument("cursor", "")
-        await self.answer(lambda: read_log(run_named(name), log, cursor))
+        await self.answer(lambda: read_log(self.folders("runs", name)[0], log, cursor))
 
 
 def routes() -> list[tuple[str, type[APIHandler], dict[str, Any]]]:
@@ -120,5 +134,7 @@ def routes() -> list[tuple[str, type[APIHandler], dict[str, Any]]]:
         ("runs/([^/]+)/logs", LogsHandler, shared),
         ("(runs|sweeps)/([^/]+)", RunHandler, shared),
         ("(runs|sweeps)/([^/]+)/(stop|resume)", ActionHandler, shared),
+        ("(runs|sweeps)/([^/]+)/still", StillHandler, shared),
         ("(compare)", FeedHandler, shared),
+        ("(compare)/still", StillHandler, shared),
     ]

@@ -1,6 +1,8 @@
 """Finds and lists runs for the routes. A name never leads out of the runs folder."""
 
 import os
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +25,27 @@ def _is_plain_entry(name: str) -> bool:
         return False
 
 
-def run_named(name: str) -> RunFolder:
+def _run_named(name: str) -> RunFolder:
     # By its whole path: `find` would also take a bare name for a folder beside the server.
     if _is_plain_entry(name) and (folder := RunFolder.find(home() / "runs" / name)):
         return folder
     raise NoSuchRun(f"There is no run named {name!r} in {home()}.")
 
 
-def sweep_named(name: str) -> list[RunFolder]:
+def runs_meant(kind: str, names: Sequence[str], created: Container[float] | None) -> list[RunFolder]:
+    """Those of a view's runs that are left. A saved notebook may also name a run of another machine."""
+    folders = _sweep_named(names[0]) if kind == "sweeps" else []
+    for name in names if kind != "sweeps" else []:
+        with suppress(NoSuchRun):
+            folders.append(_run_named(name))
+    if left := [folder for folder in folders if created is None or folder.created() in created]:
+        return left
+    raise NoSuchRun(f"{', '.join(names)} has been deleted, or is not a run of this server.")
+
+
+def _sweep_named(name: str) -> list[RunFolder]:
     folders = members(home() / "runs", name).values() if "\0" not in name and len(name) < 200 else []
-    if found := [run_named(folder.name) for folder in folders]:
+    if found := [_run_named(folder.name) for folder in folders]:
         return found
     raise NoSuchRun(f"There is no sweep named {name!r} in {home()}.")
 
@@ -68,6 +81,6 @@ class Listing:
         recorded = summary["status"] == "failed" and any(
             last.exit.exists() for last in folder.attempts()[-1:]
         )
-        if recorded or summary["status"] in ("finished", "stopped"):
+        if (recorded or summary["status"] in ("finished", "stopped")) and summary["label"] != "deleting":
             self._ended[path] = stamp, summary
         return summary

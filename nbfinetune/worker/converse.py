@@ -53,10 +53,13 @@ def _tokens(side: _Side, prompt: list[int], stops: list[int], limit: int) -> Ite
         yield new[0]
 
 
-def converse(run: str, inbox: str, system: str | None, max_new_tokens: int, idle_seconds: float) -> None:
+def converse(
+    run: str, attempt: int, inbox: str, system: str | None, max_new_tokens: int, idle_seconds: float
+) -> None:
     """Answers each request that appears as the file `inbox`, until none has come for `idle_seconds`.
 
     A request has its `number`, and for each side the `turns` so far. Replacing it ends its answers.
+    One for a later `attempt` ends this process, whose weights a resume has replaced.
     """
     result = Result.open(run)
     if result.plan.task == "classify":
@@ -67,6 +70,8 @@ def converse(run: str, inbox: str, system: str | None, max_new_tokens: int, idle
             answered = request
             time.sleep(0.05)
             continue
+        if request["attempt"] != attempt:
+            return
         streams = []
         for name, side in sides.items():
             prompt = prompt_tokens(
@@ -77,7 +82,7 @@ def converse(run: str, inbox: str, system: str | None, max_new_tokens: int, idle
 
         def tell(done: bool, number: int = request["number"], answers: Any = answers) -> None:
             texts = {name: tokenizer.decode(ids, skip_special_tokens=True) for name, ids in answers.items()}
-            progress(json.dumps({"number": number, "done": done, "answers": texts}))
+            progress(json.dumps({"number": number, "done": done, "answers": texts | {"step": result.step}}))
 
         for tokens in zip_longest(*streams):
             for answer, token in zip(answers.values(), tokens, strict=True):

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import time
@@ -13,21 +14,22 @@ import pytest
 from filelock import FileLock
 from playwright.sync_api import expect, sync_playwright
 
+from nbfinetune import Run
 from tests.notebook.kernel import Kernel
 from tests.notebook.lab import PATIENCE_MS, Lab
 
 _LABEXTENSION = Path(__file__).parents[2] / "labextension"
 _CHROMIUM_FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+_JUPYTER_FOLDERS = ("IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
 _SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 
 
 @pytest.fixture(autouse=True)
 def own_jupyter_folders(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     """So that neither the developer's settings nor their kernels take part."""
-    for name in ("IPYTHONDIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
+    for name in _JUPYTER_FOLDERS:
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
 
 
@@ -113,6 +115,46 @@ def lab(tmp_path: Path, need_program: Callable[[str, str], str]) -> Iterator[Lab
     link_labextension()
     with open_lab(tmp_path / "notebooks", need_program("chromium", "chromium"), "/user/ada/") as lab:
         yield lab
+
+
+@pytest.fixture(scope="module")
+def shared_server(
+    tmp_path_factory: pytest.TempPathFactory,
+    need_program: Callable[[str, str], str],
+    preloaded: dict[str, str],
+) -> Iterator[Lab]:
+    """Playwright has one loop, so a module that uses this cannot also use `lab`."""
+    need_program("npm", "nodejs, 20.19 or newer")
+    folder = tmp_path_factory.mktemp("shared")
+    env = {name: str(folder / name.lower()) for name in _JUPYTER_FOLDERS}
+    env |= preloaded | {"NBFINETUNE_HOME": str(folder / "home"), "NBFINETUNE_TRACKING": "off"}
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            for name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRITON_INTERPRET"))]:
+                patch.delenv(name)
+            for name, value in env.items():
+                patch.setenv(name, value)
+            link_labextension()
+            chromium = need_program("chromium", "chromium")
+            lab = stack.enter_context(open_lab(folder / "notebooks", chromium, "/user/ada/"))
+        yield lab
+
+
+@pytest.fixture
+def shared_lab(
+    shared_server: Lab, home: Path, no_mlflow: None, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[Lab]:
+    """As `lab`, with one server and browser for the module. The test has the server's home, with no runs."""
+    lab, runs = shared_server, shared_server.root.with_name("home") / "runs"
+    monkeypatch.setenv("NBFINETUNE_HOME", str(runs.parent))
+    lab.page.set_viewport_size({"width": 1280, "height": 800})
+    yield lab
+    lab.close_notebooks()
+    for run in runs.glob("*/recipe.yaml"):
+        Run(run.parent).stop(force=True)
+    shutil.rmtree(runs, ignore_errors=True)
+    errors, lab.script_errors = lab.script_errors, []
+    assert errors == []
 
 
 @pytest.fixture

@@ -65,6 +65,15 @@ class Lab:
         self.page.goto(f"{self._url}lab/workspaces/{uuid.uuid4().hex[:8]}?token={self._token}")
         self.page.locator(".jp-Launcher").wait_for()
 
+    def close_notebooks(self) -> None:
+        self.page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")
+        self.page.goto("about:blank")
+
+    def use_theme(self, theme: str) -> None:
+        self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        self.page.locator(f'body[data-jp-theme-name="JupyterLab {theme}"]').wait_for()
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
     def show_sidebar(self) -> Locator:
         self.command("nbfinetune:show-runs")
         return self.page.get_by_role("region", name="Fine-tuning runs")
@@ -74,6 +83,9 @@ class Lab:
 
     def sources(self) -> list[str]:
         return self.page.evaluate(f"{_NOTEBOOK}.model.sharedModel.cells.map((cell) => cell.getSource())")
+
+    def outputs(self, index: int) -> list[dict[str, Any]]:
+        return self.page.evaluate(f"{_NOTEBOOK}.model.cells.get({index}).outputs.toJSON()")
 
     def command(self, name: str, **arguments: Any) -> None:
         self.page.evaluate("([n, a]) => { window.jupyterapp.commands.execute(n, a) }", [name, arguments])
@@ -95,7 +107,7 @@ class Lab:
         """Runs a cell to its end, and returns what it printed."""
         self.page.evaluate(f"{_NOTEBOOK}.content.activeCellIndex = {index}")
         self.page.evaluate("window.jupyterapp.commands.execute('notebook:run-cell').then(() => null)")
-        outputs = self.page.evaluate(f"{_NOTEBOOK}.model.cells.get({index}).outputs.toJSON()")
+        outputs = self.outputs(index)
         assert not [output for output in outputs if output["output_type"] == "error"], outputs
         return "".join("".join(output.get("text", "")) for output in outputs)
 

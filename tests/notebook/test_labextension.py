@@ -6,6 +6,8 @@ from playwright.sync_api import expect
 
 from nbfinetune import Run, Sweep
 from nbfinetune.runs.folder import RunFolder
+from tests.cluster.conftest import need_daemon, slurm, slurm_conf  # noqa: F401
+from tests.cluster.slurm import job_of, jobs, output_of
 from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike
 from tests.training import start, wait_until
 
@@ -48,8 +50,8 @@ def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(no_mlflow, lab, 
     expect(state(lab)).to_have_text("stopped")
 
     row.get_by_label("Insert merge and register cells").click()
-    expect(lab.page.locator(".jp-Cell")).to_have_count(4)
-    assert lab.sources()[:3] == [LOAD, 'run = nbfinetune.Run("real")\nrun.merge()', 'run.register("real")']
+    expect(lab.page.locator(".jp-Cell")).to_have_count(3)
+    assert lab.sources()[1] == 'import nbfinetune\n\nnbfinetune.Run("real").register("real")'
 
     row.get_by_label("Delete").click()
     lab.page.get_by_role("dialog").get_by_role("button", name="Cancel").click()
@@ -59,6 +61,24 @@ def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(no_mlflow, lab, 
     expect(lab.page.locator(".nbf-sidebar")).to_contain_text("There are no runs")
     assert not run.folder.exists() and lab.page.locator(".nbf-tab, .planted").count() == 0
     assert lab.console_errors == []
+
+
+def test_the_sidebar_follows_stops_and_resumes_a_slurm_job(slurm, no_mlflow, lab, tiny_model, chats):  # noqa: F811
+    run = start(tiny_model, chats, "job", train__max_steps=1_000_000, compute__slurm={"hold": True})
+    job = job_of(run.folder)
+    lab.open_launcher()
+    lab.show_sidebar()
+    row = lab.row("job")
+    expect(row).to_contain_text(re.compile(f"queued.*Slurm job {job}: pending \\(JobHeld"))
+    output_of("scontrol", "release", job)
+    expect(row).to_contain_text(re.compile(rf"training [1-9][\d,]*/1,000,000.*Slurm job {job}: running"))
+    row.get_by_label("Stop").click()
+    expect(row).to_contain_text("stopped")
+    wait_until(lambda: not jobs())
+    row.get_by_label("Resume").click()
+    expect(row).to_contain_text(re.compile(r"queued.*pending \(JobHeld"))
+    assert jobs() == [job_of(run.folder)] != [job]
+    assert all("/user/ada/nbfinetune/" in address for address in lab.requests if "/runs" in address)
 
 
 def test_our_charts_leave_the_plotly_of_a_users_own_figures_alone(lab):

@@ -1,3 +1,7 @@
+import json
+import threading
+
+import ipywidgets
 import pandas
 import pytest
 
@@ -5,6 +9,8 @@ from nbfinetune import InputError, Panel, Recipe, Run
 from nbfinetune.notebook.form import Form
 from nbfinetune.notebook.values import with_values
 from nbfinetune.recipe.load import load_recipe, parse_keys
+from tests.test_nvidia import Device, machine  # noqa: F401
+from tests.training import wait_until
 
 RECIPE = {
     "model": "org/model",
@@ -104,3 +110,107 @@ def test_a_wrong_field_that_is_folded_away_is_shown():
     panel = Panel({"data": "chats.jsonl"})
     panel._form.sweep.value = "{lora.rank: [8]}"
     assert "Did you mean r?" in panel._form.fields["sweep"].error and panel._folds[2].button.value
+
+
+def test_gpus_and_qlora_are_chosen_from_what_the_machine_has(machine):  # noqa: F811
+    machine(Device("GPU-a"), Device("GPU-b"))
+    panel = Panel({"data": "chats.jsonl"})
+    form = panel._form
+    assert form.gpus.options == {"0 (CPU)": 0, "1 × GPU": 1, "2 × GPU": 2}
+    assert (panel.recipe.compute.gpus, panel.recipe.model) == (1, "Qwen/Qwen3-4B-Instruct-2507")
+    form.gpus.label, form.method.value = "2 × GPU", "QLoRA (4-bit)"
+    assert panel.recipe == recipe_of(form.cell(), {}) and form.processes.disabled
+    assert (panel.recipe.compute.gpus, panel.recipe.load_in_4bit, bool(panel.recipe.lora)) == (2, True, True)
+    form.gpus.label, form.processes.value = "0 (CPU)", "3"
+    assert (panel.recipe.compute.gpus, panel.recipe.compute.processes) == (0, 3)
+
+
+@pytest.mark.slow
+def test_a_broken_driver_is_named_beside_the_gpus_and_nothing_trains_on_the_cpu(machine, tiny_model, chats):  # noqa: F811
+    machine(init="LIB_RM_VERSION_MISMATCH")
+    panel = Panel({"model": tiny_model, "data": chats})
+    panel._start.click()
+    assert "cannot be used" in panel._form.fields["compute.gpus"].error and panel.run is None
+
+
+def saved_widget_state():
+    return json.dumps(ipywidgets.Widget.get_manager_state(), default=str)
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    [
+        "{compute.env.KEY: [first-secret, second-secret], lora.r: [4, 8]}",
+        "{compute.setup: [export A=first-secret, export A=second-secret], lora.r: [4, 8]}",
+        "{compute: [{env: {KEY: first-secret}}, {env: {KEY: second-secret}}], lora.r: [4, 8]}",
+    ],
+)
+def test_a_sweep_over_the_environment_is_used_and_never_saved(sweep):
+    panel = Panel({"data": "chats.jsonl"})
+    form = panel._form
+    for text in (sweep[:-3], sweep):  # with a mistake, and then mended
+        form.sweep.value = text
+        assert "first-secret" in form.cell() and "-secret" not in saved_widget_state()
+    form.sweep.value = form.sweep.value.replace("[4, 8]", "[2]")
+    assert panel.recipe.sweep == parse_keys(sweep.replace("[4, 8]", "[2]"))
+    Panel(form.cell())
+    assert "-secret" not in saved_widget_state() + json.dumps(panel._saved.metadata(None))
+
+
+def test_a_value_that_was_not_saved_is_asked_for():
+    panel = Panel("model: a/b\ndata: chats.jsonl\ncompute: {env: {KEY: '***'}}")
+    with pytest.raises(InputError, match=r"compute\.env\.KEY: a notebook does not save this value"):
+        _ = panel.recipe
+
+
+def preview_of(panel):
+    """Clicks, and waits until the preview's thread has ended."""
+    before = set(threading.enumerate())
+    panel._preview.click()
+    return lambda: wait_until(lambda: set(threading.enumerate()) <= before)
+
+
+@pytest.mark.slow
+def test_a_preview_goes_when_it_is_no_longer_of_the_forms_data(tiny_model, chats):
+    panel = Panel({"model": tiny_model, "data": chats})
+    preview_of(panel)()
+    panel._form.rank.value = "4"
+    assert "22 to train on" in panel._examples.value
+    field(panel._form, "Eval data").value = "4"
+    assert not panel._examples.value
+    ended = preview_of(panel)
+    panel._form.data.value = "other.jsonl"
+    ended()
+    assert not panel._examples.value
+
+
+@pytest.mark.slow
+def test_unmapped_columns_start_no_run_and_their_error_goes_with_its_fix(kernel, home, tiny_model):
+    kernel.printed(
+        "rows = [{'asked': 'Hello', 'said': 'Hi'}] * 4\n"
+        f"panel = nbfinetune.Panel({{'model': '{tiny_model}', 'data': rows, 'train': {{'max_steps': 1}}}})\n"
+        "form, errors = panel._form, lambda: [f.error for f in panel._form.fields.values() if f.error]"
+    )
+    said = kernel.printed("panel._start.click(); print(*errors(), panel._message.value)")
+    assert said.startswith("$rows, row 1: its columns") and "choose a Prompt and a Completion column" in said
+    assert "`" not in said and not list(home.glob("runs/*"))
+    assert kernel.printed("print(panel._folds[1].button.value)") == "True"
+
+    # While a preview is still finding the same error.
+    kernel.printed(
+        "import threading\nbefore = set(threading.enumerate())\npanel._preview.click()\n"
+        "(previewing,) = set(threading.enumerate()) - before\n"
+        "form.columns[0].value, form.columns[1].value = 'asked', 'said'\npreviewing.join()"
+    )
+    assert kernel.printed("print(*errors(), panel._message.value)") == ""
+    assert (
+        kernel.printed("panel._start.click(); print(run is panel.run, run.wait().status)") == "True finished"
+    )
+
+
+@pytest.mark.slow
+def test_an_error_about_a_variable_goes_once_a_cell_has_made_it(kernel):
+    error = "print(panel._form.fields['data.source'].error)"
+    assert "no variable named rows" in kernel.printed(f"panel = nbfinetune.Panel('data: $rows\\n')\n{error}")
+    kernel.printed("rows = [{'text': 'Hello'}]")
+    assert kernel.printed(error) == ""

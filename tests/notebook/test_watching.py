@@ -6,7 +6,7 @@ from nbfinetune import Chat, InputError, Recipe, RunError
 from nbfinetune.runs.events import History
 from nbfinetune.runs.folder import RunFolder
 from tests.notebook.test_labextension import LOAD, MARKUP
-from tests.training import curve, notes, start, wait_until
+from tests.training import curve, notes, start, wait_for_step, wait_until
 
 PROMPTS = ["Count to 3, 1.", MARKUP]
 SAMPLES = {"prompts": PROMPTS, "max_new_tokens": 8}
@@ -75,6 +75,21 @@ def test_samples_change_no_loss_on_two_ranks_and_a_chat_can_be_cut_short(no_mlfl
     assert not chat._problem and not chat._answering and len(cut["base"]) < 900
     wait_until(lambda: not chat._serving)
     assert chat._turns == [cut]
+
+
+@pytest.mark.slow
+def test_a_chat_answers_from_the_weights_that_a_resume_has_made(no_mlflow, tiny_model, chats):
+    run = start(tiny_model, chats, train__max_steps=10**6)
+    chat = Chat(run, max_new_tokens=8, idle_seconds=60)
+    for step in (1, 30):
+        wait_for_step(run, max(curve(run), default=0) + step)
+        run.stop()
+        for message in ({"clear": True}, {"say": PROMPTS[0]}):
+            chat._receive(None, message, [])
+        wait_until(lambda: not chat._answering)
+        assert chat._turns[0]["tuned"] == run.chat(PROMPTS[0], max_new_tokens=8).tuned
+        assert chat._turns[0]["step"] == max(curve(run))
+        run.resume()
 
 
 @pytest.mark.slow

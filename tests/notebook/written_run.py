@@ -57,10 +57,23 @@ class WrittenRun:
     def evaluate(self, loss: float, **scores: Any) -> None:
         self.log.write("metrics", step=self.step, eval_loss=loss, **scores)
 
+    def give_result(self, task: str = "chat", eval_rows: int = 4) -> None:
+        """As much of one as a view looks at."""
+        data = {"eval_rows": eval_rows, "fingerprint": "f" * 16}
+        write_json(self.folder.plan_file, {"model_name": "org/model", "task": task, "data": data})
+        self.folder.output.mkdir()
+
     def end(self, state: str = "finished", error: str | None = None, traceback: str | None = None) -> None:
         end = {"state": state, "error": error, "traceback": traceback, "bad_input": False}
         write_json(self.attempt.exit, end)
         os.close(self._lock)
+
+
+def ended_run(name: str, steps: int, state: str = "finished", **fixed: Any) -> WrittenRun:
+    run = WrittenRun(name, max_steps=40)
+    run.train(steps, **fixed)
+    run.end(state)
+    return run
 
 
 def long_run_with_a_spike(name: str, steps: int = 20_000, gpus: int = 0) -> WrittenRun:

@@ -3,6 +3,7 @@
 import { element, setText } from "./dom.js";
 import { Header, canGoOn, isGoing } from "./header.js";
 import { plotsOfRun } from "./lines.js";
+import { NextSteps } from "./next.js";
 import { Plots } from "./plots.js";
 import { Samples, confusionTable } from "./tables.js";
 
@@ -27,6 +28,7 @@ export class RunChart {
   #confusion = element("div", "nbf-confusion");
   #samples = new Samples();
   #notes = element("div", "nbf-notes");
+  #next = new NextSteps();
   #header;
   #plots;
   #shownConfusion = null;
@@ -34,25 +36,26 @@ export class RunChart {
   constructor(plotly, act) {
     [this.#header, this.#plots] = [new Header(act), new Plots(plotly)];
     this.#symptoms.setAttribute("aria-live", "polite");
-    const above = [...this.#header.nodes, this.#symptoms, this.#error, this.#details];
+    const above = [...this.#header.nodes, this.#next.node, this.#symptoms, this.#error, this.#details];
     const below = [this.#confusion, this.#samples.node, this.#notes];
     this.node = element("section", "nbf nbf-run", ...above, this.#plots.node, ...below);
   }
 
-  show([curves], { name, state, error, traceback, detail, symptoms }, notice) {
+  show([curves], { name, state, pending, error, traceback, detail, symptoms, next }, notice) {
     const running = state === "running";
     const waiting = state === "queued" && curves.phase?.startsWith("waiting") && curves.phase;
     this.node.dataset.state = state;
     const top = {
       name,
       state,
-      label: running ? (curves.phase ?? "starting") : state,
-      progress: [progressText(curves, running), detail || waiting].filter(Boolean).join(" · "),
+      label: pending ?? (running ? (curves.phase ?? "starting") : state),
+      progress: [progressText(curves, running && !pending), detail || waiting].filter(Boolean).join(" · "),
       done: curves.maxSteps ? curves.step / curves.maxSteps : Number(state === "finished"),
-      canStop: isGoing(state),
-      canResume: canGoOn(state),
+      canStop: isGoing(state) && !pending,
+      canResume: canGoOn(state) && !pending,
     };
     this.#header.show(top, notice);
+    this.#next.show(next);
     setText(this.#error, error ?? "");
     setText(this.#traceback, traceback ?? "");
     this.#details.hidden = !traceback;
@@ -69,7 +72,7 @@ export class RunChart {
       this.#confusion.replaceChildren(curves.confusion ? confusionTable(curves.confusion) : "");
     }
     this.#samples.show(curves.samples);
-    this.#plots.show(plotsOfRun(curves));
+    this.#plots.show(plotsOfRun(curves, isGoing(state)));
   }
 
   dispose() {

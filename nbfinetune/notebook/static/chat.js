@@ -1,6 +1,6 @@
 // The chat widget: see chat.py.
 
-import { element, keepKeys, setText } from "./dom.js";
+import { element, keepKeys, needsKernel, setText } from "./dom.js";
 
 function turnRow() {
   const side = (label) => element("div", "", element("small", "", label), element("p", ""));
@@ -21,7 +21,11 @@ function render({ model, el }) {
   const say = () => {
     if (model.get("_answering") || !input.value.trim()) return;
     model.send({ say: input.value.trim() });
-    input.value = "";
+  };
+  // A message leaves the box only once the kernel has taken it, and comes back if it finds no answer.
+  const receive = ({ taken, returned }) => {
+    if (taken && input.value.trimStart().startsWith(taken)) input.value = input.value.trimStart().slice(taken.length).trimStart();
+    if (returned) input.value = [returned, input.value].filter(Boolean).join("\n");
   };
   send.onclick = () => (model.get("_answering") ? model.send({ stop: true }) : say());
   clear.onclick = () => model.send({ clear: true });
@@ -35,9 +39,10 @@ function render({ model, el }) {
   const update = () => {
     const [said, atEnd] = [model.get("_turns"), turns.scrollTop + turns.clientHeight >= turns.scrollHeight - 4];
     while (turns.children.length > said.length) turns.lastChild.remove();
-    said.forEach(({ prompt, base, tuned }, i) => {
+    said.forEach(({ prompt, base, tuned, step }, i) => {
       const texts = (turns.children[i] ?? turns.appendChild(turnRow())).querySelectorAll("p");
       [prompt, base, tuned].forEach((text, place) => setText(texts[place], text));
+      setText(texts[2].previousSibling, step ? `Tuned, at step ${step.toLocaleString("en-US")}` : "Tuned");
     });
     if (atEnd) turns.scrollTop = turns.scrollHeight;
     turns.hidden = !said.length;
@@ -47,10 +52,15 @@ function render({ model, el }) {
     setText(problem, model.get("_problem"));
   };
   const node = element("section", "nbf nbf-chat", turns, element("div", "nbf-ask", input, send, clear), problem, status);
+  needsKernel(model, el, "nbf-needs-kernel");
   el.append(keepKeys(node));
   model.on("change", update);
+  model.on("msg:custom", receive);
   update();
-  return () => model.off("change", update);
+  return () => {
+    model.off("change", update);
+    model.off("msg:custom", receive);
+  };
 }
 
 export default { render };

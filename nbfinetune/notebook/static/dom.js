@@ -18,6 +18,35 @@ export function hideStill(key) {
   return element("style", "", `${still}, .jp-OutputArea-child:has(${still}) { display: none !important; }`);
 }
 
+const GONE = "jupyter-widgets-disconnected";
+
+/** Marks `el` once its kernel is gone, as ipywidgets does its own widgets. chart.css says what `kind` then shows. */
+export function needsKernel(model, el, kind) {
+  el.classList.add(kind);
+  model.on("comm_live_update", () => el.classList.add(GONE));
+}
+
+/** As `hideStill`, until the kernel of the widget in `el` is gone. */
+export function hideStillWhileLive(key, el) {
+  const style = hideStill(key);
+  const look = () => (style.media = el.classList.contains(GONE) ? "not all" : "");
+  new MutationObserver(look).observe(el, { attributeFilter: ["class"] });
+  look();
+  return style;
+}
+
+/** Marks `node` while its top is in the window: see chart.css. Returns the function that ends that. */
+export function watchTop(node) {
+  const top = element("div", "");
+  const observer = new IntersectionObserver((entries) => top.classList.toggle("nbf-top-in-sight", entries.at(-1).isIntersecting));
+  node.prepend(top);
+  observer.observe(top);
+  return () => {
+    observer.disconnect();
+    top.remove();
+  };
+}
+
 /** What the page's widgets share: one plotly.js, and `lab` where the labextension is. */
 export const page = (globalThis[Symbol.for("nbfinetune")] ??= {});
 

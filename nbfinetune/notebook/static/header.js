@@ -17,10 +17,12 @@ export class Header {
     this.#resume.title = "Go on from the last checkpoint.";
     for (const [button, action] of [[this.#stop, "stop"], [this.#resume, "resume"]]) {
       button.onclick = () => {
+        this.#state.focus({ preventScroll: true }); // the button is about to go, and Tab goes on from here
         button.disabled = true;
         act(action);
       };
     }
+    this.#state.tabIndex = -1;
     this.#state.setAttribute("role", "status");
     this.#notice.setAttribute("role", "alert");
     this.#bar.setAttribute("role", "progressbar");

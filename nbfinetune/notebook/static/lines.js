@@ -2,17 +2,18 @@
 
 export const COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899"];
 export const [BLUE, ORANGE, GREEN] = COLOURS;
+const SLATE = "#7c93b8"; // stands out by 3 to 1 from a white page, and from a dark one
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const MOST_OWN_METRICS = 24;
 
 const digits = (n) => (value) =>
   value && Math.abs(value) < 1e-4 ? value.toExponential(1) : value.toLocaleString("en-US", { maximumSignificantDigits: n });
 const percent = (value) => `${Math.round(value)}%`;
-const gib = (value) => `${value.toFixed(1)} GiB`;
+const gib = (value) => (value < 0.1 ? `${Math.round(value * 1024)} MiB` : `${value.toFixed(1)} GiB`);
 const rate = (value) => `${value.toFixed(1)} MiB/s`;
 
 const SCORES = { eval_accuracy: ["accuracy", GREEN], eval_macro_f1: ["macro F1", ORANGE] };
-const TITLES = new Map([["reward_margin", "Reward margin"], ["reward_accuracy", "Reward accuracy"]]);
+const TITLES = new Map([["accuracy", "Accuracy"], ["reward_margin", "Reward margin"], ["reward_accuracy", "Reward accuracy"]]);
 const TRAINING = {
   learning_rate: { title: "Learning rate", format: (value) => value.toExponential(1), ticks: ".1~e" },
   grad_norm: { title: "Gradient norm", format: digits(3) },
@@ -42,11 +43,12 @@ function hardwareLines({ hardware }, quantity) {
   });
 }
 
-export function plotsOfRun(curves) {
+/** Once a run is no longer `going`, its last hardware samples are of processes that were ending. */
+export function plotsOfRun(curves, going) {
   const line = (key, name, colour, more) => ({ name, colour, series: curves.metrics.get(key), ...more });
   const evaluated = { width: 2, markers: true };
   const loss = [
-    line("loss", "train", "#3b82f666", { width: 1 }),
+    line("loss", "train", SLATE, { width: 1 }),
     { name: "smoothed", colour: BLUE, width: 2, series: curves.smoothed },
     line("eval_loss", "eval", ORANGE, evaluated),
   ];
@@ -62,7 +64,7 @@ export function plotsOfRun(curves) {
       lines: [line(key, "train", BLUE), line(`eval_${key}`, "eval", ORANGE, evaluated)],
     })),
     ...Object.entries(TRAINING).map(([key, spec]) => ({ ...spec, lines: [line(key, "", BLUE)] })),
-    ...Object.entries(HARDWARE).map(([key, spec]) => ({ ...spec, byTime: true, lines: hardwareLines(curves, key) })),
+    ...Object.entries(HARDWARE).map(([key, spec]) => ({ ...spec, byTime: true, peak: !going, lines: hardwareLines(curves, key) })),
   ];
   return plots
     .map((plot) => ({ id: plot.title, size: "small", ...plot, lines: plot.lines.filter(({ series }) => series?.x.length) }))

@@ -31,7 +31,7 @@ class Plot {
   draw() {
     const { lines } = this.#spec;
     const size = { width: this.#canvas.clientWidth, height: this.#canvas.clientHeight };
-    const state = [size.width, this.#zoom, ...lines.flatMap(({ series }) => [series, series.x.length])];
+    const state = [size.width, this.#zoom, this.#spec.peak, ...lines.flatMap(({ series }) => [series, series.x.length])];
     if (!size.width || state.every((part, i) => part === this.#drawn[i])) return;
     const first = !this.#drawn.length;
     this.#drawn = state;
@@ -41,8 +41,9 @@ class Plot {
   }
 
   #caption(lines) {
-    const latest = lines.map(({ series }) => series.y.at(-1));
-    const show = (value) => (value === null ? "NaN" : this.#spec.format(value));
+    const { peak, format } = this.#spec;
+    const latest = lines.map(({ series }) => (peak ? Math.max(...series.points().y) : series.y.at(-1)));
+    const show = (value) => (value === null ? "NaN" : `${peak ? "peak " : ""}${format(value)}`);
     if (this.#spec.overlay) return; // the table below is its legend
     if (this.#spec.size === "small") {
       // Of several GPUs, the one that matters: the fullest, or the idlest.

@@ -19,6 +19,10 @@ export class News {
   whole = false;
 
   take(message) {
+    if (message.removed) {
+      this.status &&= { ...this.status, state: "deleted", pending: null, detail: null, next: [], verdict: "", best: null };
+      return;
+    }
     const events = message.runs ?? [message.events];
     if (message.from_start) [this.runs, this.whole] = [events.map(() => new Curves()), !message.sketch];
     if (!this.runs) return;

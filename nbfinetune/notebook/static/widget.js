@@ -1,6 +1,6 @@
 // Hosts the chart module in anywidget. All data comes as messages, which a saved notebook never holds.
 
-import { hideStill, page } from "./dom.js";
+import { hideStillWhileLive, needsKernel, page, watchTop } from "./dom.js";
 import { News, View } from "./view.js";
 
 const SILENCE_MS = 20_000;
@@ -58,10 +58,11 @@ export default () => {
       if (!view) {
         view = new View(el, plotly, (action) => model.send({ action }));
         // The still picture stays in sight until now, and so wherever the live view cannot work.
-        el.append(hideStill(model.get("key")));
+        el.append(hideStillWhileLive(model.get("key"), el));
       }
       view.show(news, notice);
     };
+    const unwatch = watchTop(el);
     views.add(draw);
     (page.plotly ??= page.sent.then(importPlotly)).then((loaded) => {
       plotly = loaded;
@@ -75,16 +76,18 @@ export default () => {
     }, 1000);
     return () => {
       clearTimeout(asking);
+      unwatch();
       views.delete(draw);
       view?.dispose();
     };
   }
 
   function render({ model, el }) {
+    needsKernel(model, el, "nbf-saved-below");
     if (!page.lab) return fromKernel(model, el);
     // From the server if it has the run: then Stop works in a busy kernel, and the view outlives it.
     let leave = page.lab.follow(el, model.get("subject"), {
-      shown: () => el.append(hideStill(model.get("key"))),
+      shown: () => el.append(hideStillWhileLive(model.get("key"), el)),
       unavailable: () => (leave = fromKernel(model, el)),
     });
     return () => leave();
