@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from nbfinetune.plan.hardware import visible_gpus
-from tests import tiny
+from tests import families, tiny
 from tests.training import HAS_DEEPSPEED, curve, notes, start, wait_for_step, weights
 
 pytestmark = [
@@ -51,6 +51,19 @@ def test_an_engine_gives_the_losses_of_trl(tmp_path, chats, engine, family, sett
     for column in ("loss", "eval_loss"):
         assert curve(ours, column) == pytest.approx(curve(reference, column), rel=0.01)
     assert curve(ours, "eval_loss")[8] < curve(ours, "eval_loss")[0] - 0.1
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("unsloth"), reason="needs the unsloth extra")
+@pytest.mark.parametrize("family", ["gemma3", "lfm2", "qwen3_moe"])
+def test_all_linear_means_the_same_layers_to_unsloth(tmp_path, chats, family):
+    model = families.save(family, tmp_path / "model")
+    runs = [start(model, chats, engine=name, **ON_GPU) for name in ("unsloth", "trl")]
+    ours, reference = (run.wait() for run in runs)
+    assert weights(ours.output).keys() == weights(reference.output).keys()
+    assert curve(ours, "eval_loss") == pytest.approx(curve(reference, "eval_loss"), rel=0.03)
+    assert (ours.merge() / "model.safetensors").is_file()
+    again = start(ours, chats, engine="unsloth", **ON_GPU).wait()
+    assert curve(again, "eval_loss")[0] == pytest.approx(curve(ours, "eval_loss")[8], rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,15 @@ def _beyond_unsloth(recipe: Recipe, config: Config) -> str | None:
     """Unsloth builds the adapter anew, from the keys that a recipe has."""
     if adapts_head(recipe, config):
         return "it cannot put an adapter on lm_head"
+    if recipe.lora and "embed_tokens" in recipe.lora.target_modules:
+        return "it would train embed_tokens in full, and not put an adapter on it"
     if not (earlier := config.get("adapter_config")):
         return None
     if not recipe.lora:
         return "it cannot fully fine-tune from an adapter"
-    key = unusual_key(earlier, ("rank_pattern", "alpha_pattern", "lora_bias"))
+    if not isinstance(earlier.get("target_modules"), list):
+        return "it cannot train an adapter that names its layers by a pattern"
+    key = unusual_key(earlier | {"target_parameters": None}, ("rank_pattern", "alpha_pattern", "lora_bias"))
     return f"it cannot train an adapter that has {key}" if key else None
 
 

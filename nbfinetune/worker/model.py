@@ -141,7 +141,7 @@ def with_adapter(model: Any, folder: RunFolder, recipe: Recipe, plan: Plan) -> A
             config.lora_dropout = lora.lora_dropout
         model = load_adapter(model, folder.first_adapter, config=config, is_trainable=True)
         if lora:
-            return _naming_its_layers(model)
+            return with_full_names(model)
         model = model.merge_and_unload().requires_grad_(True)
     elif lora:
         return with_new_adapter(model, lora, plan)
@@ -155,18 +155,14 @@ def freeze_towers(model: Any) -> Any:
     return model
 
 
-def target_settings(model: Any, lora: Lora) -> dict[str, Any]:
-    """The keys of LoraConfig that name layers."""
-    return {key: names or None for key, names in asdict(Targets.of(model, lora)).items()}
-
-
 def with_new_adapter(model: Any, lora: Lora, plan: Plan, **more: Any) -> Any:
     from peft import LoraConfig, get_peft_model
 
     settings = lora_settings(lora) | more
     if plan.version > 1:
-        settings |= target_settings(model, lora)
-        settings["target_modules"] = settings["target_modules"] or []  # None is PEFT's own choice
+        targets = Targets.of(model, lora)
+        settings |= {key: names for key, names in asdict(targets).items() if names}
+        settings["target_modules"] = targets.target_modules  # also if only experts are adapted
     if plan.task == "classify":
         # Layers that pretraining lacked start at random, so the adapter must hold them whole.
         body = model.base_model
@@ -178,10 +174,10 @@ def with_new_adapter(model: Any, lora: Lora, plan: Plan, **more: Any) -> Any:
     else:
         rows = token_rows(model, plan.trained_token_ids) if plan.trained_token_ids else None
         settings |= {"task_type": "CAUSAL_LM", "trainable_token_indices": rows}
-    return _naming_its_layers(get_peft_model(model, LoraConfig(**settings)))
+    return with_full_names(get_peft_model(model, LoraConfig(**settings)))
 
 
-def _naming_its_layers(model: Any) -> Any:
+def with_full_names(model: Any) -> Any:
     """PEFT shortens the names. On loading it would take a short `gate_proj` for the experts' too."""
     if (config := model.peft_config["default"]).target_parameters:
         config.target_modules = set(model.targeted_module_names)

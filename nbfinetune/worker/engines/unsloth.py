@@ -1,6 +1,8 @@
 """The `unsloth` engine: Unsloth's model in the `trl` engine's trainer, which Unsloth patches on import."""
 
 import contextlib
+from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 # isort: off
@@ -10,12 +12,15 @@ from peft import LoraConfig, set_peft_model_state_dict
 from peft.utils import load_peft_weights
 # isort: on
 
+from nbfinetune.errors import InputError
 from nbfinetune.recipe import Lora
 from nbfinetune.worker.compat import tell_unsloth_rows_are_cut
 from nbfinetune.worker.engines.trl import sft_trainer, trainer_inputs
 from nbfinetune.worker.job import Job
-from nbfinetune.worker.lora_targets import tower_modules
-from nbfinetune.worker.model import DTYPES, freeze_towers, has_experts, lora_settings, target_settings
+from nbfinetune.worker.lora_targets import Targets, tower_modules
+from nbfinetune.worker.model import DTYPES, freeze_towers, lora_settings, with_full_names
+
+_LLAMAS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
 def build_trainer(job: Job) -> Any:
@@ -38,12 +43,7 @@ def build_trainer(job: Job) -> Any:
             random_state=recipe.train.seed,
         )
         if recipe.lora:
-            model = FastLanguageModel.get_peft_model(
-                model,
-                use_gradient_checkpointing=checkpointing,
-                random_state=recipe.train.seed,
-                **_adapter_settings(job, recipe.lora, model),
-            )
+            model = _with_adapter(model, job, recipe.lora, checkpointing)
         elif plan.version > 1:
             freeze_towers(model)
     if goes_on:
@@ -53,18 +53,37 @@ def build_trainer(job: Job) -> Any:
     return sft_trainer(job, inputs)
 
 
-def _adapter_settings(job: Job, lora: Lora, model: Any) -> dict[str, Any]:
+def _with_adapter(model: Any, job: Job, lora: Lora, checkpointing: str | bool) -> Any:
     settings = lora_settings(lora)
     if job.folder.first_adapter.is_dir():
         earlier = LoraConfig.from_pretrained(job.folder.first_adapter)
         kept = settings.keys() - (lora.model_fields_set & {"lora_dropout"})
         settings |= {key: getattr(earlier, key) for key in kept}
-        settings["target_modules"] = sorted({name.rpartition(".")[2] for name in earlier.target_modules})
-        lora = lora.model_copy(update={"target_modules": settings["target_modules"]})
-    if job.plan.version > 1 and (tower_modules(model) or has_experts(model)):
-        return settings | target_settings(model, lora)  # by itself Unsloth would adapt the towers too
-    if settings["target_modules"] == "all-linear":
-        # Unsloth's quick paths go by short names, and its default knows only Llama's.
-        names = target_settings(model, lora)["target_modules"]
-        settings["target_modules"] = sorted({name.rpartition(".")[2] for name in names})
-    return settings
+        names = [*earlier.target_modules, *(earlier.target_parameters or [])]
+        settings["target_modules"] = names if job.plan.version > 1 else _short(earlier.target_modules)
+        lora = lora.model_copy(
+            update={"target_modules": names, "modules_to_save": earlier.modules_to_save or []}
+        )
+    settings |= {"use_gradient_checkpointing": checkpointing, "random_state": job.recipe.train.seed}
+    if job.plan.version < 2:
+        return FastLanguageModel.get_peft_model(
+            model, **{k: v for k, v in settings.items() if v != "all-linear"}
+        )
+
+    wanted = Targets.of(model, lora)
+    if tower_modules(model) or wanted.target_parameters or not set(_short(wanted.target_modules)) <= _LLAMAS:
+        # With that switch Unsloth takes the names as they are, and does not choose among them.
+        settings |= asdict(wanted) | {"finetune_vision_layers": True}
+    else:
+        settings["target_modules"] = _short(wanted.target_modules)  # its quick paths go by these
+    model = FastLanguageModel.get_peft_model(model, **settings)
+    adapted = {*model.targeted_module_names, *model.targeted_parameter_names}
+    if differing := sorted(adapted ^ {*wanted.target_modules, *wanted.target_parameters}):
+        raise InputError(
+            f"engine: unsloth adapts other layers than were asked for, such as {differing[0]}. Use `engine: trl`."
+        )
+    return with_full_names(model)
+
+
+def _short(names: Iterable[str]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for name in names})
