@@ -125,6 +125,7 @@ def test_a_recipe_becomes_a_registered_model_that_answers_as_the_run_does(tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.own_imports  # which give the commands time to reach the run before it fails
 def test_a_detached_run_is_stopped_and_a_failed_one_exits_with_1(recipe, no_mlflow):
     assert (
         cli("run", recipe, "train.optim=sgd", "train.learning_rate=1e30", "--name", "wild", "--detach").stdout

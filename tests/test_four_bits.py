@@ -22,7 +22,7 @@ def model(tmp_path_factory):
 def test_a_forward_pass_in_eval_mode_changes_no_gradient(model, tmp_path, monkeypatch, quantised):
     # bitsandbytes repacks weights only on a CPU with AVX512-BF16. This way every CPU shows it.
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
-    asked, plan = recipe(model, "any"), SimpleNamespace(task="chat")
+    asked, plan = recipe(model, "any"), SimpleNamespace(task="chat", version=2)
     options = {"device_map": {"": "cpu"}, "quantization_config": four_bits(torch.float32)}
     if quantised == "in its files":
         load_base(model, asked, plan, **options).save_pretrained(model := tmp_path / "quantised")

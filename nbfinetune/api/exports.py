@@ -51,7 +51,10 @@ def _check_count(name: str, value: Any) -> None:
 class Exports:
     """`checkpoint` is a step, "last" or "best". Left out, it is the run's output."""
 
-    _folder: RunFolder
+    @property
+    def _folder(self) -> RunFolder:
+        raise NotImplementedError
+
     _report: Callable[[str], None] = staticmethod(say)
 
     def _await_result(self, of_a_checkpoint: bool) -> None:

@@ -43,7 +43,7 @@ class Run(Exports):
         return self._place.created() != self._created
 
     @property
-    def _folder(self) -> RunFolder:  # type: ignore[override]
+    def _folder(self) -> RunFolder:
         """Never that of a later run with the same name."""
         if self._is_removed:
             raise InputError(f"The run {self.name} has been removed.")

@@ -12,6 +12,7 @@ from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.worker.tasks.classify import scores
 from tests import tiny
+from tests.training import notes
 
 LETTERS = {"early": "abc", "middle": "klm", "late": "xyz"}
 
@@ -38,6 +39,19 @@ def save_encoder(folder):
 def test_macro_f1_is_the_mean_over_the_labels_that_occur():
     found = scores(true=np.array([3, 1, 0]), predicted=np.array([4, 0, 0]), right=np.array([3, 0, 0]))
     assert found == pytest.approx({"eval_accuracy": 0.75, "eval_macro_f1": (6 / 7 + 0) / 2})
+
+
+@pytest.mark.slow
+def test_a_classifier_with_no_eval_data_shows_its_accuracy_on_the_training_rows(no_mlflow, tiny_model):
+    """With no update, and every row in each step, that is the accuracy which an evaluation finds."""
+    rows = labelled_rows(25)
+    train = {"max_steps": 1, "learning_rate": 1e-30, "per_device_train_batch_size": 2}
+    train |= {"gradient_accumulation_steps": 7}
+    recipe = {"model": tiny_model, "data": rows, "train": train, "compute": {"gpus": 0, "processes": 2}}
+    run = nbfinetune.finetune(recipe).wait()
+    expected = run.evaluate(rows).scores["tuned"]["accuracy"]
+    assert list(run.metrics.accuracy) == [pytest.approx(expected)] and 0 < expected < 1
+    assert "No rows are held out" in notes(run)
 
 
 @pytest.mark.slow

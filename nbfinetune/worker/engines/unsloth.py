@@ -80,7 +80,7 @@ def _with_adapter(model: Any, job: Job, lora: Lora, checkpointing: str | bool) -
     adapted = {*model.targeted_module_names, *model.targeted_parameter_names}
     if differing := sorted(adapted ^ {*wanted.target_modules, *wanted.target_parameters}):
         raise InputError(
-            f"engine: unsloth adapts other layers than were asked for, such as {differing[0]}. Use `engine: trl`."
+            f"engine: unsloth adapts other layers than those asked for: {differing[0]}. Use `engine: trl`."
         )
     return with_full_names(model)
 

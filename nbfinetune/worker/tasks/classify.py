@@ -34,6 +34,24 @@ def scores(true: np.ndarray, predicted: np.ndarray, right: np.ndarray) -> dict[s
 
 
 class ClassifyTrainer(MicroBatches, Trainer):
+    _right: Any = 0  # of this rank's training rows since the last log
+    _seen = 0
+
+    def mean_loss(self, model: Any, inputs: Any, return_outputs: bool) -> Any:
+        labels = inputs["labels"]
+        loss, outputs = super().mean_loss(model, inputs, True)
+        if self.model.training and self._weight:  # a row that only fills a rank's turn has no weight
+            self._right += (outputs.logits.argmax(-1) == labels).sum()
+            self._seen += len(labels)
+        return (loss, outputs) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Adds the accuracy on the training rows, which a run with no eval data has too."""
+        if "loss" in logs:
+            right, seen = self.job.group.sum(float(self._right), self._seen)
+            logs, self._right, self._seen = logs | {"accuracy": right / seen}, 0, 0
+        super().log(logs, *args, **kwargs)
+
     def collate(self, batch: list[dict]) -> dict[str, torch.Tensor]:
         # On the right: an encoder reads the first token, and a decoder the last that is not padding.
         shape = len(batch), max(len(row["input_ids"]) for row in batch)
