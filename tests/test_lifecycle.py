@@ -13,6 +13,7 @@ from tests.training import curve, start, wait_for_step, weights
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
 
 
+@pytest.mark.own_imports  # it looks at the ranks' own processes
 @pytest.mark.parametrize("engine", ["fast", pytest.param("trl", marks=pytest.mark.smoke)])
 def test_a_run_that_is_stopped_killed_and_resumed_ends_on_the_same_bits(tmp_path, tiny_model, chats, engine):
     data = shutil.copy(chats, tmp_path / "chats.jsonl")

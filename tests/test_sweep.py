@@ -144,6 +144,7 @@ def test_a_sweeps_view_goes_on_without_a_run_that_is_removed():
 
 
 @pytest.mark.slow
+@pytest.mark.own_imports  # which give the command time to stop the runs before they end
 def test_the_command_line_stops_resumes_compares_and_removes_a_sweep(
     no_mlflow, tiny_model, chats, home, tmp_path
 ):

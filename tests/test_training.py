@@ -30,7 +30,11 @@ def plain_training(run, global_batch):
     train, model = recipe.train, AutoModelForCausalLM.from_pretrained(recipe.model)
     set_seed(train.seed)
     if recipe.lora:
-        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"))
+        targets = {"target_modules": "all-linear"}
+        if model.config.model_type == "mixtral":  # PEFT's all-linear would take the routers too
+            targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+            targets["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        model = get_peft_model(model, LoraConfig(r=16, lora_alpha=16, **targets))
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, train.learning_rate, weight_decay=0)
     scheduler = get_scheduler("linear", optimizer, train.warmup_steps, train.max_steps)

@@ -29,6 +29,7 @@ def import_libraries():
     from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
     from trl import DPOTrainer, SFTTrainer  # noqa: F401
 
+    del sys.modules["deepspeed"]
     gc.freeze()
 
 
