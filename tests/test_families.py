@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import nbfinetune
 from nbfinetune import InputError
+from nbfinetune.data.cache import hash_files
 from nbfinetune.runs.files import read_json, write_json
 from tests import families, tiny
 from tests.fast.reference import stock_gradients
@@ -49,6 +50,7 @@ def assert_is_whole(merged, base, untouched=TOWERS_AND_ROUTERS):
     )
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("family", [name for name in families.FAMILIES if name != "mixtral"])
 def test_a_family_goes_from_the_cell_to_a_merged_folder_like_its_base(tmp_path, chats, family):
     base, kernel = families.save(family, tmp_path / "base"), Kernel(str(tmp_path))
@@ -147,6 +149,9 @@ def test_a_run_with_a_plan_of_version_1_goes_on_by_its_rules_and_merges_whole(tm
     earlier = text_only_adapter(base, tmp_path / "adapter")
     assert whole.keys() == stored(tmp_path / "adapter", "adapter_model").keys()
     torch.testing.assert_close(again("checkpoint-1"), whole, atol=0, rtol=0)
+    (run.folder / "exports" / "merged").mkdir(parents=True)  # as that version left it
+    kept = {"digest": hash_files([run.output / "adapter_model.safetensors"]), "drift": None}
+    write_json(run.folder / "exports" / "merged.json", kept)
     assert_is_whole(run.merge(), base, r"visual|mtp\.")
     tuned = PeftModel.from_pretrained(earlier.unload(), run.output)
     torch.testing.assert_close(logits(families.load(run.merge())), logits(tuned), atol=2e-4, rtol=0)

@@ -21,6 +21,7 @@ from nbfinetune.worker.export.result import Result
 from nbfinetune.worker.side_files import add_side_files
 
 _SECONDS_BETWEEN_REPORTS = 5
+_LAYOUT = 2  # raise it when a merge writes other files, so that those kept from before are made again
 
 
 def merge(run: str, output: str | None, checkpoint: int | str | None, dtype: str | None) -> Path:
@@ -34,13 +35,17 @@ def merged_folder(result: Result, dtype: str | None = None, output: Path | None 
     stamp = exports / f"{target.name}.json"
     with contextlib.nullcontext() if output else FileLock(exports / "merged.lock"):
         made = None if output or not target.is_dir() else read_json(stamp)
-        if made and made.get("digest") == result.digest:
+        if made and (made.get("digest"), made.get("layout")) == (result.digest, _LAYOUT):
             write_card(result, target, made["drift"])  # there may be scores by now
         else:
             for left in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
                 shutil.rmtree(left)  # by a merge that was killed
             with whole_folder(target) as draft:
-                made = {"digest": result.digest, "drift": _write_merged(result, dtype, draft)}
+                made = {
+                    "digest": result.digest,
+                    "layout": _LAYOUT,
+                    "drift": _write_merged(result, dtype, draft),
+                }
             if not output:
                 write_json(stamp, made)
     if made["drift"]:
