@@ -24,7 +24,7 @@ export function exportCells(run: string): string[] {
 /** From a `%%finetune` cell, if one is given. */
 export function panelCell(cell = ""): string {
   const quoted = cell && `"""\\\n${cell.trim().replace(/\\/g, "\\\\").replace(/"(?="")/g, '\\"')}\n"""`;
-  return `panel = nbfinetune.Panel(${quoted})\npanel`;
+  return `import nbfinetune\n\npanel = nbfinetune.Panel(${quoted})\npanel`;
 }
 
 export class Cells {
@@ -46,7 +46,7 @@ export class Cells {
 
   async newNotebook(cwd?: string): Promise<void> {
     const notebook = await this.create(cwd);
-    await this.run(notebook, this.write(notebook, [panelCell()]));
+    await this.run(notebook, this.write(notebook, ["%load_ext nbfinetune", panelCell()]));
   }
 
   private async run({ content, sessionContext }: NotebookPanel, cells: Cell[]): Promise<void> {
@@ -67,9 +67,9 @@ export class Cells {
   private write(notebook: NotebookPanel, sources: string[]): Cell[] {
     const { content } = notebook;
     const model = content.model!.sharedModel;
-    const has = (line: RegExp) => line.test(sources[0]) || model.cells.some((cell) => line.test(cell.getSource()));
-    const needed = MAGIC.test(sources[0]) ? /^%(re)?load_ext nbfinetune/m : /^import .*\bnbfinetune\b/m;
-    const cells = [...(has(needed) ? [] : [LOAD]), ...sources];
+    // Only the magic needs another cell. Ours that are Python import what they use.
+    const isLoaded = model.cells.some((cell) => /^%(re)?load_ext nbfinetune/m.test(cell.getSource()));
+    const cells = MAGIC.test(sources[0]) && !isLoaded ? [LOAD, ...sources] : sources;
     const place = Math.max(content.activeCellIndex + Number(Boolean(content.activeCell?.model.sharedModel.getSource())), 0);
     model.insertCells(place, cells.map((source) => ({ cell_type: "code", source, metadata: { trusted: true } })));
     content.deselectAll();

@@ -62,7 +62,9 @@ export function keepSavedOutputsTrue(notebook: NotebookPanel, runs: Runs, client
       const about = shown.map((run) => [run.created, run.label, run.step]).join();
       const last = asked.get(key);
       const isDue = !last || !shown.some((run) => isGoing(run.status)) || Date.now() - last.at > GOING_MS;
-      if (!shown.length || about === last?.about || !isDue) continue;
+      // Some of a comparison's runs may be only where the kernel is.
+      if (shown.length < (subject.kind === "compare" ? subject.created.length : 1)) continue;
+      if (about === last?.about || !isDue) continue;
       asked.set(key, { about, at: Date.now() });
       const renew = (still: Record<string, string>) => {
         for (const { mark: now, content, replace } of savedOutputs(notebook)) {

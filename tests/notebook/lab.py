@@ -69,11 +69,6 @@ class Lab:
         self.page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")
         self.page.goto("about:blank")
 
-    def use_theme(self, theme: str) -> None:
-        self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
-        self.page.locator(f'body[data-jp-theme-name="JupyterLab {theme}"]').wait_for()
-        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
-
     def show_sidebar(self) -> Locator:
         self.command("nbfinetune:show-runs")
         return self.page.get_by_role("region", name="Fine-tuning runs")
