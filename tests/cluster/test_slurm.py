@@ -29,7 +29,8 @@ from tests.cluster.slurm import (
 )
 from tests.training import cli, curve, notes, recipe, start, wait_for_step, wait_until, weights
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
+# These tests pause, kill and inspect the ranks' own processes, as Slurm does.
+pytestmark = [pytest.mark.slow, pytest.mark.own_imports, pytest.mark.usefixtures("slurm")]
 
 
 def start_again_soon(run, job):

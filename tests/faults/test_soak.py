@@ -44,6 +44,7 @@ def strike(run, draw):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600 + 60 * KILLS)
+@pytest.mark.own_imports  # so that a kill can come during them too
 def test_a_run_that_is_killed_again_and_again_ends_as_if_it_never_was(tiny_model, chats):
     whole, draw, kills = start(tiny_model, chats, **BUSY).wait(), random.Random(SEED), 0
     while kills < KILLS:
