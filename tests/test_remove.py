@@ -94,12 +94,15 @@ def test_a_handle_on_a_removed_run_never_reaches_a_later_run_of_its_name():
     old, both = Run("same"), compare("same", "other")
     rm("same")
     new = written("same", state=None)
-    for use in (lambda: old.stop(wait=False), old.resume, old.merge, lambda: old.metrics, lambda: Run(old)):
-        with pytest.raises(InputError, match="same has been removed"):
-            use()
+    uses = lambda: old.stop(wait=False), old.resume, old.merge, lambda: old.metrics, lambda: Run(old)
+    try:
+        for use in uses:
+            with pytest.raises(InputError, match="same has been removed"):
+                use()
+    finally:
+        new.end()
     assert not new.attempt.stop_request.exists() and repr(old) == "<Run same: removed>"
     assert [run.name for run in both.runs] == ["other"]
-    new.end()
 
 
 @pytest.mark.slow

@@ -1,9 +1,8 @@
 """Carries a change that was made to one copy of a recipe's keys over to another."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from nbfinetune.secrets import MASK, is_environment_key, masked
+from nbfinetune.secrets import MASK, masked
 
 _ABSENT: Any = object()
 
@@ -30,15 +29,3 @@ def without_secrets(keys: dict[str, Any]) -> dict[str, Any]:
 def with_secrets(keys: dict[str, Any], whole: dict[str, Any]) -> dict[str, Any]:
     """The reverse, for keys that were made from `whole` and may have been edited since."""
     return with_edits(whole, without_secrets(whole), keys)
-
-
-def missing_secrets(value: Any, dotted: str = "") -> Iterator[str]:
-    """The keys that have the mask where their value should be."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from missing_secrets(item, f"{dotted}.{key}".lstrip("."))
-    elif isinstance(value, list):
-        for item in value:
-            yield from missing_secrets(item, dotted)
-    elif isinstance(value, str) and value == MASK and is_environment_key(dotted):
-        yield dotted

@@ -17,7 +17,6 @@ from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.assets import one_module, static_text
 from nbfinetune.notebook.choices import data_files
-from nbfinetune.notebook.edits import missing_secrets
 from nbfinetune.notebook.forecast import Forecast
 from nbfinetune.notebook.form import Form
 from nbfinetune.notebook.parts import alert, box, looks, message_of, part, set_shown
@@ -138,8 +137,6 @@ class Panel(widgets.VBox):
         """The form as it stands. Raises InputError if it is incomplete or wrong."""
         if not self._form.data.value.strip():
             raise InputError("data: Choose a dataset in the panel: a file, a hub id, or a $variable.")
-        if key := next(missing_secrets(self._form.keys()), None):
-            raise InputError(f"{key}: a notebook does not save this value. Click Edit, and write it for ***.")
         return load_recipe(self._form.resolved_keys())
 
     @property

@@ -154,13 +154,10 @@ def test_a_sweep_over_the_environment_is_used_and_never_saved(sweep):
     form.sweep.value = form.sweep.value.replace("[4, 8]", "[2]")
     assert panel.recipe.sweep == parse_keys(sweep.replace("[4, 8]", "[2]"))
     Panel(form.cell())
+    assert "***" in form.cell(secrets=False)
+    with pytest.raises(InputError, match="sweep"):  # the mask is never taken for a value
+        Panel(form.cell(secrets=False))._checked()
     assert "-secret" not in saved_widget_state() + json.dumps(panel._saved.metadata(None))
-
-
-def test_a_value_that_was_not_saved_is_asked_for():
-    panel = Panel("model: a/b\ndata: chats.jsonl\ncompute: {env: {KEY: '***'}}")
-    with pytest.raises(InputError, match=r"compute\.env\.KEY: a notebook does not save this value"):
-        _ = panel.recipe
 
 
 def preview_of(panel):
