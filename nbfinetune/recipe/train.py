@@ -120,7 +120,7 @@ class Train(Section):
     save_strategy: Interval = "steps"
     """When to checkpoint. A stop and the last step always do."""
     save_steps: Count | None = None
-    """Steps between checkpoints. There is one at least every 10 minutes, unless save_strategy is `no`."""
+    """Steps between checkpoints. There is also one about every 9 minutes, unless save_strategy is `no`."""
     save_total_limit: Count | None = 2
     """How many of the latest checkpoints to keep, beside the best one; null keeps all."""
     load_best_model_at_end: bool = False
