@@ -43,7 +43,8 @@ class HangWatch:
             )
             self._log.note(
                 f"{self._what(culprits, held)}. {limit}To end it now: nbfinetune stop {self._name} --force\n"
-                + self._where(culprits[0])
+                + self._where(culprits[0]),
+                "error",
             )
         elif self._named and not culprits:
             self._log.note("The run is making progress again.")
