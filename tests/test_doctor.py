@@ -30,6 +30,6 @@ def test_each_thing_that_is_amiss_comes_with_its_fix(tmp_path, home, monkeypatch
     home.touch()
     said = cli("doctor")
     assert said.returncode == 1
-    for text in ("pip install 'trl>=", "set NBFINETUNE_HOME", "correct MLFLOW_TRACKING_URI", "site.yaml"):
+    for text in ("pip install 'trl<", "set NBFINETUNE_HOME", "correct MLFLOW_TRACKING_URI", "site.yaml"):
         assert text in said.stdout
     assert "planted-password" not in said.stdout + said.stderr
