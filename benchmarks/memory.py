@@ -30,7 +30,7 @@ import workload
 import nbfinetune
 from nbfinetune.api.estimate import estimate_with
 from nbfinetune.plan.fit import MARGIN
-from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.hardware.placement import visible_gpus
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.events import History
@@ -85,7 +85,7 @@ def highest_resident_set(folder: RunFolder) -> float:
     with suppress(OSError, psutil.Error):
         claim = read_json(folder.attempt(1).claim)
         for child in psutil.Process(claim["pid"]).children() if claim else []:
-            if "nbfinetune.worker.rank" in child.cmdline():
+            if "nbfinetune.process.rank" in child.cmdline():
                 found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{child.pid}/status").read_text())
                 return round(int(found[1]) / 2**20, 3) if found else 0
     return 0

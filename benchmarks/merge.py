@@ -22,8 +22,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from nbfinetune.worker.compat import hide_deepspeed
-from nbfinetune.worker.export.fold import fold
+from nbfinetune.compat import hide_deepspeed
+from nbfinetune.export.fold import fold
 
 SHAPE = {
     "vocab_size": 128256,

@@ -14,9 +14,9 @@ import torch
 import workload
 from peft import LoraConfig, get_peft_model
 
-from nbfinetune.worker.fast import kernels
-from nbfinetune.worker.fast.model import FlatModel
-from nbfinetune.worker.fast.piece import Piece
+from nbfinetune.train.engines.fast import kernels
+from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.model import FlatModel
 
 GPU = torch.device("cuda")
 
@@ -40,7 +40,7 @@ def run(model: FlatModel, steps: list[list[dict]]) -> float:
     began = time.perf_counter()
     for rows in steps:
         model.take_adapters()
-        model(Piece.of(rows, GPU), 8192, 1e-4)
+        model(PackedBatch.of(rows, GPU), 8192, 1e-4)
     torch.cuda.synchronize()
     return (time.perf_counter() - began) / len(steps) * 1000
 

@@ -161,8 +161,8 @@ def inputs_for(shape: str | None, trained: str, source: Path | None, work: Path)
         return str(work / shape), work / "rows.jsonl"
     from nbfinetune import Recipe
     from nbfinetune.data.prepare import prepare
+    from nbfinetune.data.store.rows import Rows
     from nbfinetune.plan.hub import fetch_model
-    from nbfinetune.worker.schedule import Rows
 
     folder = Path(tempfile.mkdtemp(dir=work))
     prepare(

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from nbfinetune.notebook.feed import Feed
+from nbfinetune.notebook.live.feed import Feed
 from tests.notebook.conftest import link_labextension, open_lab
 from tests.notebook.lab import Lab
 from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike

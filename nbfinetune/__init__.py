@@ -10,7 +10,7 @@ _PUBLIC = {
     "Chat": "nbfinetune.notebook.chat",
     "Comparison": "nbfinetune.api.compare",
     "InputError": "nbfinetune.errors",
-    "Panel": "nbfinetune.notebook.panel",
+    "Panel": "nbfinetune.notebook.panel.panel",
     "Recipe": "nbfinetune.recipe",
     "Run": "nbfinetune.api.run",
     "RunError": "nbfinetune.errors",
@@ -37,4 +37,4 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext nbfinetune`."""
-    import_module("nbfinetune.notebook.magic").register(shell)
+    import_module("nbfinetune.notebook.magic.cell").register(shell)

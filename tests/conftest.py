@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.compat import hide_deepspeed
+from nbfinetune.plan.hardware.placement import visible_gpus
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.supervisor.processes import child_environment
-from nbfinetune.worker.compat import hide_deepspeed
 from tests import tiny
 from tests.thorough import THOROUGH
 

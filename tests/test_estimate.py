@@ -7,10 +7,10 @@ import pytest
 from nbfinetune import InputError, Recipe, estimate
 from nbfinetune.api.estimate import estimate_with
 from nbfinetune.plan.fit import Machine, fit_of
-from nbfinetune.plan.hardware import Gpu
-from nbfinetune.plan.memory import GIB, Setting, autograd_layer_bytes, fast_layer_bytes, memory_of
-from nbfinetune.plan.shape import Shape
-from nbfinetune.plan.tokens import Tokens
+from nbfinetune.plan.hardware.placement import Gpu
+from nbfinetune.plan.memory.shape import Shape
+from nbfinetune.plan.memory.tokens import Tokens
+from nbfinetune.plan.memory.usage import GIB, Setting, autograd_layer_bytes, fast_layer_bytes, memory_of
 from nbfinetune.recipe.load import load_recipe
 from tests import tiny
 from tests.training import cli, recipe
@@ -70,7 +70,7 @@ def test_the_estimate_is_within_a_tenth_of_the_peaks_recorded_on_gpus(
 def test_the_parameters_are_those_that_peft_counts(family, lora):
     from peft import LoraConfig, get_peft_model
 
-    from nbfinetune.worker.model import lora_settings
+    from nbfinetune.model.loading import lora_settings
 
     model, given = tiny.build_model(family, head_dim=16), Recipe(model="any", data="any", lora=lora)
     shape = Shape.of(model.config.to_dict())
@@ -86,10 +86,10 @@ def test_a_layer_keeps_of_a_token_what_the_estimate_says(precision, lora):
     import torch
     from peft import LoraConfig, get_peft_model
 
-    from nbfinetune.worker.fast import plain
-    from nbfinetune.worker.fast.budget import Budget
-    from nbfinetune.worker.fast.model import FlatModel
-    from nbfinetune.worker.model import DTYPES, lora_settings, trainables_in_fp32
+    from nbfinetune.model.loading import DTYPES, lora_settings, trainables_in_fp32
+    from nbfinetune.train.engines.fast import plain
+    from nbfinetune.train.engines.fast.budget import Budget
+    from nbfinetune.train.engines.fast.model import FlatModel
 
     given, dtype = Recipe(model="any", data="any", lora=lora), DTYPES[precision]
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import nbfinetune
 from nbfinetune import InputError
-from nbfinetune.data.cache import hash_files
+from nbfinetune.data.store.cache import hash_files
 from nbfinetune.runs.files import read_json, write_json
 from tests import families, tiny
 from tests.fast.reference import stock_gradients

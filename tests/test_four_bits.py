@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nbfinetune.worker.model import four_bits, load_base
+from nbfinetune.model.loading import four_bits, load_base
 from tests import tiny
 from tests.fast.reference import adapted, assert_same_gradients, random_rows, stock_gradients
 from tests.training import curve, notes, recipe, start

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.hardware.placement import visible_gpus
 from tests import families, tiny
 from tests.training import HAS_DEEPSPEED, curve, notes, start, wait_for_step, weights
 
@@ -123,7 +123,7 @@ def test_a_rank_joins_an_nccl_group_on_a_port_that_was_bound_for_it():
     """One GPU takes one rank, so this is as much of NCCL as it can show."""
     script = """
 import datetime, torch, torch.distributed as dist
-from nbfinetune.worker.group import Group
+from nbfinetune.train.group import Group
 group = Group.join("cuda", datetime.timedelta(seconds=60))
 ones = torch.ones(3, device=group.device)
 dist.all_reduce(ones)

@@ -10,11 +10,11 @@ from peft.utils import save_and_load
 from transformers import Trainer
 
 from nbfinetune import Recipe
-from nbfinetune.worker.compat import trl_loss_runs_on
-from nbfinetune.worker.fast import plain
-from nbfinetune.worker.fast.model import choose_ops
-from nbfinetune.worker.model import with_adapter
-from nbfinetune.worker.steps import WholeSteps
+from nbfinetune.compat import trl_loss_runs_on
+from nbfinetune.model.loading import with_adapter
+from nbfinetune.train.engines.fast import plain
+from nbfinetune.train.engines.fast.model import choose_ops
+from nbfinetune.train.steps import WholeSteps
 from tests import tiny
 
 

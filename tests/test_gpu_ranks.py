@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import nbfinetune
-from nbfinetune.plan import nvidia
-from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.hardware import nvidia
+from nbfinetune.plan.hardware.placement import visible_gpus
 from tests import families, tiny
 from tests.test_prefer import pairs  # noqa: F401
 from tests.training import curve, notes, start, weights

@@ -7,9 +7,9 @@ import torch
 from transformers import Gemma3TextConfig
 
 from nbfinetune import InputError, Recipe
+from nbfinetune.model.lora_targets import Targets
+from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.model_config import language_config
-from nbfinetune.plan.shape import Shape
-from nbfinetune.worker.lora_targets import Targets
 from tests import families
 
 pytestmark = pytest.mark.smoke

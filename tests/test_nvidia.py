@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from nbfinetune import InputError
-from nbfinetune.plan.hardware import GPU_VARIABLES, expected_placement, showing_only, visible_gpus
+from nbfinetune.plan.hardware.placement import GPU_VARIABLES, expected_placement, showing_only, visible_gpus
 from nbfinetune.recipe import Compute
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.supervisor.devices import Sampler
@@ -45,8 +45,8 @@ def in_mig_mode(**instances):
 def machine(monkeypatch, tmp_path):
     for name in GPU_VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("nbfinetune.plan.amd.ROOT", tmp_path)
-    monkeypatch.setattr("nbfinetune.plan.nvidia.ROOT", tmp_path)
+    monkeypatch.setattr("nbfinetune.plan.hardware.amd.ROOT", tmp_path)
+    monkeypatch.setattr("nbfinetune.plan.hardware.nvidia.ROOT", tmp_path)
 
     def install(*cards, init=None, files=()):
         for name, text in dict(files).items():

@@ -5,7 +5,7 @@ import pytest
 from nbfinetune import InputError, Recipe
 from nbfinetune.plan.decide import decide
 from nbfinetune.plan.engine import choose_engine, choose_precision
-from nbfinetune.plan.hardware import Gpu, Placement, place
+from nbfinetune.plan.hardware.placement import Gpu, Placement, place
 from nbfinetune.plan.hub import fetch_config, fetch_model, fetch_weights
 from nbfinetune.recipe import Compute
 from nbfinetune.supervisor.devices import claim_gpus

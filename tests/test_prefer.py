@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
 import nbfinetune
 from nbfinetune import InputError
-from nbfinetune.worker.compat import trl_loss_runs_on
+from nbfinetune.compat import trl_loss_runs_on
 from tests import tiny
 from tests.training import curve, recipe, start, wait_for_step, weights
 

@@ -20,11 +20,11 @@ from nbfinetune.api.cell import Cell
 from nbfinetune.api.distributed import attend
 from nbfinetune.api.server import Server
 from nbfinetune.cli import exports, runs, training
-from nbfinetune.data import cache
+from nbfinetune.data.store import cache
 from nbfinetune.launch import attempt as launching
-from nbfinetune.notebook.feed import Feed
-from nbfinetune.notebook.still import as_text
-from nbfinetune.plan.hardware import Placement
+from nbfinetune.notebook.live.feed import Feed
+from nbfinetune.notebook.live.still import as_text
+from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.recipe.load import dump_yaml
 from nbfinetune.recipe.pickles import pack, unpack
 from nbfinetune.runs.folder import RunFolder

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbfinetune.worker.fast.budget import Budget, cut
-from nbfinetune.worker.schedule import Schedule, balance, epoch_units
+from nbfinetune.train.engines.fast.budget import Budget, cut
+from nbfinetune.train.schedule import Schedule, balance, epoch_units
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 seeded = settings.get_profile("seeded")

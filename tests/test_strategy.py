@@ -7,8 +7,8 @@ import pytest
 from nbfinetune import InputError, Recipe
 from nbfinetune.plan.decide import check_before_launch
 from nbfinetune.plan.engine import choose_engine
-from nbfinetune.plan.hardware import Gpu, Placement
-from nbfinetune.plan.shape import Shape
+from nbfinetune.plan.hardware.placement import Gpu, Placement
+from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.strategy import asked_strategy, choose_strategy
 from tests import tiny
 

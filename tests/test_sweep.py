@@ -7,9 +7,9 @@ import pytest
 from nbfinetune import InputError, Recipe, Sweep, compare, finetune
 from nbfinetune.api import finetune as finetune_module
 from nbfinetune.api.finetune import recipes_of
-from nbfinetune.notebook.joint_feed import JointFeed
-from nbfinetune.notebook.still import still_bundle
-from nbfinetune.plan.hardware import Gpu
+from nbfinetune.notebook.live.joint_feed import JointFeed
+from nbfinetune.notebook.live.still import still_bundle
+from nbfinetune.plan.hardware.placement import Gpu
 from nbfinetune.recipe.load import dump_yaml, load_recipe, parse_overrides
 from nbfinetune.runs.status import request_stop
 from nbfinetune.runs.sweeps import Member

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import save_file
 
 from nbfinetune import RunError
-from nbfinetune.worker.tensor_files import entries
+from nbfinetune.model.tensor_files import entries
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 269060552\n"
 

@@ -8,10 +8,11 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, get_scheduler, set_seed
 
 from nbfinetune import InputError, RunError
+from nbfinetune.data.store.rows import Rows
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.worker.schedule import Rows, Schedule, epoch_units
+from nbfinetune.train.schedule import Schedule, epoch_units
 from tests import tiny
 from tests.fast.reference import stock_gradients
 from tests.training import curve, notes, start, weights

@@ -3,7 +3,7 @@
 import json
 import random
 
-from nbfinetune.worker.toy import VOCABULARY, build_model, save_model
+from nbfinetune.model.toy import VOCABULARY, build_model, save_model
 
 __all__ = ["VOCABULARY", "build_model", "save_model", "write_chats"]
 

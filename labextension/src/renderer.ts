@@ -1,4 +1,4 @@
-// Draws a cell's live view from the server, so that it needs no kernel. notebook/view.py makes the output.
+// Draws a cell's live view from the server, so that it needs no kernel. notebook/live/view.py makes the output.
 
 import { IRenderMime, IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { Panel } from "@lumino/widgets";

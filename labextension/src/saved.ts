@@ -1,5 +1,5 @@
 // Keeps what a notebook saves of views and panels up to date, where the kernel cannot.
-// notebook/still.py makes those outputs, and marks them in their metadata.
+// notebook/live/still.py makes those outputs, and marks them in their metadata.
 
 import { NotebookPanel } from "@jupyterlab/notebook";
 import { IOutputModel } from "@jupyterlab/rendermime";
@@ -15,7 +15,7 @@ type Mark = {
   key: string;
   /** Of a view's picture. */
   subject?: unknown;
-  /** Of a panel: what it needs to come back (notebook/saved.py), and the cell that made it. */
+  /** Of a panel: what it needs to come back (notebook/panel/saved.py), and the cell that made it. */
   panel?: { given: string };
   cell_id?: string;
 };

@@ -48,7 +48,7 @@ class Comparison:
 
     def figure(self) -> "plotly.graph_objects.Figure":
         """The curves as they stand, as an ordinary Plotly figure."""
-        return import_module("nbfinetune.notebook.figure").overlay(self)
+        return import_module("nbfinetune.notebook.live.figure").overlay(self)
 
     def _standings(self) -> dict[str, Any]:
         folders = [RunFolder(run.folder) for run in self.runs]
@@ -61,7 +61,7 @@ class Comparison:
         return as_text(self._standings())
 
     def _ipython_display_(self) -> None:
-        import_module("nbfinetune.notebook.view").show(self)
+        import_module("nbfinetune.notebook.live.view").show(self)
 
 
 def _each(given: Any) -> Iterator[Run]:

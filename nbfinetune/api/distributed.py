@@ -17,7 +17,7 @@ from nbfinetune.launch.attempt import start_attempt
 from nbfinetune.launch.checks import check_machine, check_no_secrets
 from nbfinetune.launch.follower import start_follower
 from nbfinetune.launch.ssh.client import check_function_on_host, start_on_host
-from nbfinetune.plan.hardware import expected_placement
+from nbfinetune.plan.hardware.placement import expected_placement
 from nbfinetune.plan.profiles import written_out
 from nbfinetune.recipe import Compute
 from nbfinetune.recipe.function import PYTHON, Function, compute_for_function
@@ -47,7 +47,7 @@ class Distributed(Generic[_P, _R]):
         """Shows the run, waits for it, and returns each rank's result. An interrupt ends the waiting only."""
         self.run = start_function(self._function, arguments, keywords, self._compute, self._name)
         if in_kernel():
-            import_module("nbfinetune.notebook.view").show(self.run)
+            import_module("nbfinetune.notebook.live.view").show(self.run)
         return attend(self.run).results()
 
     def __getstate__(self) -> dict[str, Any]:

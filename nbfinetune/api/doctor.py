@@ -16,9 +16,9 @@ from packaging.requirements import Requirement
 from nbfinetune import __version__
 from nbfinetune.errors import NbfinetuneError
 from nbfinetune.launch.child import call
-from nbfinetune.plan.compiler import triton_obstacle
-from nbfinetune.plan.hardware import DRIVER_FIX, driver_trouble, visible_gpus
-from nbfinetune.plan.memory import GIB
+from nbfinetune.plan.hardware.compiler import triton_obstacle
+from nbfinetune.plan.hardware.placement import DRIVER_FIX, driver_trouble, visible_gpus
+from nbfinetune.plan.memory.usage import GIB
 from nbfinetune.plan.profiles import profiles, read_profile
 from nbfinetune.runs.disk import existing, free_disk, is_full
 from nbfinetune.runs.home import home, make_home_private, open_to_others
@@ -54,7 +54,7 @@ def _versions() -> Iterator[Finding]:
 
 
 def _gpus() -> Iterator[Finding]:
-    gpus, torch = visible_gpus(any_torch=True), call("nbfinetune.worker.probe:torch_facts")
+    gpus, torch = visible_gpus(any_torch=True), call("nbfinetune.process.probe:torch_facts")
     install = "Install the build of torch for your driver: https://pytorch.org/get-started/locally/"
     if trouble := driver_trouble():
         yield Finding("problem", f"The NVIDIA GPU cannot be used: {trouble}.", DRIVER_FIX)

@@ -12,7 +12,7 @@ from nbfinetune.api.standings import shown
 from nbfinetune.errors import InputError
 from nbfinetune.plan.fit import Fit, Machine, Need, fit_of, smallest_change
 from nbfinetune.plan.hub import fetch_config
-from nbfinetune.plan.memory import GIB
+from nbfinetune.plan.memory.usage import GIB
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
 from nbfinetune.runs.disk import existing, free_disk

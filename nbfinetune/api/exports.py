@@ -69,7 +69,7 @@ class Exports:
         if arguments.get("dtype") not in (None, "bf16", "fp16", "fp32"):
             raise InputError(f"dtype is bf16, fp16 or fp32, not {arguments['dtype']!r}.")
         self._await_result(checkpoint is not None)
-        name = f"nbfinetune.worker.export.{function}"
+        name = f"nbfinetune.{function}"
         return call(name, on_progress=self._report, run=self._folder.path, **arguments)
 
     @overload
@@ -87,7 +87,9 @@ class Exports:
         if not all(isinstance(text, str) for text in prompts):
             raise InputError("chat() takes a text, or a list of texts.")
         _check_count("max_new_tokens", max_new_tokens)
-        pairs = self._export("chat:chat", prompts=prompts, system=system, max_new_tokens=max_new_tokens)
+        pairs = self._export(
+            "inference.chat:chat", prompts=prompts, system=system, max_new_tokens=max_new_tokens
+        )
         answers = [Answer(text, base, tuned) for text, (base, tuned) in zip(prompts, pairs, strict=True)]
         return answers[0] if isinstance(prompt, str) else answers
 
@@ -131,16 +133,16 @@ class Exports:
                 frozen = freeze(load_recipe({"model": recipe.model, "data": shared | given}), Path(inputs))
                 data = frozen.model_dump(mode="json", exclude_unset=True)["data"]
             options = {"data": data, "limit": limit, "max_new_tokens": max_new_tokens}
-            found = self._export("evaluate:evaluate", checkpoint=checkpoint, **options)
+            found = self._export("inference.evaluate:evaluate", checkpoint=checkpoint, **options)
         evaluation = Evaluation(found, metrics)
         track = os.environ.get("NBFINETUNE_TRACKING") != "off"
-        self._export("evaluate:record", checkpoint=checkpoint, track=track, **evaluation._to_log())
+        self._export("inference.evaluate:record", checkpoint=checkpoint, track=track, **evaluation._to_log())
         return evaluation
 
     def merge(self, output: Folder = None, *, checkpoint: Checkpoint = None, dtype: Dtype = None) -> Path:
         """Writes a plain Transformers folder, and returns its path. `dtype` is by default the base's."""
         target = _new_folder(output)
-        return Path(self._export("merge:merge", output=target, checkpoint=checkpoint, dtype=dtype))
+        return Path(self._export("export.merge:merge", output=target, checkpoint=checkpoint, dtype=dtype))
 
     def register(
         self,
@@ -164,7 +166,7 @@ class Exports:
         texts = {str(key): str(value) for key, value in (tags or {}).items()}
         request = {"name": name, "alias": alias, "tags": texts, "new_version": new_version}
         found = self._export(
-            "register:register", checkpoint=checkpoint, dtype=dtype, adapter=adapter, **request
+            "export.register:register", checkpoint=checkpoint, dtype=dtype, adapter=adapter, **request
         )
         return ModelVersion(**found)
 
@@ -193,7 +195,7 @@ class Exports:
             raise InputError(f"quantization is a name such as f16, q8_0 or q4_k_m, not {quantization!r}.")
         target = _new_folder(output)
         return Path(
-            self._export("gguf:gguf", output=target, quantization=quantization, checkpoint=checkpoint)
+            self._export("export.gguf:gguf", output=target, quantization=quantization, checkpoint=checkpoint)
         )
 
     def push(
@@ -208,7 +210,9 @@ class Exports:
             raise InputError(f"{repo!r} cannot be a repository's name. Write it as owner/name.") from None
         if not isinstance(private, bool):
             raise InputError(f"private is True or False, not {private!r}.")
-        return self._export("push:push", repo=repo, private=private, adapter=adapter, checkpoint=checkpoint)
+        return self._export(
+            "export.push:push", repo=repo, private=private, adapter=adapter, checkpoint=checkpoint
+        )
 
     def export_panel(self, name: str | None = None) -> Any:
         """A widget with catalog, schema and name fields, and Merge and Register buttons."""

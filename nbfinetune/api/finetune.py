@@ -11,15 +11,15 @@ from typing import Any
 from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError
-from nbfinetune.launch.afterwards import register_afterwards
 from nbfinetune.launch.attempt import start_attempt
+from nbfinetune.launch.auto_register import start_registrar
 from nbfinetune.launch.checks import check_machine, check_no_secrets
 from nbfinetune.launch.follower import start_follower
 from nbfinetune.launch.ssh.client import check_on_host, start_on_host
 from nbfinetune.plan.decide import check_before_launch
-from nbfinetune.plan.hardware import visible_gpus
+from nbfinetune.plan.hardware.placement import visible_gpus
 from nbfinetune.plan.hub import earlier_run
-from nbfinetune.plan.memory import HOST_OF_A_GPU_RANK
+from nbfinetune.plan.memory.usage import HOST_OF_A_GPU_RANK
 from nbfinetune.plan.profiles import with_profile
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
@@ -54,7 +54,7 @@ def finetune(recipe: RecipeLike, name: str | None = None) -> Any:
         folder.remove()
         raise
     start_follower(folder)
-    register_afterwards(folder)
+    start_registrar(folder)
     return Run(folder.path)
 
 

@@ -19,7 +19,7 @@ def register_when_finished(folder: RunFolder, attempt: int) -> None:
         time.sleep(0.5)
     if status.state != "finished" or not name:
         return
-    log = EventLog(folder.attempts()[-1].afterwards)
+    log = EventLog(folder.attempts()[-1].registration)
     log.note(f"Merging, and registering as {name}.")
     try:
         log.note(f"Registered as {Run(folder.path).register(name).uri}.")

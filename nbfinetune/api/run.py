@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nbfinetune.api.exports import Exports, say
 from nbfinetune.errors import InputError, RunError
-from nbfinetune.launch.afterwards import register_afterwards, registration_problem
+from nbfinetune.launch.auto_register import registration_problem, start_registrar
 from nbfinetune.launch.follower import catch_up, start_follower
 from nbfinetune.runs.events import History
 from nbfinetune.runs.failure import Failure
@@ -96,7 +96,7 @@ class Run(Exports):
 
     def figure(self) -> "plotly.graph_objects.Figure":
         """The charts as they stand, as an ordinary Plotly figure."""
-        return import_module("nbfinetune.notebook.figure").figure(self)
+        return import_module("nbfinetune.notebook.live.figure").figure(self)
 
     def wait(self, timeout: float | None = None) -> Self:
         """Returns when the run has ended, and raises if it failed. An interrupt ends the waiting only."""
@@ -137,7 +137,7 @@ class Run(Exports):
         with kept(self._folder):
             self._start_again(compute)
         start_follower(self._folder)
-        register_afterwards(self._folder)
+        start_registrar(self._folder)
         return self
 
     def _start_again(self, compute: dict[str, Any]) -> None:
@@ -198,4 +198,4 @@ class Run(Exports):
         return f"<Run {self.name}: {status.state}{f'. {status.detail}' if status.detail else ''}>"
 
     def _ipython_display_(self) -> None:
-        import_module("nbfinetune.notebook.view").show(self)
+        import_module("nbfinetune.notebook.live.view").show(self)

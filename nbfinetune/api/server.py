@@ -35,7 +35,7 @@ class Server:
         self._model = uri or f"the run {folder.name}"
         self.token = _Token(secrets.token_urlsafe(32))
         self._texts = replies(  # its arguments go through a pipe, which no other user can see
-            "nbfinetune.worker.export.serve:serve", run=folder.path, uri=uri, port=port or 0, token=self.token
+            "nbfinetune.inference.serve:serve", run=folder.path, uri=uri, port=port or 0, token=self.token
         )
         self._end = weakref.finalize(self, self._texts.close)
         while not (text := next(self._texts)).startswith(_ADDRESS):

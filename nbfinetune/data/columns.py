@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from nbfinetune.data.formats.task import choose_task
+from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes
-from nbfinetune.data.sources import Reader
-from nbfinetune.data.task import choose_task
 from nbfinetune.recipe.load import load_recipe
 
 _SHOWN = 200

@@ -10,9 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from nbfinetune.data import lengths, store
-from nbfinetune.data.chat import ChatWriter
-from nbfinetune.data.examples import (
+from nbfinetune.data import lengths
+from nbfinetune.data.formats.examples import (
     IGNORED,
     SAME_ANSWERS,
     Example,
@@ -22,16 +21,18 @@ from nbfinetune.data.examples import (
     columns_of,
     read_example,
 )
-from nbfinetune.data.formats import Layout, recognise
-from nbfinetune.data.holdout import Identities
-from nbfinetune.data.labels import Classes
-from nbfinetune.data.messages import Conversation
+from nbfinetune.data.formats.labels import Classes
+from nbfinetune.data.formats.layouts import Layout, recognise
+from nbfinetune.data.formats.messages import Conversation
+from nbfinetune.data.read.sources import Reader
+from nbfinetune.data.read.textfiles import NO_TEXT
 from nbfinetune.data.rows import BadRow, LeftOut, Notes, Row, listed
-from nbfinetune.data.sources import Reader
-from nbfinetune.data.special import SpecialTokens
-from nbfinetune.data.textfiles import NO_TEXT
-from nbfinetune.data.tokenizer import known_stops, vocabulary_size
-from nbfinetune.data.tokens import Encoder
+from nbfinetune.data.store import files as store
+from nbfinetune.data.store.holdout import Identities
+from nbfinetune.data.template.chat import ChatWriter
+from nbfinetune.data.template.special import SpecialTokens
+from nbfinetune.data.template.tokenizer import known_stops, vocabulary_size
+from nbfinetune.data.template.tokens import Encoder
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.train import USUAL_LENGTH
@@ -92,7 +93,7 @@ class Converter:
             )
         split_turns = self._recipe.data.split_turns and self._task == "chat"
         writer = ChatWriter(self._tokenizer, self._stops, split_turns, self._notes)
-        self._special.learn(writer.dialect)
+        self._special.learn(writer.probe)
         return writer
 
     @property

@@ -1,6 +1,6 @@
 """Fits examples to the longest row allowed. Only a `max_length` that the user gave loses anything."""
 
-from nbfinetune.data.examples import IGNORED, Tokens
+from nbfinetune.data.formats.examples import IGNORED, Tokens
 from nbfinetune.data.rows import BadRow, LeftOut
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from nbfinetune.data import cache, holdout, store
 from nbfinetune.data.convert import Converter, Tally
+from nbfinetune.data.formats.task import choose_task
+from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
-from nbfinetune.data.sources import Reader
-from nbfinetune.data.task import choose_task
-from nbfinetune.data.tokenizer import load_tokenizer, set_template
+from nbfinetune.data.store import cache, holdout
+from nbfinetune.data.store import files as store
+from nbfinetune.data.template.tokenizer import load_tokenizer, set_template
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.files import link_or_copy, read_json, write_json
@@ -209,14 +210,14 @@ def _stop_token_ids(
 ) -> list[int]:
     if not converter.used_template:
         return [] if task == "classify" or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    dialect, vocabulary = converter.chat.dialect, tokenizer.get_vocab()
-    markers = dict.fromkeys(unit for unit in dialect.units(dialect.sample) if dialect.is_marker(unit))
+    probe, vocabulary = converter.chat.probe, tokenizer.get_vocab()
+    markers = dict.fromkeys(unit for unit in probe.units(probe.sample) if probe.is_marker(unit))
     lacking = [marker for marker in markers if marker not in vocabulary]
     if lacking and recipe.chat_template:  # with its own template, the model has learnt them spelt out
         spelt = f"The tokenizer lacks the template's markers {', '.join(lacking)}, so it spells them out."
         notes.say(spelt, warning=True)
     endings = converter.chat.endings()
-    stops = [vocabulary[ending] for ending in endings if ending in vocabulary and dialect.is_marker(ending)]
+    stops = [vocabulary[ending] for ending in endings if ending in vocabulary and probe.is_marker(ending)]
     if not stops:
         endless = (
             f"Answers end with {''.join(endings[:1])!r}, which is no special token here, so generation will "

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from nbfinetune.data import store
-from nbfinetune.data.examples import IGNORED
+from nbfinetune.data.formats.examples import IGNORED
 from nbfinetune.data.prepare import prepared_folder
-from nbfinetune.data.tokenizer import load_tokenizer
+from nbfinetune.data.store import files as store
+from nbfinetune.data.template.tokenizer import load_tokenizer
 from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model
 from nbfinetune.recipe.load import load_recipe

@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from nbfinetune.errors import InputError
 from nbfinetune.launch.child import call
-from nbfinetune.notebook import choices
+from nbfinetune.notebook.panel import choices
 from nbfinetune.runs.home import private_folder
 
 __all__ = ["default_model", "toy_model"]
@@ -25,5 +25,5 @@ def toy_model(family: Literal["llama", "phi3", "mixtral"]) -> str:
     folder = private_folder("cache") / f"toy-{family}"
     with FileLock(folder.with_suffix(".lock")):
         if not folder.is_dir():
-            call("nbfinetune.worker.toy:write_toy", folder=folder, model_type=family)
+            call("nbfinetune.model.toy:write_toy", folder=folder, model_type=family)
     return str(folder)

@@ -10,7 +10,7 @@ from nbfinetune.launch import slurm
 from nbfinetune.launch.checks import check_machine
 from nbfinetune.launch.script import launch_script, supervisor_command, write_environment
 from nbfinetune.plan.fingerprint import check_model_unchanged
-from nbfinetune.plan.hardware import Placement
+from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.moving import placement_to_resume
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Compute

@@ -8,7 +8,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.launch import container, slurm
 from nbfinetune.launch.script import launch_script, supervisor_command
 from nbfinetune.plan.engine import choose_precision
-from nbfinetune.plan.hardware import Placement, visible_gpus
+from nbfinetune.plan.hardware.placement import Placement, visible_gpus
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.folder import RunFolder

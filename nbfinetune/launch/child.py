@@ -17,7 +17,7 @@ from nbfinetune.system import usable_cores
 def call(function: str, /, *, on_progress: Callable[[str], None] | None = None, **arguments: Any) -> Any:
     """Calls `module:function` in a new process. Arguments and result are JSON; paths travel as text.
 
-    `on_progress` gets each text that the function passes to `nbfinetune.worker.called.progress`.
+    `on_progress` gets each text that the function passes to `nbfinetune.progress.progress`.
     """
     texts = replies(function, **arguments)
     try:
@@ -39,7 +39,7 @@ def replies(function: str, /, **arguments: Any) -> Generator[str, None, Any]:
         with (
             log.open("wb") as output,
             subprocess.Popen(
-                module_command("nbfinetune.worker.called"),
+                module_command("nbfinetune.process.rpc"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan import amd
-from nbfinetune.plan.hardware import Gpu, showing_only, visible_gpus
+from nbfinetune.plan.hardware import amd
+from nbfinetune.plan.hardware.placement import Gpu, showing_only, visible_gpus
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.files import read_json

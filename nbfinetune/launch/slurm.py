@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.hardware import GPU_VARIABLES, expected_placement
+from nbfinetune.plan.hardware.placement import GPU_VARIABLES, expected_placement
 from nbfinetune.recipe import Compute
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.queue import SlurmJob

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nbfinetune.launch import slurm
 from nbfinetune.launch.script import launch_script
-from nbfinetune.plan.hardware import showing_only
+from nbfinetune.plan.hardware.placement import showing_only
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import write_json, write_text
@@ -23,7 +23,7 @@ from nbfinetune.supervisor.workers import Worker
 
 
 def _fetch(recipe: Recipe, folder: RunFolder, attempt: Attempt) -> Failure | None:
-    command = module_command("nbfinetune.worker.fetch", folder.path, attempt.number)
+    command = module_command("nbfinetune.process.fetch", folder.path, attempt.number)
     # Of compute.env, only what bears on the hub: a job's TMPDIR or library path may not exist here.
     hub = {name: value for name, value in recipe.compute.env.items() if name.startswith("HF_")}
     hub.pop("HF_HUB_OFFLINE", None)

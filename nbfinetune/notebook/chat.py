@@ -94,7 +94,7 @@ class Chat(anywidget.AnyWidget):
             self._status = "Loading the models…"
             try:
                 what = {"run": self._run.folder, "attempt": self._attempt, "inbox": self._inbox}
-                for text in replies("nbfinetune.worker.converse:converse", **what, **self._options):
+                for text in replies("nbfinetune.inference.converse:converse", **what, **self._options):
                     self._take(json.loads(text))
             except Exception as error:
                 with self._guard:

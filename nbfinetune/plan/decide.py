@@ -6,12 +6,12 @@ from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precision
-from nbfinetune.plan.hardware import Placement, expected_placement
+from nbfinetune.plan.hardware.placement import Placement, expected_placement
 from nbfinetune.plan.hub import ModelFiles, check_model_name
+from nbfinetune.plan.memory.tokens import pack_length
 from nbfinetune.plan.model_config import expert_count, is_mxfp4, stays_quantised
 from nbfinetune.plan.plan import PLAN_VERSION, Plan, Precision
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
-from nbfinetune.plan.tokens import pack_length
 from nbfinetune.plan.trainer_keys import check_trainer_keys
 from nbfinetune.recipe import Recipe, Train
 from nbfinetune.system import free_host_memory

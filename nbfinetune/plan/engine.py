@@ -4,7 +4,7 @@ import importlib.util
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.fast_support import AMPERE, adapts_head, against_fast, unusual_key
-from nbfinetune.plan.hardware import Placement
+from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.model_config import Config, expert_count, towers
 from nbfinetune.plan.plan import Precision
 from nbfinetune.recipe import Recipe

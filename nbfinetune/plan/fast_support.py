@@ -2,7 +2,7 @@
 
 import re
 
-from nbfinetune.plan.hardware import Placement
+from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.model_config import Config, stays_quantised, towers
 from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Recipe

@@ -9,8 +9,10 @@ from typing import Any, Literal
 from nbfinetune.errors import InputError
 from nbfinetune.plan.decide import checkpoints_activations, count_steps, longest_row_allowed
 from nbfinetune.plan.engine import choose_engine, choose_precision
-from nbfinetune.plan.hardware import Gpu, expected_placement, place, visible_gpus
-from nbfinetune.plan.memory import (
+from nbfinetune.plan.hardware.placement import Gpu, expected_placement, place, visible_gpus
+from nbfinetune.plan.memory.shape import Shape
+from nbfinetune.plan.memory.tokens import Tokens, pack_length
+from nbfinetune.plan.memory.usage import (
     CUDA_CONTEXT,
     HOST_OF_A_CPU_RANK,
     HOST_OF_A_GPU_RANK,
@@ -19,9 +21,7 @@ from nbfinetune.plan.memory import (
     memory_of,
     state_bytes,
 )
-from nbfinetune.plan.shape import Shape
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
-from nbfinetune.plan.tokens import Tokens, pack_length
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.disk import free_disk

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.hardware import Placement, expected_placement
+from nbfinetune.plan.hardware.placement import Placement, expected_placement
 from nbfinetune.plan.plan import Plan
 from nbfinetune.plan.profiles import overlaid
 from nbfinetune.recipe import Compute

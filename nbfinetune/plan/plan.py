@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from nbfinetune.plan.tokens import pack_length
+from nbfinetune.plan.memory.tokens import pack_length
 from nbfinetune.recipe import Train
 from nbfinetune.recipe.schema import Engine
 from nbfinetune.runs.files import flush_to_disk, read_json, write_text

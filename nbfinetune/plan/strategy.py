@@ -4,11 +4,11 @@ import importlib.util
 from typing import Any
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.hardware import Placement
-from nbfinetune.plan.memory import GIB
+from nbfinetune.plan.hardware.placement import Placement
+from nbfinetune.plan.memory.shape import Shape
+from nbfinetune.plan.memory.usage import GIB
 from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.plan.plan import Precision
-from nbfinetune.plan.shape import Shape
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.deepspeed import zero_stage
 

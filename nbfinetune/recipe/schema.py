@@ -12,11 +12,11 @@ from nbfinetune.recipe.data import Data, is_section
 from nbfinetune.recipe.grid import checked_grid
 from nbfinetune.recipe.messages import explain
 from nbfinetune.recipe.section import Count, Names, Number, Section
+from nbfinetune.recipe.tasks import TASKS, TaskName
 from nbfinetune.recipe.train import Train
 from nbfinetune.secrets import masked
 
 Engine = Literal["fast", "unsloth", "trl"]
-Task = Literal["chat", "text", "classify", "prefer"]
 
 
 class LoftQ(Section):
@@ -82,7 +82,7 @@ class Recipe(Section):
     """Keep the base weights in 4 bits (QLoRA)."""
     data: Data
     """A file, folder, hub id or notebook value; short for `{source: ...}`."""
-    task: Task | None = None
+    task: TaskName | None = None
     """What to learn. Left out: recognised from the data."""
     chat_template: str | None = None
     """A template's name or a .jinja file. Left out: the model's own."""
@@ -152,7 +152,7 @@ class Recipe(Section):
     def _check(self) -> Self:
         if self.sweep and self.register_as:
             raise ValueError("`register_as` would register every run of the sweep. Use sweep.best.register()")
-        if self.samples and self.task == "classify":
+        if self.samples and self.task and TASKS[self.task].classifies:
             raise ValueError("a classifier answers no prompts. Remove `samples`")
         if self.load_in_4bit and self.lora is False:
             raise ValueError("4-bit weights cannot be trained. Remove `load_in_4bit` or `lora: false`")

@@ -116,7 +116,7 @@ def read_events(
     for attempt in folder.attempts():
         number = attempt.number
         nodes = sorted(attempt.path.glob("node-*.jsonl"))
-        for path in (attempt.preparation, attempt.events, *nodes, attempt.afterwards):
+        for path in (attempt.preparation, attempt.events, *nodes, attempt.registration):
             key = f"{number}/{path.name}"
             try:
                 with path.open("rb") as file:

@@ -47,7 +47,7 @@ class Attempt:
     claim = _File("claim.json")  # written by the supervisor once it has its devices
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
-    afterwards = _File("afterwards.jsonl")  # written by the process that registers the result
+    registration = _File("afterwards.jsonl")  # written by the process that registers the result
     exit = _File("exit.json")  # written by the supervisor
     reserve = _File("reserve")  # room for exit.json on a full disk
     script = _File("launch.sh")

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from nbfinetune.notebook.feed import Feed, Message
-from nbfinetune.notebook.joint_feed import JointFeed
+from nbfinetune.notebook.live.feed import Feed, Message
+from nbfinetune.notebook.live.joint_feed import JointFeed
 
 _BACKLOG = 100  # messages. A page that is further behind starts again
 _FORGET_SECONDS = 120

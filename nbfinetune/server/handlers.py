@@ -15,9 +15,9 @@ from nbfinetune.api.remove import remove
 from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import NbfinetuneError
-from nbfinetune.notebook.feed import Feed
-from nbfinetune.notebook.joint_feed import JointFeed
-from nbfinetune.notebook.still import still_bundle
+from nbfinetune.notebook.live.feed import Feed
+from nbfinetune.notebook.live.joint_feed import JointFeed
+from nbfinetune.notebook.live.still import still_bundle
 from nbfinetune.runs.folder import RunFolder, home
 from nbfinetune.server.following import Feeds
 from nbfinetune.server.logs import read_log

@@ -9,10 +9,10 @@ from typing import Any
 import psutil
 import pynvml
 
-from nbfinetune.plan import nvidia
-from nbfinetune.plan.amd import AmdCard
-from nbfinetune.plan.hardware import Gpu, Placement
-from nbfinetune.plan.memory import GIB
+from nbfinetune.plan.hardware import nvidia
+from nbfinetune.plan.hardware.amd import AmdCard
+from nbfinetune.plan.hardware.placement import Gpu, Placement
+from nbfinetune.plan.memory.usage import GIB
 from nbfinetune.runs.files import hold_lock, is_locked
 from nbfinetune.runs.home import private_folder
 from nbfinetune.supervisor.nodes import Node

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.hardware import Gpu, check_driver, place, visible_gpus
+from nbfinetune.plan.hardware.placement import Gpu, check_driver, place, visible_gpus
 from nbfinetune.plan.plan import STAGED_MODEL, Plan
 from nbfinetune.runs.checkpoints import prune
 from nbfinetune.runs.disk import blaming_the_disk, reserve

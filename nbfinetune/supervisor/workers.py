@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nbfinetune.plan.hardware import Gpu, showing_only
+from nbfinetune.plan.hardware.placement import Gpu, showing_only
 from nbfinetune.runs.failure import Failure, log_tail
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.supervisor.compiled import cache_variables
@@ -94,7 +94,7 @@ def _shielded(command: list[str], node: Node) -> list[str]:
 
 
 def start_preparation(folder: RunFolder, attempt: Attempt, node: Node, gpus: list[Gpu]) -> Worker:
-    command = module_command("nbfinetune.worker.prepare", folder.path, attempt.number)
+    command = module_command("nbfinetune.process.prepare", folder.path, attempt.number)
     offline = {"HF_HUB_OFFLINE": "1"} if folder.fetched.exists() else {}
     return Worker("prepare", attempt, _shielded(command, node), _environment(gpus) | offline)
 
@@ -127,7 +127,7 @@ class Ranks:
         attempt, node, count = self._attempt, self._node, self._count
         env = self._defaults(address) | self.env
         own_code = self._folder.function_file.exists()
-        _, *arguments = module_command("nbfinetune.worker.rank", self._folder.path, attempt.number)
+        _, *arguments = module_command("nbfinetune.process.rank", self._folder.path, attempt.number)
         command = _shielded([str(self.python), *arguments], node)
         if count * node.count == 1 and not own_code:
             return [Worker("rank-0", attempt, command, env)]

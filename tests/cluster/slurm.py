@@ -40,7 +40,7 @@ def processes_of(folder, module="nbfinetune."):
 
 
 def ranks_of(folder):
-    return sorted(processes_of(folder, "nbfinetune.worker.rank"), key=lambda rank: rank.environ()["RANK"])
+    return sorted(processes_of(folder, "nbfinetune.process.rank"), key=lambda rank: rank.environ()["RANK"])
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ import pytest
 
 from nbfinetune import InputError
 from nbfinetune.launch.container import command, mounts
-from nbfinetune.plan import amd, nvidia
 from nbfinetune.plan.engine import choose_engine, choose_precision
-from nbfinetune.plan.hardware import GPU_VARIABLES, Gpu, Placement, showing_only, visible_gpus
+from nbfinetune.plan.hardware import amd, nvidia
+from nbfinetune.plan.hardware.placement import GPU_VARIABLES, Gpu, Placement, showing_only, visible_gpus
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.supervisor.devices import Sampler
 from nbfinetune.supervisor.nodes import Node
@@ -47,7 +47,7 @@ def test_a_run_trains_inside_each_runtime(request, tmp_path, monkeypatch, tiny_m
         settings |= {"compute__slurm": {}, "compute__nodes": nodes}
     run = start(model, chats, **settings)
     wait_for_step(run, 10)
-    ranks = processes_of(run.folder, "nbfinetune.worker.rank")
+    ranks = processes_of(run.folder, "nbfinetune.process.rank")
     assert [rank.environ()["NOTE"] for rank in ranks] == [f"{AWKWARD}\n"] * (nodes or 1)
     if nodes:
         run.stop()

@@ -8,7 +8,7 @@ import pytest
 
 from nbfinetune import InputError, Recipe, RunError
 from nbfinetune.launch import slurm
-from nbfinetune.notebook.form import Form
+from nbfinetune.notebook.panel.form import Form
 from nbfinetune.plan.profiles import with_profile
 from nbfinetune.recipe.load import load_recipe, parse_keys
 from nbfinetune.runs.files import write_json

@@ -3,8 +3,8 @@
 import pytest
 from transformers import AutoTokenizer
 
-from nbfinetune.data import store
 from nbfinetune.data.prepare import prepare
+from nbfinetune.data.store import files as store
 from nbfinetune.errors import InputError
 from tests.data.conftest import assistant, chat, user
 

@@ -7,8 +7,8 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from nbfinetune.data import store
 from nbfinetune.data.prepare import prepare
+from nbfinetune.data.store import files as store
 from nbfinetune.errors import InputError
 from tests.data.templates import BOS, EOS
 

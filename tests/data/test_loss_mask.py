@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from nbfinetune.data import store
-from nbfinetune.data.chat import ChatWriter
-from nbfinetune.data.messages import Conversation, read_turns
+from nbfinetune.data.formats.messages import Conversation, read_turns
 from nbfinetune.data.prepare import prepare
 from nbfinetune.data.rows import Notes
-from nbfinetune.data.tokens import Encoder
+from nbfinetune.data.store import files as store
+from nbfinetune.data.template.chat import ChatWriter
+from nbfinetune.data.template.tokens import Encoder
 from nbfinetune.errors import InputError
 from tests.data.conftest import assistant, chat, save_tokenizer, user
 from tests.data.templates import BOS, EOS, MARKERS, TEMPLATES

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nbfinetune.data import store
 from nbfinetune.data.prepare import prepare
+from nbfinetune.data.store import files as store
 from nbfinetune.errors import InputError
 from tests.data.conftest import assistant, chat, user, write_lines
 

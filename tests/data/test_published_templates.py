@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from nbfinetune.data.chat import ChatWriter
-from nbfinetune.data.messages import Conversation, read_turns
+from nbfinetune.data.formats.messages import Conversation, read_turns
 from nbfinetune.data.rows import BadRow, Notes
+from nbfinetune.data.template.chat import ChatWriter
 from tests.data.conftest import assistant, user
 from tests.data.templates import EOS
 

@@ -8,8 +8,8 @@ import sys
 import pandas as pd
 import pytest
 
+from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import MAX_ROW_CHARACTERS, Notes
-from nbfinetune.data.sources import Reader
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.load import load_recipe, parse_overrides
 from tests.data.conftest import write_lines

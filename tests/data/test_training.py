@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokeni
 import nbfinetune
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.worker.tasks.classify import scores
+from nbfinetune.train.objectives.classify import scores
 from tests import tiny
 from tests.training import notes
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from nbfinetune import RunError
-from nbfinetune.worker.export import shards
-from nbfinetune.worker.export.fold import fold
+from nbfinetune.export import shards
+from nbfinetune.export.fold import fold
 from tests import tiny
 
 pytestmark = pytest.mark.smoke

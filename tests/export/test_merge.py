@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from nbfinetune import InputError
-from nbfinetune.worker.model import four_bits
+from nbfinetune.model.loading import four_bits
 from tests import tiny
 from tests.fast.reference import stock_gradients
 from tests.test_training import all_rows

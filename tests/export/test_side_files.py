@@ -1,7 +1,7 @@
 import json
 
+from nbfinetune.model.side_files import add_side_files
 from nbfinetune.runs.files import read_json
-from nbfinetune.worker.side_files import add_side_files
 
 
 def test_an_export_gets_the_bases_files_but_keeps_the_template_as_trained_and_no_stray_file(tmp_path):

@@ -12,9 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from nbfinetune.worker.fast import kernels
-from nbfinetune.worker.fast.model import FlatModel
-from nbfinetune.worker.fast.piece import Piece
+from nbfinetune.train.engines.fast import kernels
+from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.model import FlatModel
 from tests import tiny
 from tests.fast.reference import adapted, random_rows
 
@@ -37,5 +37,5 @@ triton.runtime.driver.set_active(
 model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16(), {"r": 16})
 flat = FlatModel(model, kernels, torch.bfloat16, cpu)
 flat.take_adapters()
-flat(Piece.of(random_rows(), cpu), 1000, 1.0)
+flat(PackedBatch.of(random_rows(), cpu), 1000, 1.0)
 print(json.dumps(shared))

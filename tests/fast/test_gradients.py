@@ -8,10 +8,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from nbfinetune.worker.fast import plain
-from nbfinetune.worker.fast.model import FlatModel
-from nbfinetune.worker.fast.piece import Piece
-from nbfinetune.worker.fast.projections import Folded, Stock
+from nbfinetune.train.engines.fast import plain
+from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.model import FlatModel
+from nbfinetune.train.engines.fast.projections import Folded, Stock
 from tests import tiny
 from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
 
@@ -29,7 +29,8 @@ def fast_gradients(model, rows, pieces, recomputed, head_chunk):
     flat.take_adapters()
     weight = 1 / sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
     losses = [
-        flat(Piece.of([rows[i] for i in piece], CPU), head_chunk, weight, recomputed) for piece in pieces
+        flat(PackedBatch.of([rows[i] for i in piece], CPU), head_chunk, weight, recomputed)
+        for piece in pieces
     ]
     gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
     return float(sum(losses) * weight), gradients
@@ -139,7 +140,7 @@ def test_in_bf16_a_small_adapter_moves_the_loss_as_it_does_in_peft():
 
     def losses():
         flat.take_adapters()
-        ours = float(flat(Piece.of(rows, CPU), 1000)) / terms
+        ours = float(flat(PackedBatch.of(rows, CPU), 1000)) / terms
         return np.array([stock_gradients(exact, rows)[0], ours, stock_gradients(model, rows)[0]])
 
     before = losses()

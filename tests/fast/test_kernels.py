@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from nbfinetune.worker.fast import plain
-from nbfinetune.worker.fast.model import FlatModel
-from nbfinetune.worker.fast.piece import Piece
+from nbfinetune.train.engines.fast import plain
+from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.model import FlatModel
 from tests import tiny
 from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
-from nbfinetune.worker.fast import kernels
+from nbfinetune.train.engines.fast import kernels
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -129,7 +129,7 @@ def test_attention(heads, kv_heads, head_dim, window):
     rows = random_rows((2, 200, 65, 66))
     for row in rows:
         row["labels"] = row["input_ids"]
-    piece = Piece.of(rows, DEVICE)
+    piece = PackedBatch.of(rows, DEVICE)
     tokens, widths = sum(piece.lengths), [count * head_dim for count in (heads, kv_heads, kv_heads)]
     given = (
         random(tokens, sum(widths)),
@@ -206,7 +206,7 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
     flat = FlatModel(model, kernels, DTYPE, DEVICE)
     flat.take_adapters()
     weight = 1 / sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
-    loss = flat(Piece.of(rows, DEVICE), 16, weight, recomputed=1) * weight
+    loss = flat(PackedBatch.of(rows, DEVICE), 16, weight, recomputed=1) * weight
     gradients = {
         name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad
     }

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 import nbfinetune
-from nbfinetune.plan.hardware import Gpu, Placement
+from nbfinetune.plan.hardware.placement import Gpu, Placement
 from nbfinetune.supervisor.devices import claim_gpus
 from tests.cluster.slurm import ranks_of
 from tests.faults.runs import as_yaml, in_mlflow

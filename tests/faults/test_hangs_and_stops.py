@@ -3,8 +3,8 @@
 import pytest
 
 from nbfinetune import InputError, RunError
-from nbfinetune.notebook.feed import Feed
-from nbfinetune.notebook.still import as_text
+from nbfinetune.notebook.live.feed import Feed
+from nbfinetune.notebook.live.still import as_text
 from nbfinetune.runs.events import History
 from nbfinetune.runs.folder import RunFolder
 from tests.cluster.slurm import ranks_of

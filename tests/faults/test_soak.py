@@ -33,7 +33,7 @@ def strike(run, draw):
         time.sleep(draw.uniform(0, 1.5))
     assert run.status != "failed", run.error
     everything = family(run)
-    workers = processes_of(run.folder, "nbfinetune.worker")
+    workers = processes_of(run.folder, "nbfinetune.process")
     one = sorted(workers, key=lambda worker: worker.pid)[draw.randrange(2) :][:1]
     victims = draw.choice([one, one, processes_of(run.folder, "nbfinetune.supervisor"), everything])
     follower = set(processes_of(run.folder, "nbfinetune.tracking"))

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 from nbfinetune import Run
-from nbfinetune.notebook.feed import Feed
-from nbfinetune.notebook.still import still_bundle
-from nbfinetune.notebook.view import show
+from nbfinetune.notebook.live.feed import Feed
+from nbfinetune.notebook.live.still import still_bundle
+from nbfinetune.notebook.live.view import show
 from nbfinetune.runs.events import EventLog
 from nbfinetune.supervisor.devices import Sampler
 from nbfinetune.supervisor.nodes import Node
@@ -135,9 +135,9 @@ def test_showing_a_run_does_not_wait_for_the_recipes_schema(written):
     written.train(3)
     script = f"""
 import sys, nbfinetune
-from nbfinetune.notebook import view
+from nbfinetune.notebook.live import view
 view.view_of(nbfinetune.Run({written.name!r})).refresh(now=True)
 print(*sys.modules)
 """
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert "nbfinetune.notebook.feed" in loaded and "nbfinetune.recipe" not in loaded
+    assert "nbfinetune.notebook.live.feed" in loaded and "nbfinetune.recipe" not in loaded

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from nbfinetune import Run
-from nbfinetune.notebook.feed import Feed
+from nbfinetune.notebook.live.feed import Feed
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import write_json
 from nbfinetune.runs.folder import RunFolder

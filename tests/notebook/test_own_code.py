@@ -22,7 +22,7 @@ def test_a_failure_has_its_rank_and_the_cells_own_lines(kernel):
     assert "Rank 1 failed: ZeroDivisionError" in shown
     assert "Cell In[2], line 2, in share\n    return total / (1 - nbfinetune.rank())" in shown
     assert "Cell In[3], line 3, in work" in shown
-    assert "nbfinetune/worker" not in shown
+    assert "nbfinetune/user_code" not in shown and "nbfinetune/process" not in shown
 
 
 def test_a_python_cell_gets_the_values_that_it_reads_and_no_others(kernel):

@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from nbfinetune import InputError, Panel, Recipe, Run
-from nbfinetune.notebook.form import Form
+from nbfinetune.notebook.panel.form import Form
 from nbfinetune.notebook.values import with_values
 from nbfinetune.recipe.load import load_recipe, parse_keys
 from tests.test_nvidia import Device, machine  # noqa: F401

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from nbfinetune.notebook.feed import Feed
+from nbfinetune.notebook.live.feed import Feed
 from nbfinetune.runs.sweeps import Member
 from nbfinetune.server.following import Feeds
 from nbfinetune.server.logs import read_log

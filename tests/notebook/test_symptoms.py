@@ -2,8 +2,8 @@ import time
 
 import pytest
 
-from nbfinetune.notebook.feed import Feed
-from nbfinetune.notebook.still import as_text
+from nbfinetune.notebook.live.feed import Feed
+from nbfinetune.notebook.live.still import as_text
 from nbfinetune.runs.events import EventLog
 from tests.notebook.written_run import WrittenRun
 

@@ -6,8 +6,8 @@ This process stays the supervisor's child. The job gets its arguments, environme
 import os
 import sys
 
-WORKERS = ("rank", "prepare", "fetch", "called")
-MODULES = ("nbfinetune.tracking", *(f"nbfinetune.worker.{name}" for name in WORKERS))
+WORKERS = ("rank", "prepare", "fetch", "rpc")
+MODULES = ("nbfinetune.tracking", *(f"nbfinetune.process.{name}" for name in WORKERS))
 
 
 def read_at_import():
@@ -24,7 +24,7 @@ def needs_its_own_imports(module, arguments):
     """DeepSpeed is hidden from the server's libraries, and a user's function watches imports."""
     from pathlib import Path
 
-    if module == "nbfinetune.worker.rank":
+    if module == "nbfinetune.process.rank":
         recipe = Path(arguments[0], "recipe.yaml")
         return not recipe.exists() or any(
             word in recipe.read_text() for word in ("zero", "deepspeed", "offload")

@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-IS_RANK = "nbfinetune.worker.rank" in sys.orig_argv
+IS_RANK = "nbfinetune.process.rank" in sys.orig_argv
 
 
 def twice(visible_devices):
@@ -32,8 +32,8 @@ def stop_after(steps):
 
 
 def cut_as_for_two_ranks():
-    from nbfinetune.worker.engines.fast import FastTrainer
-    from nbfinetune.worker.schedule import balance
+    from nbfinetune.train.engines.fast.engine import FastTrainer
+    from nbfinetune.train.schedule import balance
 
     passes = FastTrainer._passes
 
@@ -54,7 +54,7 @@ if os.environ.get("ONE_GPU_AS_TWO"):
     elif comma or "nbfinetune.supervisor" in sys.orig_argv:
         import pynvml
 
-        from nbfinetune.plan import nvidia
+        from nbfinetune.plan.hardware import nvidia
 
         by_uuid = pynvml.nvmlDeviceGetHandleByUUID
         pynvml.nvmlDeviceGetHandleByUUID = lambda uuid: by_uuid(uuid.removesuffix("-twin"))

@@ -11,7 +11,7 @@ from nbfinetune.launch.attempt import resume_attempt, start_attempt, stop_attemp
 from nbfinetune.launch.checks import check_machine, describe_launch
 from nbfinetune.launch.ssh.wire import GREETING, UPLOADS, Wire, grows, stamp
 from nbfinetune.plan.decide import check_before_launch
-from nbfinetune.plan.hardware import Placement, expected_placement
+from nbfinetune.plan.hardware.placement import Placement, expected_placement
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import dump_yaml, load_recipe

@@ -93,7 +93,7 @@ def on_audit(event, arguments):
         strike(opening=str(arguments[0]))
 
 
-if "nbfinetune.worker.rank" in sys.orig_argv:
+if "nbfinetune.process.rank" in sys.orig_argv:
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 

@@ -1,0 +1,1 @@
+"""Recognises what a row means, and turns it into an example."""

@@ -1,0 +1,73 @@
+"""Takes a text, a label or a nested value out of a cell."""
+
+import ast
+import datetime
+import decimal
+import math
+from typing import Any
+
+from nbfinetune.data.read.textfiles import WrittenNumber, parse_json
+from nbfinetune.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, too_deep
+from nbfinetune.recipe.freeze import OPAQUE
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    return is_missing(value) or (value.strip() if isinstance(value, str) else value) in ("", "[]", [], {})
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, dict) and OPAQUE in value:
+        return f"a {value[OPAQUE]} object"
+    if isinstance(value, bytes) or (isinstance(value, dict) and value.keys() & {"bytes", "sampling_rate"}):
+        return "binary data, such as an image or audio"
+    kinds = {dict: "an object", list: "a list", str: "text", type(None): "null"}
+    return kinds.get(type(value), "a number")
+
+
+def as_text(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        if len(value) > MAX_ROW_CHARACTERS:
+            raise BadRow(TOO_LONG)
+        return value
+    if is_missing(value):
+        raise BadRow(f"the {what} is missing. Fill it in, or remove the row")
+    if isinstance(value, WrittenNumber):
+        return value.spelling
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
+        return str(value)
+    raise BadRow(f"the {what} must be text, not {describe(value)}. A `formatting_func` can make it text")
+
+
+def as_label(value: Any) -> str:
+    if isinstance(value, list):
+        raise BadRow("the label is a list. A row can have only one label")
+    text = as_text(value, "label")
+    if not text.strip():
+        raise BadRow("the label is empty. Fill it in, or remove the row")
+    return text if text == text.strip() else text.strip()
+
+
+def nested(value: Any, what: str) -> Any:
+    """A list or object, which a table holds as JSON text, or as Python's when pandas wrote it."""
+    if not isinstance(value, str):
+        return None if is_missing(value) else value
+    if not value.strip():
+        return None
+    try:
+        return parse_json(value)
+    except BadRow as problem:
+        if str(problem) == TOO_DEEP:
+            raise
+        try:
+            literal = ast.literal_eval(value) if value[0] in "[{" and len(value) < 1_000_000 else None
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            literal = None
+        if isinstance(literal, list | dict) and not too_deep(literal):
+            return literal
+        raise BadRow(f"the {what}: {problem}") from None

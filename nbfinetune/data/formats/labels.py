@@ -1,0 +1,104 @@
+"""A classifier's labels: which values are classes, their order, and whether they can be learnt."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+from nbfinetune.data.read.arrowfiles import ClassName
+from nbfinetune.data.rows import BadRow, Notes, listed, rows_text
+from nbfinetune.errors import InputError
+
+_UNEVEN = 3  # times as many rows in the largest class as in the smallest
+_WHOLE = re.compile(r"([+-]?\d+)[.,]00?")  # pandas writes integers so when one is missing
+_FRACTION = re.compile(r"[+-]?(\d*\.\d+(e[+-]?\d+)?|0?,\d+|\d+e-\d+|\d+([.,]\d+)? ?%)", re.I)
+_LIST = re.compile(r"""[\[({]\s*([\d'"-].*|.*,.*)?[\])}]|\d+(\s*[,;|]\s*\d+)+""", re.S)
+_UNLABELLED = ("-1", "-100", "nan", "null", "#n/a")
+_IF_A_CLASS = "If it is a real class, list all the classes in `data.label_names`"
+
+
+class Classes:
+    """Gives each label its class. `given` is the recipe's `label_names`."""
+
+    def __init__(self, given: list[str] | None) -> None:
+        self._given = given
+        self.numbers: dict[str, int] = {}
+        """In the order met. They are renumbered once all are known."""
+        self._checked: dict[str, str] = {}
+
+    def name(self, label: str) -> str:
+        if label not in self._checked:
+            self._checked[label] = self._listed(label, self._given) if self._given else _class_name(label)
+        return self._checked[label]
+
+    def number(self, name: str) -> int:
+        return self.numbers.setdefault(name, len(self.numbers))
+
+    @staticmethod
+    def _listed(label: str, given: list[str]) -> str:
+        fitting = [label] if label in given else [name for name in given if _respelt(name) == _respelt(label)]
+        if len(fitting) != 1:
+            raise BadRow(f"the label {label[:40]!r} is not one of `data.label_names` ({listed(given)})")
+        return str(fitting[0])
+
+    def ordered(self) -> list[str]:
+        """Whatever the rows' order: as listed, as the dataset has them, by value, or by name."""
+        if self._given:
+            return self._given if self.numbers else []
+        _check_spellings(names := list(self.numbers))
+        if all(isinstance(name, ClassName) for name in names):
+            return [str(name) for name in sorted(names, key=lambda name: getattr(name, "number", 0))]
+        if all(re.fullmatch(r"[+-]?\d{1,18}", name) for name in names):
+            return sorted(names, key=lambda name: (int(name), name))
+        return sorted(names)
+
+    def check_counts(self, counts: dict[str, int], notes: Notes) -> None:
+        """`counts` has the training rows of every label, also of those that only eval rows have."""
+        present = {name: count for name, count in counts.items() if count}
+        total = sum(present.values())
+        if len(present) < 2:
+            only = next(iter(present))
+            raise InputError(f"Every training row has the label {only!r}. A classifier needs two.")
+        if len(present) > max(50, 0.9 * total) and not self._given:
+            raise InputError(
+                f"There are {len(present):,} labels for {total:,} rows, too few of each to learn from. "
+                "Name the right column in `data.columns`, or list the classes in `data.label_names`."
+            )
+        if unseen := [name for name in counts if name not in present]:
+            notes.say(f"Labels with no training row: {listed(unseen)}.")
+        most, least = max(present, key=counts.__getitem__), min(present, key=counts.__getitem__)
+        if counts[most] >= _UNEVEN * counts[least]:
+            notes.say(
+                f"The labels are uneven: {most!r} has {rows_text(counts[most])} ({counts[most] / total:.0%}) "
+                f"and {least!r} has {counts[least]:,}. Macro-F1 then tells more than accuracy."
+            )
+
+
+def _class_name(label: str) -> str:
+    if isinstance(label, ClassName):
+        return label
+    label = unicodedata.normalize("NFC", label)  # an accent can be stored in two ways that look the same
+    if whole := _WHOLE.fullmatch(label):
+        label = whole[1]
+    if label.lower() in _UNLABELLED:
+        raise BadRow(f"the label is {label}, which usually marks a row that has no label. {_IF_A_CLASS}")
+    if _FRACTION.fullmatch(label):
+        raise BadRow(f"the label {label} is not a class: labels are names or whole numbers. {_IF_A_CLASS}")
+    if _LIST.fullmatch(label):
+        raise BadRow(f"the label is a list, {label[:40]}, and a row can have only one label. {_IF_A_CLASS}")
+    return label
+
+
+def _respelt(label: str) -> str:
+    text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text.rstrip(".")
+
+
+def _check_spellings(names: Iterable[str]) -> None:
+    names = [name for name in names if not isinstance(name, ClassName)]
+    spellings = Counter(map(_respelt, names))
+    if alike := [name for name in names if spellings[_respelt(name)] > 1]:
+        raise InputError(
+            f"These labels differ only in spelling: {listed(map(repr, alike))}. List the classes in "
+            "`data.label_names`: list one spelling to join them, or both to keep them apart."
+        )

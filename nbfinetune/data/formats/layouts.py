@@ -1,0 +1,261 @@
+"""Works out from a row's column names which column plays which part."""
+
+import difflib
+import string
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nbfinetune.data.formats.cells import as_text
+from nbfinetune.data.formats.unused import Unused, check_names
+from nbfinetune.data.rows import BadRow, folded
+from nbfinetune.recipe.data import Source
+
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+_MESSAGES = ("messages", "conversations", "conversation")
+_PAIRS = (
+    *[("alpaca", "instruction", answer) for answer in ("output", "response")],
+    *[("prompt_completion", "prompt", answer) for answer in ("completion", "response", "answer", "output")],
+    *[("question_answer", "question", answer) for answer in ("answer", "response")],
+    ("question_answer", "query", "response"),
+    ("question_answer", "problem", "solution"),
+    ("prompt_completion", "input", "output"),
+    ("prompt_completion", "user", "assistant"),
+)
+_PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+)
+_CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
+_PAIR_EXTRAS = {**_CHAT_EXTRAS, "history": ("history",), "reasoning": ("reasoning", "reasoning_content")}
+_REJECTED = ("rejected_response", "rejected_messages")
+_USUAL_NAMES = {
+    "prompt": ("prompt", "instruction", "question", *_MESSAGES, "input"),
+    "completion": ("completion", "output", "response", "answer"),
+    "text": ("text", "sentence"),
+    "label": ("label", "labels"),
+}
+# The formats that `columns` can describe, with the parts that each needs and those that it can take.
+_BY_PARTS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "preference": (("chosen", "rejected"), ("prompt", "messages", "input", "system", "tools", "history")),
+    "tokens": (("input_ids",), ("labels", "label")),
+    "messages": (("messages",), ("system", "tools")),
+    "prompt_completion": (("prompt", "completion"), ("input", *_PAIR_EXTRAS)),
+    "text": (("text",), ()),
+    "text_label": (("text", "label"), ()),
+}
+_TASKS = {
+    "preference": ("prefer",),
+    "tokens": ("text", "chat"),
+    "messages": ("chat",),
+    "sharegpt": ("chat",),
+    "text": ("text",),
+    "text_label": ("classify",),
+}
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A format string: pairs of literal text and the column that follows it. Nothing is evaluated."""
+
+    pieces: tuple[tuple[str, str | None], ...]
+
+    def fill(self, row: Mapping[str, Any]) -> str:
+        """Empty if all its columns are: the fixed words alone are no prompt or answer."""
+        cells = {c: "" if row[c] is None else as_text(row[c], c) for c in self.columns}
+        if cells and not any(map(str.strip, cells.values())):
+            return ""
+        return "".join(text + ("" if column is None else cells[column]) for text, column in self.pieces)
+
+    @property
+    def columns(self) -> list[str]:
+        return [column for _, column in self.pieces if column is not None]
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: str
+    parts: dict[str, str | Pattern]
+    unused: Unused | None = None
+    ignored: frozenset[str] = frozenset()
+    """The recipe's `ignore`, folded."""
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What such rows can teach, the usual one first."""
+        return ("classify",) if "label" in self.parts else _TASKS.get(self.format, ("chat", "text"))
+
+    def get(self, row: Mapping[str, Any], part: str) -> Any:
+        column = self.parts.get(part)
+        return column.fill(row) if isinstance(column, Pattern) else None if column is None else row[column]
+
+    def __str__(self) -> str:
+        parts = [f"{part}: {column}" for part, column in self.parts.items()]
+        return f"{{{', '.join(parts)}}}"
+
+
+class _Columns:
+    """A row's column names, found whatever their letter case and the spaces around them."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+
+    def find(self, *wanted: str) -> str | None:
+        for name in wanted:
+            if name in self.names:
+                return name
+            alike = [own for own in self.names if folded(own) == folded(name)]
+            if len(alike) > 1:
+                raise BadRow(f"both {alike[0]!r} and {alike[1]!r} could be {name}. Name one in `columns:`")
+            if alike:
+                return alike[0]
+        return None
+
+    def parts(self, **wanted: tuple[str, ...]) -> dict[str, str | Pattern]:
+        return {part: name for part, names in wanted.items() if (name := self.find(*names))}
+
+    def require(self, name: str, part: str) -> str:
+        if found := self.find(name):
+            return found
+        close = difflib.get_close_matches(name, self.names, 1)
+        hint = f"Did you mean {close[0]}?" if close else f"The columns are {self}."
+        raise BadRow(f"there is no column {name!r} for the {part}. {hint}")
+
+    def __str__(self) -> str:
+        return ", ".join(name[:40] for name in self.names[:30]) or "none"
+
+
+def _column_or_pattern(part: str, text: str, columns: _Columns) -> str | Pattern:
+    constant = part == "system" and " " in text
+    if columns.find(text) or not (constant or "{" in text):
+        return columns.require(text, part)
+    try:
+        fields = list(string.Formatter().parse(text))
+    except ValueError as error:
+        raise BadRow(f"the {part}'s format string is wrong: {error}. Write a brace as {{{{ or }}}}") from None
+    pieces = []
+    for literal, name, spec, conversion in fields:
+        whole = f"{name}{f'!{conversion}' if conversion else ''}{f':{spec}' if spec else ''}"
+        pieces.append((literal, None if name is None else columns.require(whole, part)))
+    return Pattern(tuple(pieces))
+
+
+def _as_told(told: Mapping[str, str], columns: _Columns, task: str | None) -> Layout | None:
+    """None if the user named only parts that go with several formats, such as the system prompt."""
+    parts = {part: _column_or_pattern(part, text, columns) for part, text in told.items()}
+    if parts.keys() <= _CHAT_EXTRAS.keys():
+        return None
+    fitting = [
+        name
+        for name, (needed, optional) in _BY_PARTS.items()
+        if parts.keys() <= {*needed, *optional}
+        and parts.keys() & set(needed)
+        and not (name == "text" and task == "classify")
+    ]
+    if not fitting:
+        raise BadRow(
+            f"`columns` names {' and '.join(parts)}, which make no example together. "
+            "Give prompt and completion, or messages, or text, or text and label"
+        )
+    needed, optional = _BY_PARTS[fitting[0]]
+    for part in (*needed, *(part for part in optional if part not in ("input", "reasoning", "messages"))):
+        names = _USUAL_NAMES.get(part) or _PAIR_EXTRAS.get(part) or (part,)
+        if part in parts or (part == "label" and fitting[0] == "tokens"):
+            continue
+        if (found := columns.find(*names)) and found not in parts.values():
+            parts[part] = found
+        elif part in needed:
+            raise BadRow(f"`columns` must also say which is the {part}. The columns are {columns}")
+    return Layout(fitting[0], parts)
+
+
+def _as_pair(layout: Layout, rejected: str) -> Layout:
+    """An example with a rejected answer beside it is a preference, and its own answer is the chosen."""
+    if layout.format == "preference":
+        return layout
+    answer = "messages" if "messages" in layout.parts else "completion"
+    parts = {"chosen" if part == answer else part: name for part, name in layout.parts.items()}
+    return Layout(
+        "preference", {p: name for p, name in parts.items() if p != "reasoning"} | {"rejected": rejected}
+    )
+
+
+def _readings(columns: _Columns, task: str | None = None) -> list[Layout]:
+    find, parts = columns.find, columns.parts
+    if find("input_ids"):
+        answer = parts(labels=("labels",)) or parts(label=("label",))
+        return [Layout("tokens", {**parts(input_ids=("input_ids",)), **answer})]
+    found = []
+    for chosen, other in _PREFERENCES:
+        if find(chosen) and find(other):
+            asked = parts(prompt=_USUAL_NAMES["prompt"], history=("history",), **_CHAT_EXTRAS)
+            extra = parts(input=("input",)) if asked.get("prompt") != find("input") else {}
+            found.append(Layout("preference", asked | extra | parts(chosen=(chosen,), rejected=(other,))))
+    for name in _MESSAGES:
+        if find(name) and not (found and found[0].parts.get("prompt") == find(name)):
+            spelling = "sharegpt" if name == "conversations" else "messages"
+            found.append(Layout(spelling, parts(messages=(name,), **_CHAT_EXTRAS)))
+    for name, prompt, completion in _PAIRS:
+        if find(prompt) and find(completion) and not (prompt == "input" and find("instruction")):
+            extra = parts(input=("input", "context")) if name == "alpaca" else {}
+            found.append(
+                Layout(name, parts(prompt=(prompt,), completion=(completion,), **_PAIR_EXTRAS) | extra)
+            )
+    if (rejected := find(*_REJECTED)) and task in (None, "prefer"):
+        found = [_as_pair(one, rejected) for one in found]
+    if len(labelled := parts(text=_USUAL_NAMES["text"], label=_USUAL_NAMES["label"])) == 2:
+        found.append(Layout("text_label", labelled))
+    if find("text"):
+        found.append(Layout("text", parts(text=("text",))))
+    return found
+
+
+def recognise(names: Iterable[str], source: Source, task: str | None) -> Layout:
+    """The one way to read rows of the source that have these columns."""
+    ignored = frozenset(map(folded, source.ignore))
+    columns = _Columns(name for name in names if folded(name) not in ignored)
+    told = _as_told(source.columns, columns, task)
+    layout = told or _recognised(columns, source.columns, task)
+    used = {
+        n for part in layout.parts.values() for n in (part.columns if isinstance(part, Pattern) else [part])
+    }
+    if layout.format == "tokens":
+        used.update(MASKS)
+    unused = [name for name in columns.names if name not in used]
+    if not told:
+        settled = _REJECTED if task == "chat" else ()
+        check_names(layout.format, layout.parts, [name for name in unused if name not in settled])
+    return replace(layout, unused=Unused(unused, layout.tasks[0], bool(told)), ignored=ignored)
+
+
+def _recognised(columns: _Columns, told: Mapping[str, str], task: str | None) -> Layout:
+    found = _readings(columns, task)
+    found = (
+        [one for one in found if task == one.tasks[0]] or [one for one in found if task in one.tasks] or found
+    )
+    if [one.format for one in found] == ["text_label", "text"]:
+        del found[1]
+    if not found:
+        raise BadRow(
+            f"its columns ({columns}) are not a known format. Say which is which under `data:`, such as "
+            "`columns: {prompt: A, completion: B}` or `columns: {text: A, label: B}`. If a table's header "
+            "is missing, name its columns: `column_names: [prompt, completion]`"
+        )
+    if len(found) > 1:
+        choices = " or ".join(f"`columns: {one}`" for one in found)
+        raise BadRow(f"its columns can be read in more than one way. Choose {choices}")
+    (layout,) = found
+    extras = {part: _column_or_pattern(part, text, columns) for part, text in told.items()}
+    if extras and layout.tasks[0] not in ("chat", "prefer"):
+        raise BadRow(f"`columns` names {' and '.join(extras)}, but the rows are not conversations")
+    return Layout(layout.format, layout.parts | extras)
+
+
+def reads_as_header(cells: list[str], told: Mapping[str, str]) -> bool:
+    columns = _Columns(cell.strip() for cell in cells if len(cell) < 200)
+    try:
+        return bool(_as_told(told, columns, None) or _readings(columns))
+    except BadRow:
+        return False

@@ -1,0 +1,1 @@
+"""Keeps tokenised rows on disk."""

@@ -1,0 +1,1 @@
+"""Merges, converts, uploads and registers a run's result, in a child process of the kernel."""

@@ -1,0 +1,1 @@
+"""Chats with, evaluates and serves a run's result, in a child process of the kernel."""

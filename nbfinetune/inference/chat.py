@@ -1,0 +1,26 @@
+"""Answers prompts with a run's base model and with its tuned one."""
+
+from typing import Any
+
+from nbfinetune.errors import InputError
+from nbfinetune.model.prompts import as_prompt
+from nbfinetune.model.result import Result
+from nbfinetune.model.scoring import base_and_tuned, tokenizer_of
+from nbfinetune.model.served import BadRequest, generate, prompt_tokens
+
+
+def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) -> list[tuple[str, str]]:
+    result = Result.open(run)
+    if result.plan.task == "classify":
+        raise InputError(f"The run {result.folder.name} trained a classifier, which does not chat.")
+    tokenizer = tokenizer_of(result)
+    rows = [prompt_tokens(tokenizer, as_prompt(result.plan, tokenizer, system, [text])) for text in prompts]
+
+    def answers(model: Any, _: str) -> list[str]:
+        try:
+            found = generate(model, rows, result.stops, max_new_tokens)
+        except BadRequest as error:
+            raise InputError(str(error)) from None
+        return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in found]
+
+    return list(zip(*base_and_tuned(result, answers), strict=True))

@@ -1,0 +1,96 @@
+"""Keeps a run's base and tuned model loaded, and streams their answers token by token in turn."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbfinetune.errors import InputError
+from nbfinetune.model.adapter_files import load_adapter
+from nbfinetune.model.loading import load_base
+from nbfinetune.model.prompts import as_prompt
+from nbfinetune.model.result import Result
+from nbfinetune.model.scoring import tokenizer_of
+from nbfinetune.model.served import placement, prompt_tokens
+from nbfinetune.progress import progress
+from nbfinetune.runs.files import read_json
+
+_Side = tuple[Any, Callable[[], AbstractContextManager[Any]]]
+"""A model, and the context in which it is that side's."""
+_SHOW_EVERY_SECONDS = 0.05
+
+
+def _sides(result: Result) -> dict[str, _Side]:
+    def load(weights: Path, adapter: Path | None) -> Any:
+        model = load_base(weights, result.recipe, result.plan, **placement(weights))
+        return (load_adapter(model, adapter) if adapter else model).eval()
+
+    tuned = load(*result.tuned())
+    if result.start() == (result.tuned()[0], None):  # one copy of the weights serves both
+        return {"base": (tuned, tuned.disable_adapter), "tuned": (tuned, nullcontext)}
+    return {"base": (load(*result.start()), nullcontext), "tuned": (tuned, nullcontext)}
+
+
+def _tokens(side: _Side, prompt: list[int], stops: list[int], limit: int) -> Iterator[int]:
+    (model, as_this_side), new, cache = side, prompt, None
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 10**9
+    if len(prompt) > context:
+        raise InputError(
+            f"The conversation has {len(prompt):,} tokens, and the model takes {context:,}. Clear it."
+        )
+    for _ in range(min(limit, context + 1 - len(prompt))):
+        with torch.no_grad(), as_this_side():
+            ids = torch.tensor([new], device=model.device)
+            output = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+        new, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
+        if new[0] in stops:
+            return
+        yield new[0]
+
+
+def converse(
+    run: str, attempt: int, inbox: str, system: str | None, max_new_tokens: int, idle_seconds: float
+) -> None:
+    """Answers each request that appears as the file `inbox`, until none has come for `idle_seconds`.
+
+    A request has its `number`, and for each side the `turns` so far. Replacing it ends its answers.
+    One for a later `attempt` ends this process, whose weights a resume has replaced.
+    """
+    result = Result.open(run)
+    if result.plan.task == "classify":
+        raise InputError(f"The run {result.folder.name} trained a classifier, which does not chat.")
+    tokenizer, sides, answered, since = tokenizer_of(result), _sides(result), None, time.monotonic()
+    while time.monotonic() - since < idle_seconds or answered is None:
+        if (request := read_json(Path(inbox))) == answered or not request["turns"]:
+            answered = request
+            time.sleep(0.05)
+            continue
+        if request["attempt"] != attempt:
+            return
+        streams = []
+        for name, side in sides.items():
+            prompt = prompt_tokens(
+                tokenizer, as_prompt(result.plan, tokenizer, system, request["turns"][name])
+            )
+            streams.append(_tokens(side, prompt, result.stops, max_new_tokens))
+        answers: dict[str, list[int]] = {name: [] for name in sides}
+
+        def tell(done: bool, number: int = request["number"], answers: Any = answers) -> None:
+            texts = {name: tokenizer.decode(ids, skip_special_tokens=True) for name, ids in answers.items()}
+            progress(json.dumps({"number": number, "done": done, "answers": texts | {"step": result.step}}))
+
+        for tokens in zip_longest(*streams):
+            for answer, token in zip(answers.values(), tokens, strict=True):
+                answer += [] if token is None else [token]
+            if time.monotonic() - since > _SHOW_EVERY_SECONDS:
+                since = time.monotonic()
+                tell(done=False)
+                if read_json(Path(inbox)) != request:
+                    break
+        tell(done=True)
+        answered, since = request, time.monotonic()

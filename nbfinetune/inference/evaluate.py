@@ -1,0 +1,151 @@
+"""Runs the base and the tuned model over held-out rows. The kernel turns what they did into scores."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbfinetune.data.store.cache import hash_files
+from nbfinetune.data.store.rows import IGNORED, open_rows
+from nbfinetune.errors import InputError
+from nbfinetune.model.result import Result
+from nbfinetune.plan.decide import longest_row_allowed
+from nbfinetune.plan.hub import fetch_model
+from nbfinetune.progress import progress
+from nbfinetune.recipe.load import load_recipe
+from nbfinetune.runs.files import read_json, write_json
+
+_SECONDS_BETWEEN_REPORTS = 15
+
+
+def evaluate(
+    run: str,
+    checkpoint: int | str | None,
+    data: dict[str, Any] | None,
+    limit: int | None,
+    max_new_tokens: int,
+) -> dict[str, Any]:
+    """`rows` have `prompt` and `expected`, where there are such, and what `base` and `tuned` did."""
+    result = Result.open(run, checkpoint)
+    with _held_out(result, data) as (file, label_names):
+        stored = open_rows(file, result.plan.task)
+        # A sample, since files are often sorted.
+        chosen = np.sort(np.random.RandomState(0).permutation(len(stored))[:limit])
+        rows = [_relabelled(stored[int(index)], label_names, result) for index in chosen]
+        # Kept, so that trying another metric, or mending one, does not generate again.
+        key = f"{result.digest[:16]}-{hash_files([file])[:16]}-{len(rows)}-{max_new_tokens}"
+        if (done := read_json(kept := result.folder.exports / f"answers-{key}.json")) is None:
+            write_json(kept, done := _work_through(result, rows, max_new_tokens))
+    return {"task": result.plan.task, "rows": done, "available": len(stored)}
+
+
+@contextlib.contextmanager
+def _held_out(result: Result, data: dict[str, Any] | None) -> Iterator[tuple[Path, list[str]]]:
+    plan = result.plan
+    if data is None:
+        yield result.folder.data / "eval.arrow", plan.data["label_names"]
+        return
+    from nbfinetune.data.prepare import prepared_folder
+
+    # The run's own tokenizer has the template as trained.
+    keys: dict[str, Any] = {"model": str(result.files), "data": data, "task": plan.task}
+    keys["train"] = {"max_length": result.recipe.train.max_length}
+    if result.recipe.chat_template:  # one that the user chose is not held to the rules for a model's own
+        keys["chat_template"] = str(result.files / "chat_template.jinja")
+    recipe = load_recipe(keys | {"trust_remote_code": result.recipe.trust_remote_code})
+    model = fetch_model(recipe.model)
+    limit = longest_row_allowed(recipe, model.config())
+    with prepared_folder(recipe, model.tokenizer, limit) as (folder, prepared):
+        for note in [*prepared.notes, *prepared.warnings]:
+            progress(note)
+        yield folder / "train.arrow", prepared.label_names
+
+
+def _relabelled(row: dict[str, Any], names: list[str], result: Result) -> dict[str, Any]:
+    if "label" not in row:
+        return row
+    known = result.plan.data["label_names"]
+    if (name := names[row["label"]]) not in known:
+        raise InputError(f"The data has the label {name!r}, and the model knows {', '.join(known[:20])}.")
+    return row | {"label": known.index(name)}
+
+
+def _last_answer(row: dict[str, Any]) -> tuple[list[int], list[int]] | None:
+    """The tokens before the last trained span, and the span. None for plain text, which has no prompt."""
+    trained = np.flatnonzero(row["labels"] != IGNORED)
+    gaps = np.flatnonzero(np.diff(trained) > 1)
+    start = trained[gaps[-1] + 1] if len(gaps) else trained[0]
+    if start <= 1:
+        return None
+    return row["input_ids"][:start].tolist(), row["input_ids"][start : trained[-1] + 1].tolist()
+
+
+def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+    from nbfinetune.model.scoring import base_and_tuned, predictions, tokenizer_of
+    from nbfinetune.model.served import generate
+
+    tokenizer, labels = tokenizer_of(result), result.plan.data["label_names"]
+    sides = [row.get("chosen", row) for row in rows]
+    asked = {n: parts for n, row in enumerate(sides) if not labels and (parts := _last_answer(row))}
+    reported = 0.0
+
+    def report(text: str) -> None:
+        nonlocal reported
+        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
+            reported = time.monotonic()
+            progress(text)
+
+    def text(ids: list[int]) -> str:
+        end = next((n for n, token in enumerate(ids) if token in result.stops), None)
+        return tokenizer.decode(ids[:end], skip_special_tokens=True)
+
+    def work(model: Any, name: str) -> list[dict[str, Any]]:
+        done: list[dict[str, Any]] = []
+        for number, (row, side) in enumerate(zip(rows, sides, strict=True)):
+            report(f"Scoring the {name} model: {number} of {len(rows)} rows.")
+            losses, guesses = predictions(model, side)
+            done.append({"loss": float(losses.sum()), "terms": len(losses)})
+            if labels:
+                done[-1]["answer"] = labels[guesses[0]]
+            if "rejected" in row:
+                done[-1]["lead"] = float(predictions(model, row["rejected"])[0].sum() - losses.sum())
+        answers = generate(
+            model,
+            [prompt for prompt, _ in asked.values()],
+            result.stops,
+            limit,
+            lambda count: report(f"The {name} model has answered {count} of {len(asked)} prompts."),
+        )
+        for number, answer in zip(asked, answers, strict=True):
+            done[number]["answer"] = text(answer)
+        return done
+
+    found = [
+        {"base": base, "tuned": tuned} for base, tuned in zip(*base_and_tuned(result, work), strict=True)
+    ]
+    for number, (prompt, expected) in asked.items():
+        found[number] |= {"prompt": tokenizer.decode(prompt, True).strip(), "expected": text(expected)}
+    for number, row in enumerate(rows if labels else []):
+        prompt = tokenizer.decode(row["input_ids"].tolist(), True)
+        found[number] |= {"prompt": prompt, "expected": labels[row["label"]]}
+    return found
+
+
+def record(
+    run: str,
+    checkpoint: int | str | None,
+    report: dict[str, Any],
+    examples: list[dict[str, Any]],
+    track: bool,
+) -> None:
+    """Keeps the scores for the model card, and logs them."""
+    result = Result.open(run, checkpoint)
+    write_json(result.folder.exports / f"scores-{result.digest}.json", report)
+    if track:
+        from nbfinetune.tracking.scores import log_scores
+
+        if problem := log_scores(result.folder, result.step, report, examples):
+            progress(f"MLflow does not have these scores: {problem}. Evaluate again to send them.")

@@ -1,0 +1,60 @@
+"""Loads the model before and after a run, one at a time, and scores rows with it."""
+
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from transformers import AutoTokenizer, set_seed
+
+from nbfinetune.data.store.rows import IGNORED
+from nbfinetune.model.adapter_files import load_adapter
+from nbfinetune.model.loading import load_base
+from nbfinetune.model.result import Result
+from nbfinetune.model.served import placement
+
+T = TypeVar("T")
+_POSITIONS_AT_ONCE = 128
+
+
+def tokenizer_of(result: Result) -> Any:
+    return AutoTokenizer.from_pretrained(result.files, trust_remote_code=result.recipe.trust_remote_code)
+
+
+def base_and_tuned(result: Result, work: Callable[[Any, str], T]) -> list[T]:
+    """What `work` makes of the model that the run started from, and of the tuned one."""
+    done, model, loaded = [], None, None
+    for name, (weights, adapter) in (("base", result.start()), ("tuned", result.tuned())):
+        if weights != loaded:
+            model = None
+            gc.collect()
+            model = _load(result, weights)
+        loaded = None if adapter else weights
+        if adapter:
+            model = load_adapter(model, adapter).eval()
+        done.append(work(model, name))
+    return done
+
+
+def _load(result: Result, weights: Path) -> Any:
+    set_seed(result.recipe.train.seed)  # a classifier's new head starts at random
+    return load_base(weights, result.recipe, result.plan, **placement(weights))
+
+
+@torch.no_grad()
+def predictions(model: Any, row: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each trained token of a row, or for its label: the loss, and the model's own first choice."""
+    ids = torch.tensor(row["input_ids"], dtype=torch.long, device=model.device)[None]
+    if "label" in row:
+        logits, targets = model(input_ids=ids).logits, torch.tensor([row["label"]])
+    else:
+        labels = torch.tensor(row["labels"], dtype=torch.long)[1:]
+        places = (labels != IGNORED).nonzero()[:, 0]
+        kept = ids.shape[1] - int(places[0])  # the prompt's logits would be most of the memory
+        logits = model(input_ids=ids, use_cache=False, logits_to_keep=kept).logits[0, -kept:-1]
+        targets = labels[int(places[0]) :]
+    pieces = zip(logits.split(_POSITIONS_AT_ONCE), targets.split(_POSITIONS_AT_ONCE), strict=True)
+    loss = torch.nn.functional.cross_entropy
+    losses = torch.cat([loss(x.float(), y.to(x.device), reduction="none").cpu() for x, y in pieces])
+    return losses[targets != IGNORED], logits.argmax(-1).cpu()[targets != IGNORED]

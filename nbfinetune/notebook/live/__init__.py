@@ -1,0 +1,1 @@
+"""The views of runs: live charts, and the still picture that a saved notebook keeps."""

@@ -1,0 +1,1 @@
+"""The panel: a form that starts a run."""

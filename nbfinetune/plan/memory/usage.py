@@ -1,0 +1,242 @@
+"""The memory that a rank needs, added up from what each engine keeps. All sizes are bytes.
+
+It is torch's peak allocation. On a GPU the CUDA context comes on top, and on a CPU the libraries.
+"""
+
+import math
+from dataclasses import dataclass
+
+from nbfinetune.plan.fast_support import FAST_FAMILIES
+from nbfinetune.plan.memory.budget import MemoryBudget
+from nbfinetune.plan.memory.projections import Linear
+from nbfinetune.plan.memory.shape import Shape
+from nbfinetune.plan.memory.tokens import Tokens
+from nbfinetune.recipe import Recipe
+
+GIB = 2**30
+CUDA_CONTEXT = int(0.75 * GIB)  # with the libraries' kernels
+HOST_OF_A_GPU_RANK = 3 * GIB  # torch with CUDA, and tensors on their way to the GPU or to a checkpoint
+HOST_OF_A_CPU_RANK = int(0.6 * GIB)  # torch, Transformers and PEFT
+_WORKSPACES = 2**26  # cuBLAS's, one for the forward and one for the backward pass
+_FOUR_BITS = 0.516  # NF4, with its quantised scales
+_STATE = {"adafactor": 0, "sgd": 0, "lion_32bit": 4, "lion_8bit": 1}
+_TRL_LOGITS = 4096, 32768  # the tokens and words of which TRL makes logits at once
+
+
+def state_bytes(recipe: Recipe) -> int:
+    """What the optimizer keeps for each trained weight."""
+    return _STATE.get(recipe.train.optim, 2 if "8bit" in recipe.train.optim else 8)
+
+
+@dataclass(frozen=True)
+class Setting:
+    recipe: Recipe
+    shape: Shape
+    tokens: Tokens
+    task: str
+    engine: str
+    strategy: str
+    precision: str
+    ranks: int
+    on_gpu: bool
+    checkpointing: bool
+
+    @property
+    def number(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
+    @property
+    def trainable(self) -> int:
+        return self.shape.trainable(self.recipe)
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    training: int
+    """Trained weights' gradients, and the optimizer's state."""
+    activations: int
+    least_activations: int
+    """`fast` takes what is free, to be quick, and can do with this."""
+    offloaded: int = 0
+    """In the host's memory, and no part of the peak."""
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.training + self.activations
+
+    @property
+    def least(self) -> int:
+        return self.weights + self.training + self.least_activations
+
+
+def memory_of(setting: Setting, free: float) -> Memory:
+    """`free` is what a rank's device has free before the run starts."""
+    weights, training, offloaded = _model(setting)
+    if setting.engine != "fast":
+        # For some other families Unsloth pads, or keeps the stock layers.
+        lean = setting.engine == "unsloth" and setting.shape.kind in FAST_FAMILIES
+        activations = _unsloth(setting) if lean else _autograd(setting)
+        return Memory(weights, training, activations, activations, offloaded)
+    weights += _fast_buffers(setting)
+    # As FastTrainer._free_memory, which is asked before the optimizer has its state.
+    held, cap = weights + 4 * setting.trainable, setting.recipe.compute.max_memory or math.inf
+    if setting.on_gpu:
+        room = (min(free - CUDA_CONTEXT - 2**29, cap, 2**50) - held) * 0.97 - 2**25
+    else:
+        room = (min(free, cap, 2**50) - HOST_OF_A_CPU_RANK - held) * 0.6
+    return Memory(
+        weights, training, _fast(setting, int(max(room - 8 * setting.trainable, 0))), _fast(setting, 0)
+    )
+
+
+def _model(setting: Setting) -> tuple[int, int, int]:
+    """The weights; the gradients and the optimizer; and what of those is offloaded."""
+    recipe, shape, trained = setting.recipe, setting.shape, setting.trainable
+    frozen: float = shape.parameters * setting.number if recipe.lora else 4 * shape.towers
+    if recipe.load_in_4bit:
+        # Experts are one fused tensor and no Linear, so bitsandbytes leaves them as they are.
+        quantised = sum(linear.size for linear in shape.projections if linear.copies == 1)
+        frozen -= quantised * (setting.number - _FOUR_BITS)
+    if setting.task == "classify" and not shape.tied and recipe.lora:
+        frozen -= shape.embedding_size * setting.number
+    if setting.task == "prefer" and not recipe.lora:
+        frozen += shape.parameters * 4  # the reference model
+    weights, gradients, state = frozen + 4 * trained, 4.0 * trained, float(state_bytes(recipe) * trained)
+    if setting.strategy == "ddp":
+        # DDP's buckets are a second copy of the gradients. Unfused, AdamW makes one as it steps.
+        copies = (setting.ranks > 1 and setting.engine != "fast") + (recipe.train.optim == "adamw_torch")
+        return int(weights + _WORKSPACES * setting.on_gpu), int(gradients * (1 + copies) + state), 0
+    share, offload = 1 / setting.ranks, recipe.compute.offload and setting.on_gpu
+    # The layer at work and the next are whole, and so are the embeddings; each also has a whole gradient.
+    gathered = 2 * (shape.layer_size + shape.embedding_size) * (setting.number + 4 * (not recipe.lora))
+    if setting.strategy == "fsdp":
+        return int(weights * share + gathered), int((gradients + state) * share), 0
+    working = frozen + setting.number * trained  # DeepSpeed keeps the fp32 weights with the optimizer
+    optimizer = (4 * trained + gradients + state) * share
+    if setting.strategy == "zero2":
+        kept = (0.0, optimizer) if offload else (optimizer, 0.0)
+        return int(working + gathered / 2), int(kept[0]), int(kept[1])
+    if offload:
+        return gathered, 0, int(working * share + optimizer)
+    return int(working * share + gathered), int(optimizer), 0
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _joint_rank(setting: Setting, group: list[Linear]) -> int:
+    lora, adapted = setting.recipe.lora, setting.shape.adapted(setting.recipe)
+    return _round_up(lora.r * sum(linear in adapted for linear in group), 16) if lora else 0
+
+
+def _stride(setting: Setting, width: int) -> int:
+    """A row of activations, with its spare columns: see train/engines/fast/projections.py."""
+    return _round_up(width + max(_joint_rank(setting, group) for group in setting.shape.groups), 64)
+
+
+def _is_folded(recipe: Recipe) -> bool:
+    return bool(recipe.lora and not (recipe.lora.use_dora or recipe.lora.lora_dropout))
+
+
+def _fast_buffers(setting: Setting) -> int:
+    """What folding the adapters into the weights adds to them."""
+    if not _is_folded(setting.recipe):
+        return 0
+    a, b, folded = 0, 0, []
+    for group in setting.shape.groups:
+        rank, inputs, outputs = _joint_rank(setting, group), group[0].inputs, sum(x.outputs for x in group)
+        a, b = a + rank * inputs, b + rank * outputs
+        folded.append((outputs + rank) * _round_up(inputs, 64))
+    # Each has its gradient. A lies under the weights, unless those are in 4 bits and share one room.
+    if setting.recipe.load_in_4bit:
+        return setting.number * (2 * (a + b) * setting.shape.layers + max(folded))
+    return setting.number * setting.shape.layers * (a + 2 * b + sum(folded) - setting.shape.layer_size)
+
+
+def fast_layer_bytes(setting: Setting) -> int:
+    """What a layer of `fast` keeps of a token: see Layer.forward."""
+    shape, lora = setting.shape, setting.recipe.lora
+    qkv, q, gated = (sum(x.outputs for x in shape.groups[0]), shape.groups[1][0].inputs, 2 * shape.mlp)
+    widths = [shape.hidden, qkv, q, shape.hidden, shape.hidden, gated]
+    widths += [(qkv + q) // 2] * shape.head_norms
+    widths += [q] * (not setting.on_gpu)  # plain attention keeps its own result
+    folded = _is_folded(setting.recipe)
+    if not (folded and all(_joint_rank(setting, group) for group in shape.groups[2:])):
+        widths.append(shape.mlp)
+    thin = sum(_joint_rank(setting, group) for group in shape.groups) * folded
+    kept = (shape.hidden + thin + sum(_stride(setting, width) for width in widths)) * setting.number
+    if lora and not folded:
+        # PEFT's own forward keeps each adapter's input, dropout's mask, and for DoRA two outputs.
+        for linear in shape.adapted(setting.recipe):
+            kept += linear.inputs * (setting.number + 1) + lora.use_dora * linear.outputs * 6
+    return kept + 4 * shape.heads
+
+
+def _fast(setting: Setting, room: int) -> int:
+    shape, tokens, number, full = setting.shape, setting.tokens, setting.number, not setting.recipe.lora
+    head_is_trained = full or "lm_head" in getattr(setting.recipe.lora, "modules_to_save", ())
+    scratch = 0 if _is_folded(setting.recipe) else 8 * max(linear.size for linear in shape.linears)
+    pieces = MemoryBudget(
+        free=room,
+        on_gpu=setting.on_gpu,
+        layers=shape.layers,
+        kept=fast_layer_bytes(setting),
+        kept_fixed=2 * shape.layer_size if full and number == 2 else 0,
+        stream=shape.hidden * number,
+        logits=shape.words * number,
+        scratch=scratch + 8 * shape.embedding_size * head_is_trained,
+    )
+    count = max(min(tokens.step, pieces.piece_tokens()), tokens.longest)  # a row is never split
+    if count < tokens.step < 2 * count:
+        count = max(count * 19 // 20, tokens.longest)  # few steps come near the limit from below
+    again, layer = pieces.recomputed(count), count * pieces.kept + pieces.kept_fixed
+    held = (shape.layers - again) * layer + (again + 1) * count * pieces.stream
+    trained = max(int(count * tokens.trained_share), 1)
+    chunk = math.ceil(trained / math.ceil(trained / pieces.head_chunk))
+    # A trained head is cast to 16 bits, and its gradient made in 16 bits before it is added.
+    head = chunk * pieces.logits + 4 * shape.embedding_size * head_is_trained
+    return held + max(head, layer * 2 // 5 + scratch)
+
+
+def autograd_layer_bytes(setting: Setting) -> int:
+    """What a stock Transformers layer keeps of a token for its backward pass."""
+    shape, lora, number = setting.shape, setting.recipe.lora, setting.number
+    q = shape.groups[1][0].inputs
+    # The norms' inputs in fp32. Q, K, V and the result, with K and V repeated for each head as under a
+    # padding mask, and a row of that mask. The MLP's gate, activation and up.
+    kept = 8 * shape.hidden + number * (4 * q + setting.tokens.longest + 3 * shape.mlp) + 4 * shape.heads
+    kept += 4 * (sum(x.outputs for x in shape.groups[0]) + q) // 2 * shape.head_norms
+    # A layer that is trained, or its adapter, keeps its input. Under autocast each has its own copy.
+    inputs = shape.adapted(setting.recipe) if lora else shape.linears
+    if number == 4 and not (lora and lora.lora_dropout):
+        inputs = [group[0] for group in shape.groups if set(group) & set(inputs)]
+    kept += number * sum(shape.mlp if linear.name == "down_proj" else linear.inputs for linear in inputs)
+    if not lora:
+        return kept + 8 * shape.hidden  # trained norms keep what they scale
+    each = (
+        lora.r * number + x.inputs * bool(lora.lora_dropout) + x.outputs * 6 * lora.use_dora for x in inputs
+    )
+    return kept + sum(each)
+
+
+def _autograd(setting: Setting) -> int:
+    shape, count, full = setting.shape, setting.tokens.batch, not setting.recipe.lora
+    layer = count * autograd_layer_bytes(setting)
+    casts = 2 * setting.trainable if setting.number == 2 and setting.strategy == "ddp" else 0  # autocast's
+    stream = count * shape.hidden * (4 if full else setting.number)
+    held = shape.layers * (stream if setting.checkpointing else layer)
+    backward = layer * 1.5 if setting.checkpointing else layer * 0.4
+    trained = count * setting.tokens.trained_share
+    # On a CPU TRL's loss is plain torch, whose many copies the heap keeps: that figure is a measured one.
+    logits = min(trained, _TRL_LOGITS[0]) * min(shape.words, _TRL_LOGITS[1]) * (6 if setting.on_gpu else 48)
+    head = 0 if setting.task == "classify" else logits + 4 * shape.embedding_size * full
+    unpacked = setting.recipe.load_in_4bit * setting.number * max(linear.size for linear in shape.linears)
+    return int(held + casts + max(head, backward) + unpacked)
+
+
+def _unsloth(setting: Setting) -> int:
+    """It pads nothing, its fused layers keep about what ours do, and it checkpoints to the host."""
+    layer = min(setting.tokens.batch, setting.tokens.step) * fast_layer_bytes(setting)
+    return int(layer * (1.4 if setting.checkpointing else setting.shape.layers + 0.4))

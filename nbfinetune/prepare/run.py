@@ -1,0 +1,149 @@
+"""Gets a run ready, once: the model's files, the checks that need torch, the tokens, and the Plan."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from nbfinetune.plan.decide import decide, longest_row_allowed
+from nbfinetune.plan.fingerprint import check_model_unchanged, fingerprint, weight_files
+from nbfinetune.plan.hardware.placement import Placement, place, visible_gpus
+from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
+from nbfinetune.plan.memory.tokens import pack_length
+from nbfinetune.plan.model_config import towers
+from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.events import EventLog
+from nbfinetune.runs.files import link_or_copy, read_json, whole_folder
+from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.status import status_of
+
+
+def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
+    log = EventLog(attempt.preparation)
+    if plan := Plan.read(folder):
+        # A resume keeps its plan and its tokens. Only the hub's cache may have been emptied since.
+        if not folder.base.is_dir():
+            fetch_weights(plan.model_name, plan.model_commit, Path(plan.model_dir))
+            check_model_unchanged(plan)
+        return
+
+    recipe = folder.recipe()
+    model, data = model_and_data(folder, recipe, log)
+    # The supervisor has left us just the run's GPUs, numbered from 0.
+    gpus = visible_gpus()
+    placement = place(recipe.compute.model_copy(update={"gpus": len(gpus)}), gpus)
+    # A draft, so that mistakes are found before the weights are downloaded. It is final once they are read.
+    plan = plan_for(folder, recipe, model, data, placement)
+    from nbfinetune.prepare.checks import check_trainer_settings
+
+    check_trainer_settings(folder, recipe, plan)
+    _announce_data(log, recipe, plan)
+
+    if model.base == model.pretrained:
+        if model.commit and not folder.fetched.exists():
+            log.phase("downloading")
+        fetch_weights(model.name, model.commit, model.pretrained)
+    _take_starting_weights(folder, recipe, plan, model, log)
+    from nbfinetune.prepare.stop_tokens import untrained_stop_tokens
+
+    if tokens := untrained_stop_tokens(folder, recipe, plan):
+        log.note("The base model never learned the token that ends an answer, so the adapter trains it too.")
+        plan = plan_for(folder, recipe, model, data, placement, tokens)
+    if not model.commit and weight_files(model.pretrained):
+        plan = plan.model_copy(update={"model_fingerprint": fingerprint(model.pretrained)})
+    _announce_plan(log, recipe, plan)
+    plan.write(folder)
+
+
+def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[ModelFiles, dict[str, Any]]:
+    """The model's small files, and what tokenising found. For a Slurm job both were got before it began."""
+    if fetched := read_json(folder.fetched):
+        files = fetched["model"]
+        paths = {key: files[key] and Path(files[key]) for key in files.keys() - {"name", "commit"}}
+        return ModelFiles(**files | paths), fetched["data"]
+    if (earlier := earlier_run(recipe.model)) and not status_of(earlier).ended:
+        log.phase(f"waiting for {earlier.name}")
+        while not status_of(earlier).ended:
+            time.sleep(0.5)
+    log.phase("downloading")
+    model = fetch_model(recipe.model, recipe.revision)
+    log.phase("tokenising")
+    from nbfinetune.data.prepare import prepare
+
+    with whole_folder(folder.data) as draft:
+        prepared = prepare(recipe, model.tokenizer, draft, longest_row_allowed(recipe, model.config()))
+    return model, asdict(prepared)
+
+
+def plan_for(
+    folder: RunFolder,
+    recipe: Recipe,
+    model: ModelFiles,
+    data: dict[str, Any],
+    placement: Placement,
+    stop_tokens: Sequence[int] = (),
+) -> Plan:
+    from nbfinetune.data.store.rows import open_rows
+    from nbfinetune.prepare.checks import check_model
+    from nbfinetune.train.schedule import epoch_units
+
+    config = model.config()
+    pack = pack_length(recipe.train, data["longest"], longest_row_allowed(recipe, config))
+    rows = open_rows(folder.data / "train.arrow", data["task"])
+    units = len(epoch_units(rows.lengths, recipe.train.packing, pack))
+    plan = decide(recipe, placement, model, config, data, units, stop_tokens)
+    check_model(recipe, model, plan)
+    from nbfinetune.prepare.forecast import with_forecast
+
+    return with_forecast(plan, recipe, placement, config, rows.lengths)
+
+
+def _announce_data(log: EventLog, recipe: Recipe, plan: Plan) -> None:
+    data = plan.data
+    held_out = f", {data['eval_rows']:,} held out" if data["eval_rows"] else ""
+    log.note(
+        f"Data: {data['train_rows']:,} rows ({data['format']}), {data['tokens']:,} tokens{held_out}. "
+        f"{plan.max_steps:,} steps of {plan.global_batch} {'packs' if recipe.train.packing else 'rows'}."
+    )
+    for note in data.get("notes", []):  # absent if an earlier release tokenised a job that is still queued
+        log.note(note)
+    for warning in data["warnings"]:
+        log.note(warning, "warning")
+
+
+def _announce_plan(log: EventLog, recipe: Recipe, plan: Plan) -> None:
+    from nbfinetune.prepare.forecast import shortage
+
+    if warning := shortage(plan):
+        log.note(warning, "warning")
+    fell_back = recipe.engine not in ("auto", plan.engine)
+    log.note(f"Engine: {plan.engine}, because {plan.reasons['engine']}.", "warning" if fell_back else "info")
+    log.note(f"Precision: {plan.precision}, because {plan.reasons['precision']}.")
+    if plan.world_size > 1 or plan.strategy != "ddp":
+        log.note(f"Strategy: {plan.strategy}, because {plan.reasons['strategy']}.")
+
+
+def _take_starting_weights(
+    folder: RunFolder, recipe: Recipe, plan: Plan, model: ModelFiles, log: EventLog
+) -> None:
+    """Links what an earlier run made into this one's folder, so that its resume cannot change them."""
+    own_base = model.base if model.base != model.pretrained else None
+    for source, target in ((own_base, folder.base), (model.adapter, folder.first_adapter)):
+        shutil.rmtree(target, ignore_errors=True)
+        if source:
+            with whole_folder(target) as draft:
+                for path in filter(Path.is_file, source.iterdir()):
+                    link_or_copy(path, draft / path.name)
+    if model.adapter and towers(model.config()):
+        from nbfinetune.model.adapter_files import fit_to_published
+        from nbfinetune.model.loading import empty_model
+
+        fit_to_published(folder.first_adapter, empty_model(model.base, recipe, plan))
+    if recipe.lora and recipe.lora.init_lora_weights == "loftq" and not model.adapter:
+        from nbfinetune.prepare.loftq import write_loftq_start
+
+        log.phase("fitting LoftQ")
+        write_loftq_start(folder, recipe, plan)

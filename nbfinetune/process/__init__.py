@@ -1,0 +1,1 @@
+"""The entry points of child processes, and what ties each to its parent."""

@@ -1,0 +1,1 @@
+"""One training loop, over an objective, an engine and a strategy."""

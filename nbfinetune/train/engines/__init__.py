@@ -1,0 +1,1 @@
+"""An engine runs the model on a step's rows, within the memory that there is."""

@@ -1,0 +1,1 @@
+"""The `fast` engine. docs/performance.md says why it is quick."""

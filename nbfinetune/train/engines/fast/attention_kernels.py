@@ -1,0 +1,216 @@
+"""Causal attention over rows laid end to end, with grouped keys and a sliding window, in Triton.
+
+It follows FlashAttention's method: scores are made a tile at a time and never stored. Unlike torch's
+kernel it reads and writes any stride, so Q, K, V and their gradients stay in one matrix with no copy.
+It uses no atomic operations, so it gives the same bits each time.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nbfinetune.train.engines.fast.batch import KEY_TILE, QUERY_TILE, PackedBatch
+
+LARGEST_HEAD = 128
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# Not infinities: a window can hide a whole tile, and inf - inf is NaN.
+_HIDDEN, _LOWEST = tl.constexpr(-1e30), tl.constexpr(-1e20)
+
+# The tokens of one turn of a kernel's loop, and its pipeline's depth: the quickest on an H100 and an H200.
+_TURN = 32
+_OPTIONS = {"num_stages": 3, "enable_fp_fusion": True}  # from Triton 3.10 on, fusion is not the default
+
+
+@triton.jit
+def _tile(tiles):
+    entry = tiles + tl.program_id(1) * 3
+    return tl.load(entry), tl.load(entry + 1).to(tl.int32), tl.load(entry + 2).to(tl.int32)
+
+
+@triton.jit
+def _places(tensor, stride, first, length, COUNT: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr):
+    """Of COUNT tokens from `first` on. Only scalars change from turn to turn, which spares registers."""
+    token, column = tl.arange(0, COUNT)[:, None], tl.arange(0, DIM_2)[None, :]
+    inside = (first + token).to(tl.uint32) < length.to(tl.uint32)  # so a negative one is outside too
+    if DIM != DIM_2:
+        inside &= column < DIM
+    return tensor + tl.cast(first, tl.int64) * stride + (token * stride + column), inside
+
+
+@triton.jit
+def _load(tensor, stride, first, length, COUNT: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr):
+    places, inside = _places(tensor, stride, first, length, COUNT, DIM, DIM_2)
+    return tl.load(places, inside, 0.0)
+
+
+@triton.jit
+def _store(tensor, stride, first, length, values, DIM: tl.constexpr):
+    places, inside = _places(tensor, stride, first, length, values.shape[0], DIM, values.shape[1])
+    tl.store(places, values, inside)
+
+
+@triton.jit
+def _seen(queries, keys, WINDOW: tl.constexpr):
+    seen = queries >= keys
+    if WINDOW > 0:
+        seen &= queries - keys < WINDOW
+    return seen
+
+
+@triton.jit
+def _first_key(offset, WINDOW: tl.constexpr, TURN: tl.constexpr):
+    return tl.maximum(offset - WINDOW + 1, 0) // TURN * TURN if WINDOW > 0 else 0
+
+
+@triton.jit
+def _forward(
+    q, k, v, out, log_sums, tiles, q_stride, v_stride, out_stride, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+):  # fmt: skip
+    """A program takes half of a query tile, which is quicker here, but not in the backward pass."""
+    head = tl.program_id(0) // 2
+    start, length, offset = _tile(tiles)
+    offset += tl.program_id(0) % 2 * TILE
+    queries = offset + tl.arange(0, TILE)
+    query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
+    k += start * q_stride + head // GROUP * DIM
+    v += start * v_stride + head // GROUP * DIM
+    scale *= _LOG2_E
+    # The first key that a query sees fades this total to nothing. Those before the row's start keep it.
+    top, total = tl.full([TILE], _LOWEST, tl.float32), tl.full([TILE], 1.0, tl.float32)
+    result = tl.zeros([TILE, DIM_2], tl.float32)
+    for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
+        scores = tl.dot(query, tl.trans(_load(k, q_stride, first, length, TURN, DIM, DIM_2)))
+        if WINDOW > 0 or first + TURN > offset:
+            scores = tl.where(_seen(queries[:, None], first + tl.arange(0, TURN), WINDOW), scores, _HIDDEN)
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        shares, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(shares, 1)
+        values = _load(v, v_stride, first, length, TURN, DIM, DIM_2)
+        result = tl.dot(shares.to(values.dtype), values, result * fade[:, None])
+    _store(out + start * out_stride + head * DIM, out_stride, offset, length, result / total[:, None], DIM)
+    tl.store(log_sums + start * HEADS + head * length + queries, top + tl.log2(total), queries >= 0)
+
+
+@triton.jit
+def _query_gradients(
+    q, k, v, out, grad, log_sums, means, dq, tiles,
+    q_stride, v_stride, out_stride, grad_stride, d_stride, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+):  # fmt: skip
+    head = tl.program_id(0)
+    start, length, offset = _tile(tiles)
+    queries = offset + tl.arange(0, TILE)
+    query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
+    incoming = _load(grad + start * grad_stride + head * DIM, grad_stride, offset, length, TILE, DIM, DIM_2)
+    output = _load(out + start * out_stride + head * DIM, out_stride, offset, length, TILE, DIM, DIM_2)
+    # What the softmax's gradient subtracts. The keys' kernel needs it too, and runs after this one.
+    mean = tl.sum(incoming.to(tl.float32) * output.to(tl.float32), 1)
+    own = start * HEADS + head * length + queries
+    tl.store(means + own, mean, queries >= 0)
+    log_sum = tl.load(log_sums + own, queries >= 0, 0.0)
+    k += start * q_stride + head // GROUP * DIM
+    v += start * v_stride + head // GROUP * DIM
+    result = tl.zeros([TILE, DIM_2], tl.float32)
+    for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
+        key = _load(k, q_stride, first, length, TURN, DIM, DIM_2)
+        scores = tl.dot(query, tl.trans(key))
+        share_grads = tl.dot(incoming, tl.trans(_load(v, v_stride, first, length, TURN, DIM, DIM_2)))
+        shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[:, None])
+        if WINDOW > 0 or first + TURN > offset:
+            shares = tl.where(_seen(queries[:, None], first + tl.arange(0, TURN), WINDOW), shares, 0.0)
+        result = tl.dot((shares * (share_grads - mean[:, None])).to(key.dtype), key, result)
+    _store(dq + start * d_stride + head * DIM, d_stride, offset, length, result * scale, DIM)
+
+
+@triton.jit
+def _statistics(log_sums, means, turn, offset, length, GROUP: tl.constexpr, TURN: tl.constexpr):
+    queries = offset + turn // GROUP * TURN + tl.arange(0, TURN)
+    place, inside = turn % GROUP * length + queries, queries < length
+    return tl.load(log_sums + place, inside, 0.0), tl.load(means + place, inside, 0.0)
+
+
+@triton.jit
+def _key_gradients(
+    q, k, v, grad, log_sums, means, dk, dv, tiles, q_stride, v_stride, grad_stride, d_stride, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+):  # fmt: skip
+    own = tl.program_id(0)
+    start, length, offset = _tile(tiles)
+    keys = offset + tl.arange(0, TILE)
+    key = _load(k + start * q_stride + own * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
+    value = _load(v + start * v_stride + own * DIM, v_stride, offset, length, TILE, DIM, DIM_2)
+    q += start * q_stride
+    grad += start * grad_stride
+    log_sums += start * HEADS + own * GROUP * length
+    means += start * HEADS + own * GROUP * length
+    end = tl.minimum(offset + TILE + WINDOW - 1, length) if WINDOW > 0 else length
+    key_result, value_result = tl.zeros([TILE, DIM_2], tl.float32), tl.zeros([TILE, DIM_2], tl.float32)
+    ahead = _statistics(log_sums, means, 0, offset, length, GROUP, TURN)
+    # One loop over both the queries and the heads that share these keys, so that it is one pipeline.
+    for turn in range(tl.cdiv(end - offset, TURN) * GROUP):
+        head, first = own * GROUP + turn % GROUP, offset + turn // GROUP * TURN
+        queries = first + tl.arange(0, TURN)
+        # Past the row's end these are zero, and so add nothing.
+        query = _load(q + head * DIM, q_stride, first, length, TURN, DIM, DIM_2)
+        incoming = _load(grad + head * DIM, grad_stride, first, length, TURN, DIM, DIM_2)
+        # A turn ahead, into registers. Triton would pass these through shared memory, which is slower.
+        log_sum, mean = ahead
+        ahead = _statistics(log_sums, means, turn + 1, offset, length, GROUP, TURN)
+        scores, share_grads = tl.dot(key, tl.trans(query)), tl.dot(value, tl.trans(incoming))
+        shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[None, :])
+        if WINDOW > 0 or first < offset + TILE:
+            shares = tl.where(_seen(queries[None, :], keys[:, None], WINDOW), shares, 0.0)
+        value_result = tl.dot(shares.to(incoming.dtype), incoming, value_result)
+        key_result = tl.dot((shares * (share_grads - mean[None, :])).to(query.dtype), query, key_result)
+    _store(dk + start * d_stride + own * DIM, d_stride, offset, length, key_result * scale, DIM)
+    _store(dv + start * d_stride + own * DIM, d_stride, offset, length, value_result, DIM)
+
+
+@functools.cache
+def _query_options(device: torch.device) -> dict[str, int]:
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
+        return _OPTIONS | {"num_warps": 8, "maxnreg": 128}  # two programs on a multiprocessor
+    # Others would spill so few registers, and desktop GPUs lack the shared memory for a third stage.
+    return _OPTIONS | {"num_warps": 8, "num_stages": 2}
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, piece: PackedBatch, head_dim: int, window: int | None, out: Tensor
+) -> Any:
+    """`q` and `k` share a stride."""
+    heads, tiles = q.shape[1] // head_dim, piece.query_tiles
+    padded_dim = max(1 << (head_dim - 1).bit_length(), 16)
+    settings = head_dim**-0.5, heads, q.shape[1] // k.shape[1], head_dim, padded_dim, window or 0
+    log_sums = q.new_empty(q.shape[0] * heads, dtype=torch.float32)
+    strides = q.stride(0), v.stride(0), out.stride(0)
+    _forward[(heads * 2, tiles.shape[0] // 3)](
+        q, k, v, out, log_sums, tiles, *strides, *settings, QUERY_TILE // 2, _TURN, **_OPTIONS
+    )
+    return q, k, v, out, log_sums, settings
+
+
+def attention_backward(
+    grad: Tensor, saved: Any, piece: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
+) -> None:
+    """`outs`, for the gradients of Q, K and V, share a stride."""
+    (q, k, v, out, log_sums, settings), (dq, dk, dv) = saved, outs
+    heads, group = settings[1:3]
+    means, inputs = torch.empty_like(log_sums), (q, k, v)
+    strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
+    tiles, rest = piece.query_tiles, (*strides, *settings, QUERY_TILE, _TURN)
+    _query_gradients[(heads, tiles.shape[0] // 3)](
+        *inputs, out, grad, log_sums, means, dq, tiles, *rest, **_query_options(tiles.device)
+    )
+    tiles, rest = piece.key_tiles, (*strides[:2], *strides[3:], *settings)
+    _key_gradients[(heads // group, tiles.shape[0] // 3)](
+        *inputs, grad, log_sums, means, dk, dv, tiles, *rest, KEY_TILE, _TURN, **_OPTIONS
+    )

@@ -1,0 +1,139 @@
+"""One decoder layer of a Llama, Mistral, Phi-3 or Qwen model, forward and backward."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.projections import Buffers, projection
+
+
+@dataclass(frozen=True)
+class Positions:
+    piece: PackedBatch
+    cos: Tensor
+    sin: Tensor
+
+
+def linear_groups(layer: Any) -> list[list[nn.Module]]:
+    """The layer's linear modules, grouped by their input. Phi-3 stores two of the groups fused."""
+    attention, mlp = layer.self_attn, layer.mlp
+    qkv = (
+        [attention.qkv_proj]
+        if hasattr(attention, "qkv_proj")
+        else [attention.q_proj, attention.k_proj, attention.v_proj]
+    )
+    gate_up = [mlp.gate_up_proj] if hasattr(mlp, "gate_up_proj") else [mlp.gate_proj, mlp.up_proj]
+    return [qkv, [attention.o_proj], gate_up, [mlp.down_proj]]
+
+
+class Norm:
+    def __init__(self, module: Any, shop: Buffers) -> None:
+        self._weight, self._eps, self._shop = module.weight, module.variance_epsilon, shop
+        self.trained = self._weight.requires_grad
+
+    def forward(self, x: Tensor, out: Tensor | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """The norm of `x`, and what `backward` needs."""
+        out = self._shop.new(*x.shape) if out is None else out
+        return out, (x, self._shop.ops.norm(x, self._weight, self._eps, out))
+
+    def backward(
+        self, grad: Tensor, saved: tuple[Tensor, Tensor], residual: Tensor | None, out: Tensor | None = None
+    ) -> Tensor:
+        x, scale = saved
+        if self.trained:
+            groups = (-1, len(self._weight))
+            self._weight.grad += (x.unflatten(1, groups) * scale).mul_(grad.unflatten(1, groups)).sum((0, 1))
+        out = self._shop.new(*grad.shape) if out is None else out
+        self._shop.ops.norm_backward(grad, x, scale, self._weight, residual, out)
+        return out
+
+
+class Layer:
+    def __init__(self, layer: Any, config: Any, shop: Buffers, is_last: bool) -> None:
+        """After the last layer's attention only the tokens that predict something matter, and go on."""
+        self._is_last = is_last
+        attention, self._shop, self.module = layer.self_attn, shop, layer
+        self.projections = [projection(group, shop) for group in linear_groups(layer)]
+        self._qkv, self._out, self._gate_up, self._down = self.projections
+        self._mlp_as_one = self._gate_up.has_adapter and self._down.has_adapter
+        self._first_norm, self._second_norm = (
+            Norm(layer.input_layernorm, shop),
+            Norm(layer.post_attention_layernorm, shop),
+        )
+        self._head_norms = [
+            Norm(getattr(attention, name), shop) for name in ("q_norm", "k_norm") if hasattr(attention, name)
+        ]
+        self._head_dim = attention.head_dim
+        self._q, self._k = (
+            heads * self._head_dim for heads in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        # Qwen sets a window layer by layer, Mistral and Phi-3 for the whole model, and Llama has none.
+        whole_model = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
+        self._window = getattr(attention, "sliding_window", whole_model)
+        self.has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in layer.modules())
+
+    def forward(self, stream: Tensor, at: Positions, need_output: bool = True) -> tuple[Any, dict[str, Any]]:
+        """Returns the residual stream after this layer, and what `backward` needs."""
+        ops, new, tokens = self._shop.ops, self._shop.new, stream.shape[0]
+        saved: dict[str, Any] = {}
+        x, saved["first_norm"] = self._first_norm.forward(stream)
+        qkv, term, saved["qkv"] = self._qkv.forward(x)
+        qk, v = qkv.split_with_sizes([self._q + self._k, self._k], 1)
+        if self._head_norms:
+            ops.add(qkv, term)
+            raw, qk = self._q_and_k(qk), new(tokens, self._q + self._k)
+            parts = zip(self._head_norms, raw, self._q_and_k(qk), strict=True)
+            saved["head_norms"] = [norm.forward(heads, out)[1] for norm, heads, out in parts]
+            ops.rotate(qk, at.cos, at.sin, self._head_dim, False)
+        else:
+            ops.add_and_rotate(qkv, term, at.cos, at.sin, self._head_dim, self._q + self._k)
+        attended = new(tokens, self._q)
+        saved["attention"] = ops.attention(
+            *self._q_and_k(qk), v, at.piece, self._head_dim, self._window, attended
+        )
+        if self._is_last:
+            stream, tokens = stream[at.piece.predicting], len(at.piece.predicting)
+            attended = new(tokens, self._q).copy_(attended[at.piece.predicting])
+        delta, term, saved["out"] = self._out.forward(attended)
+        stream = ops.add(delta, term, stream)
+
+        x, saved["second_norm"] = self._second_norm.forward(stream)
+        if self._mlp_as_one:
+            delta, term, saved["mlp"] = self._gate_up.mlp_forward(self._down, x, need_output)
+        else:
+            saved["gated"], term, saved["gate_up"] = self._gate_up.forward(x)
+            active = new(tokens, saved["gated"].shape[1] // 2)
+            ops.swiglu(ops.add(saved["gated"], term), active)
+            delta, term, saved["down"] = self._down.forward(active, need_output)
+        return ops.add(delta, term, stream) if need_output else None, saved
+
+    def _among_zeros(self, grad: Tensor, piece: PackedBatch) -> Tensor:
+        return self._shop.new(len(piece.ids), grad.shape[1]).zero_().index_copy_(0, piece.predicting, grad)
+
+    def _q_and_k(self, qk: Tensor) -> tuple[Tensor, ...]:
+        return qk.split_with_sizes([self._q, self._k], 1)
+
+    def backward(self, grad: Tensor, saved: dict[str, Any], at: Positions, need_input: bool = True) -> Any:
+        """Empties `saved` as it goes, so that each activation is freed after its last use."""
+        ops = self._shop.ops
+        if self._mlp_as_one:
+            x_grad = self._gate_up.mlp_backward(self._down, grad, saved.pop("mlp"))
+        else:
+            ops.swiglu_backward(self._down.backward(grad, saved.pop("down")), saved["gated"])
+            x_grad = self._gate_up.backward(saved.pop("gated"), saved.pop("gate_up"))
+        grad = self._second_norm.backward(x_grad, saved.pop("second_norm"), grad)
+
+        attended_grad = self._out.backward(grad, saved.pop("out"))
+        if self._is_last:
+            grad, attended_grad = (self._among_zeros(part, at.piece) for part in (grad, attended_grad))
+        qkv_grad = self._shop.new(grad.shape[0], self._q + 2 * self._k)
+        parts = qkv_grad.split_with_sizes([self._q, self._k, self._k], 1)
+        ops.attention_backward(attended_grad, saved.pop("attention"), at.piece, parts)
+        ops.rotate(qkv_grad.narrow(1, 0, self._q + self._k), at.cos, at.sin, self._head_dim, True)
+        for norm, part, kept in zip(self._head_norms, parts, saved.pop("head_norms", []), strict=False):
+            norm.backward(part, kept, None, part)
+        need_input = need_input or self._first_norm.trained
+        x_grad = self._qkv.backward(qkv_grad, saved.pop("qkv"), need_input)
+        return self._first_norm.backward(x_grad, saved.pop("first_norm"), grad) if need_input else None

@@ -1,0 +1,181 @@
+"""The step's operations in plain torch. The CPU uses these, and each GPU kernel is tested against them.
+
+Tensors are (tokens, width), with any stride between tokens. Results go into `out`, or in place.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nbfinetune.train.engines.fast.batch import PackedBatch
+
+
+def _split(x: Tensor, width: int) -> Tensor:
+    return x.unflatten(1, (-1, width))
+
+
+class Term(NamedTuple):
+    """An adapter's term `thin @ b.T`, still to be added to a product. Both tensors are contiguous."""
+
+    thin: Tensor
+    b: Tensor
+
+    @property
+    def rank(self) -> int:
+        return self.b.shape[1]
+
+
+def add(y: Tensor, term: Term | None, residual: Tensor | None = None) -> Tensor:
+    """Adds `term` to `y`, and then `residual`."""
+    if term is not None:
+        y.addmm_(term.thin, term.b.T)
+    return y if residual is None else y.add_(residual)
+
+
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
+    """RMS-normalises `x` in groups as wide as `weight`. Returns 1 / RMS."""
+    groups = _split(x, len(weight)).float()
+    scale = groups.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+    out.copy_((groups * scale).mul_(weight).flatten(1))
+    return scale
+
+
+def norm_backward(
+    grad: Tensor, x: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
+) -> None:
+    """The gradient of the norm's input, plus `residual`, which reached that input by the other road."""
+    normed = _split(x, len(weight)) * scale
+    weighted = _split(grad, len(weight)).float() * weight
+    along = (weighted * normed).mean(-1, keepdim=True)
+    result = weighted.addcmul_(normed, along, value=-1).mul_(scale).flatten(1)
+    out.copy_(result if residual is None else result.add_(residual))
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor, head_dim: int, backward: bool) -> None:
+    """Rotary position embedding. It may cover only the first part of each head."""
+    half = cos.shape[1] // 2
+    cos, sin = cos[:, None, :half], sin[:, None, :half] * (-1 if backward else 1)
+    first, second = _split(heads, head_dim)[..., :half], _split(heads, head_dim)[..., half : 2 * half]
+    new_first, new_second = first * cos - second * sin, second * cos + first * sin
+    first.copy_(new_first)
+    second.copy_(new_second)
+
+
+def add_and_rotate(
+    qkv: Tensor, term: Term | None, cos: Tensor, sin: Tensor, head_dim: int, qk_width: int
+) -> None:
+    rotate(add(qkv, term)[:, :qk_width], cos, sin, head_dim, False)
+
+
+def swiglu(gate_up: Tensor, out: Tensor) -> None:
+    gate, up = gate_up.chunk(2, dim=1)
+    torch.mul(functional.silu(gate), up, out=out)
+
+
+def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
+    """Replaces `gate_up` with its gradient."""
+    gate, up = gate_up.chunk(2, dim=1)
+    gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
+    torch.mul(functional.silu(gate), grad, out=up)
+    gate.copy_(gate_grad)
+
+
+def swiglu_with_adapters(gate_up: Tensor, term: Term, down_a: Tensor, out: Tensor) -> Tensor:
+    """SwiGLU of `gate_up` plus `term`. Returns the thin product of the adapter that follows.
+
+    It leaves `gate_up` as the same module's `swiglu_backward_with_adapters` wants it: with or without `term`.
+    """
+    swiglu(add(gate_up, term), out)
+    return out @ down_a.T
+
+
+class MlpAdapters(NamedTuple):
+    """The adapters' products that read one of SwiGLU's tensors. projections.Folded explains the names."""
+
+    thin: Tensor
+    b: Tensor
+    """These two are gate and up's `Term`."""
+    down_thin_grad: Tensor
+    thin_grad: Tensor
+    """This one and the next two are results."""
+    b_grad: Tensor
+    down_a_grad: Tensor
+
+
+def swiglu_adapter_gradients(active: Tensor, gate_up_grad: Tensor, adapters: MlpAdapters) -> None:
+    torch.mm(gate_up_grad, adapters.b, out=adapters.thin_grad)
+    torch.mm(gate_up_grad.T, adapters.thin, out=adapters.b_grad)
+    torch.mm(adapters.down_thin_grad.T, active, out=adapters.down_a_grad)
+
+
+def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
+    """It makes SwiGLU's result again, which therefore need not be kept."""
+    active = grad.new_empty(grad.shape)
+    swiglu(gate_up, active)
+    swiglu_backward(grad, gate_up)
+    swiglu_adapter_gradients(active, gate_up, adapters)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, piece: PackedBatch, head_dim: int, window: int | None, out: Tensor
+) -> Any:
+    """Causal attention within each row. Returns what `attention_backward` needs."""
+    graphs = []
+    for *row, row_out in zip(*(x.split(piece.lengths) for x in (q, k, v, out)), strict=True):
+        inputs = [_split(x, head_dim).transpose(0, 1)[None].detach().requires_grad_() for x in row]
+        mask, length = None, len(row_out)
+        if window and length > window:
+            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+        with torch.enable_grad():
+            result = functional.scaled_dot_product_attention(
+                inputs[0], inputs[1], inputs[2], mask, is_causal=mask is None, enable_gqa=True
+            )
+        _split(row_out, head_dim).copy_(result.detach()[0].transpose(0, 1))
+        graphs.append((result, inputs))
+    return graphs
+
+
+def attention_backward(
+    grad: Tensor, saved: Any, piece: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
+) -> None:
+    for (result, inputs), row_grad, *row_outs in zip(
+        saved, *(x.split(piece.lengths) for x in (grad, *outs)), strict=True
+    ):
+        head_dim = result.shape[-1]
+        grads = torch.autograd.grad(result, inputs, _split(row_grad, head_dim).transpose(0, 1)[None])
+        for row_out, row_result in zip(row_outs, grads, strict=True):
+            _split(row_out, head_dim).copy_(row_result[0].transpose(0, 1))
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> Tensor:
+    """Each token's loss. Replaces `logits` with the gradient of `weight` times their sum."""
+    exact = logits.float()
+    exact -= exact.amax(1, keepdim=True)
+    chosen = exact.gather(1, targets[:, None])
+    total = exact.exp_().sum(1, keepdim=True)
+    exact.mul_(weight / total).scatter_add_(1, targets[:, None], torch.full_like(chosen, -weight))
+    logits.copy_(exact)
+    return (total.log() - chosen)[:, 0]
+
+
+def dequantize(weight: Any, out: Tensor) -> None:
+    """`weight` is bitsandbytes' 4-bit parameter."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    out.copy_(dequantize_4bit(weight.data, weight.quant_state))
+
+
+def copier(blocks: list[tuple[Tensor, Tensor, float]], add: bool) -> Callable[[], None]:
+    """A function that sets each block's target to, or adds to it, its source times its factor."""
+
+    def copy() -> None:
+        for source, target, factor in blocks:
+            if add:
+                target.add_(source, alpha=factor)
+            else:
+                target.copy_(source * factor)
+
+    return copy

@@ -1,0 +1,237 @@
+"""Linear layers that share an input (Q, K and V; gate and up), run as one."""
+
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Self
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from nbfinetune.train.engines.fast.plain import MlpAdapters, Term
+
+Blocks = list[tuple[Tensor, Tensor, float]]
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _stride(width: int) -> int:
+    """Rows start on whole cache lines, which the GPU's matrix units need for their full speed."""
+    return _round_up(width, 64)
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """What every part of the step works with."""
+
+    ops: ModuleType
+    """plain.py, or kernels.py."""
+    dtype: torch.dtype
+    device: torch.device
+    spare: int
+    """Columns left free after each activation or gradient, for the adapters' own."""
+    unpacked: Tensor
+    """Room for the largest matrix of 4-bit weights. Each is unpacked there for each product."""
+
+    @classmethod
+    def for_groups(
+        cls, groups: list[list[nn.Module]], ops: ModuleType, dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        spare, room = max(map(_joint_rank, groups)), 0
+        for group in groups:
+            if _is_4bit(group[0]):
+                rows = sum(_base(module).out_features for module in group) + spare
+                room = max(room, rows * _stride(_base(group[0]).in_features))
+        return cls(ops, dtype, device, spare, torch.empty(room, dtype=dtype, device=device))
+
+    def new(self, tokens: int, width: int) -> Tensor:
+        return self.unpacked.new_empty((tokens, _stride(width + self.spare))).narrow(1, 0, width)
+
+
+def _base(module: nn.Module) -> Any:
+    return module.get_base_layer() if isinstance(module, LoraLayer) else module
+
+
+def _is_4bit(module: nn.Module) -> bool:
+    return getattr(_base(module).weight, "quant_state", None) is not None
+
+
+def _joint_rank(modules: list[nn.Module]) -> int:
+    return _round_up(sum(module.r["default"] for module in modules if isinstance(module, LoraLayer)), 16)
+
+
+def _can_fold(module: nn.Module) -> bool:
+    base = _base(module)
+    if not isinstance(base, nn.Linear) or any(parameter.requires_grad for parameter in base.parameters()):
+        return False
+    if _is_4bit(module) and base.in_features % 64:  # a block of 64 weights would span two rows
+        return False
+    return not isinstance(module, LoraLayer) or not (
+        module.lora_variant
+        or module.lora_bias["default"]
+        or isinstance(module.lora_dropout["default"], nn.Dropout)
+    )
+
+
+def projection(modules: list[nn.Module], shop: Buffers) -> Any:
+    foldable = (
+        all(map(_can_fold, modules)) and len({(_is_4bit(m), _base(m).bias is None) for m in modules}) == 1
+    )
+    return Folded(modules, shop) if foldable else Stock(modules, shop)
+
+
+class Folded:
+    """Frozen weights W with plain LoRA adapters A and B, as one large product each way.
+
+        forward:   y = xW' + (xA') sB'
+        backward: dx = [dy  dy sB] [W; A]
+
+    The thin product dy sB goes into the spare columns of dy, so its term needs no pass of its own over dx.
+
+    The forward term could be folded in likewise, and would be more exact. But PEFT adds it to an xW' that
+    is already rounded, which in bf16 swallows a young adapter's term. Folded in, the first losses fall up
+    to 6% below those of the other engines, and below those of the saved adapter. So `forward` hands the
+    term on, to the kernel that reads y next.
+    """
+
+    scratch_bytes = 0
+
+    def __init__(self, modules: list[nn.Module], shop: Buffers) -> None:
+        self._shop, self._modules = shop, modules
+        bases = [_base(module) for module in modules]
+        self._widths = [base.out_features for base in bases]
+        self._in, self._out, self._rank = bases[0].in_features, sum(self._widths), _joint_rank(modules)
+        self._bias = (
+            None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(shop.dtype)
+        )
+        self._a_grad = shop.unpacked.new_empty((self._rank, self._in))
+        self._b_grad = shop.unpacked.new_empty((self._out, self._rank))
+        shape = self._out + self._rank, self._in
+        packed = _is_4bit(modules[0])
+        stride = _stride(self._in)
+        room = shop.unpacked if packed else shop.unpacked.new_empty(shape[0] * stride)
+        self._tall = room.as_strided(shape, (stride, 1))
+        weights = list(
+            zip((base.weight for base in bases), self._tall[: self._out].split(self._widths), strict=True)
+        )
+        self._a_place, self._b = self._tall[self._out :], torch.zeros_like(self._b_grad)
+        if packed:
+            self._packed, self._a = weights, torch.zeros_like(self._a_grad)
+        else:
+            self._packed, self._a = [], self._a_place.zero_()
+            for weight, rows in weights:
+                weight.data = rows.copy_(weight)  # the model's own weights now live here
+        self._w_t, self._a_t = self._tall[: self._out].T, self._a.T
+
+    def adapter_blocks(self) -> tuple[Blocks, Blocks]:
+        """What to copy from the adapters' parameters before a step, and to their gradients after a pass."""
+        inward: Blocks = []
+        outward: Blocks = []
+        row = rank = 0
+        for module, width in zip(self._modules, self._widths, strict=True):
+            if isinstance(module, LoraLayer):
+                a, b, scale = (
+                    module.lora_A["default"].weight,
+                    module.lora_B["default"].weight,
+                    module.scaling["default"],
+                )
+                ranks, rows = slice(rank, rank + len(a)), slice(row, row + width)
+                inward += [(a.data, self._a[ranks], 1.0), (b.data, self._b[rows, ranks], scale)]
+                outward += [(self._a_grad[ranks], a.grad, 1.0), (self._b_grad[rows, ranks], b.grad, scale)]
+                rank += len(a)
+            row += width
+        return inward, outward
+
+    def _unpack(self) -> None:
+        for weight, rows in self._packed:
+            self._shop.ops.dequantize(weight, rows)
+
+    def _product(self, x: Tensor) -> Tensor:
+        self._unpack()
+        y = self._shop.new(x.shape[0], self._out)
+        if self._bias is None:
+            return torch.mm(x, self._w_t, out=y)
+        return torch.addmm(self._bias, x, self._w_t, out=y)
+
+    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Term | None, Any]:
+        """Returns y less the adapters' term, that term, and what `backward` needs."""
+        term = Term(x @ self._a_t, self._b) if self._rank else None
+        return self._product(x) if need_output else None, term, (x, term and term.thin)
+
+    def mlp_forward(self, down: Self, x: Tensor, need_output: bool) -> tuple[Any, Term, Any]:
+        """For gate and up: the whole MLP. `mlp_backward` makes SwiGLU's result again, so it is not kept."""
+        gated, term, saved = self.forward(x)
+        active = self._shop.new(x.shape[0], down._in)
+        down_thin = self._shop.ops.swiglu_with_adapters(gated, term, down._a, active)
+        y = down._product(active) if need_output else None
+        return y, Term(down_thin, down._b), (gated, *saved, down_thin)
+
+    def _thin_part(self, grad: Tensor) -> Tensor:
+        return grad.as_strided((grad.shape[0], self._rank), grad.stride(), self._out)
+
+    def _through_b(self, grad: Tensor, thin: Tensor) -> Tensor:
+        torch.mm(grad.T, thin, out=self._b_grad)
+        return torch.mm(grad, self._b, out=self._thin_part(grad))
+
+    def _input_gradient(self, grad: Tensor) -> Tensor:
+        if self._packed:
+            self._unpack()
+            self._a_place.copy_(self._a)
+        return torch.mm(grad.as_strided((grad.shape[0], len(self._tall)), grad.stride()), self._tall)
+
+    def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
+        x, thin = saved
+        if self._rank:
+            torch.mm(self._through_b(grad, thin).T, x, out=self._a_grad)
+        return self._input_gradient(grad) if need_input else None
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._rank > 0
+
+    def mlp_backward(self, down: Self, grad: Tensor, saved: Any) -> Tensor:
+        """It reads SwiGLU's tensors once."""
+        gated, x, thin, down_thin = saved
+        thin_grad, down_thin_grad = self._thin_part(gated), down._through_b(grad, down_thin)
+        adapters = MlpAdapters(thin, self._b, down_thin_grad, thin_grad, self._b_grad, down._a_grad)
+        self._shop.ops.swiglu_backward_with_adapters(down._input_gradient(grad), gated, adapters)
+        torch.mm(thin_grad.T, x, out=self._a_grad)
+        return self._input_gradient(gated)
+
+
+class Stock:
+    """The modules' own forward, under autograd: for weights that are trained, DoRA, and LoRA dropout."""
+
+    has_adapter = False  # none that the step handles itself
+
+    def __init__(self, modules: list[nn.Module], shop: Buffers) -> None:
+        self._shop, self._modules = shop, modules
+        # A 16-bit gradient and its fp32 copy, or DoRA's whole adapted weight.
+        self.scratch_bytes = (
+            max(_base(module).in_features * _base(module).out_features for module in modules) * 8
+        )
+
+    def adapter_blocks(self) -> tuple[Blocks, Blocks]:
+        return [], []
+
+    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, None, Any]:
+        shop, leaf = self._shop, x.detach().requires_grad_()
+        with (
+            torch.enable_grad(),
+            torch.autocast(shop.device.type, shop.dtype, enabled=shop.dtype != torch.float32),
+        ):
+            outputs = [module(leaf) for module in self._modules]
+        widths = [output.shape[1] for output in outputs]
+        y = shop.new(x.shape[0], sum(widths))
+        for columns, output in zip(y.split(widths, dim=1), outputs, strict=True):
+            columns.copy_(output)
+        # The edges, not the outputs, so that the outputs' memory is free again.
+        edges = [torch.autograd.graph.get_gradient_edge(output) for output in outputs]
+        return y, None, (leaf, edges, widths)
+
+    def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
+        leaf, edges, widths = saved
+        torch.autograd.backward(edges, grad.split(widths, dim=1))
+        return leaf.grad

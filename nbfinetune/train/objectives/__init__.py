@@ -1,0 +1,1 @@
+"""An objective makes a loss from what an engine computes."""

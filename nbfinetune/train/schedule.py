@@ -1,0 +1,79 @@
+"""Which rows make up each optimizer step.
+
+That depends on the seed and the global batch alone, not on the number of ranks or the engine. So they
+all give the same losses, no row is repeated to fill a last batch, and a resume needs only the step.
+"""
+
+import bisect
+import functools
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbfinetune.data.store.rows import IGNORED
+
+
+def loss_terms(row: dict[str, Any]) -> int:
+    """How many terms a row adds to the mean loss: its trained tokens, or its one label or preference."""
+    return int((row["labels"][1:] != IGNORED).sum()) if "labels" in row else 1
+
+
+def epoch_units(lengths: np.ndarray, packing: bool, max_length: int) -> Sequence[Any]:
+    """What a batch counts: rows' indices, or with packing lists of them that fill max_length."""
+    if not packing:
+        return range(len(lengths))
+    packs: list[list[int]] = []
+    # Best fit, longest first. Open packs are grouped by the room they have left.
+    rooms: list[int] = []
+    by_room: dict[int, list[list[int]]] = {}
+    for index in np.argsort(-lengths, kind="stable").tolist():
+        length = int(lengths[index])
+        place = bisect.bisect_left(rooms, length)
+        if place == len(rooms):
+            packs.append([])
+            room, pack = max_length, packs[-1]
+        else:
+            room = rooms[place]
+            pack = by_room[room].pop()
+            if not by_room[room]:
+                del by_room[rooms.pop(place)]
+        pack.append(index)
+        if room - length not in by_room:
+            bisect.insort(rooms, room - length)
+        by_room.setdefault(room - length, []).append(pack)
+    return packs
+
+
+class Schedule:
+    def __init__(self, units: Sequence[Any], global_batch: int, seed: int | None) -> None:
+        """With no seed the units keep their order."""
+        self._units, self._global_batch, self._seed = units, global_batch, seed
+        self._steps_per_epoch = -(-len(units) // global_batch)
+        # Two: a step is logged while the next one runs, which may belong to the next epoch.
+        self._order = functools.lru_cache(2)(self._new_order)
+
+    def _new_order(self, epoch: int) -> np.ndarray:
+        order = np.arange(len(self._units))
+        if self._seed is not None:
+            # The old generator: unlike the new one, NumPy promises never to change what it gives.
+            np.random.RandomState([self._seed, epoch]).shuffle(order)
+        return order
+
+    def rows(self, step: int) -> list[int]:
+        """The rows of a step, counted from 0."""
+        epoch, within = divmod(step, self._steps_per_epoch)
+        chosen = self._order(epoch)[within * self._global_batch :][: self._global_batch]
+        return [int(row) for unit in chosen for row in np.atleast_1d(self._units[unit])]
+
+
+def balance(sizes: Sequence[int], groups: int) -> list[list[int]]:
+    """Deals items, largest first, to the lightest group. Returns each group's positions in `sizes`."""
+    dealt: list[list[int]] = [[] for _ in range(groups)]
+    loads = [(0, group) for group in range(groups)]
+    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+        load, group = loads[0]
+        dealt[group].append(position)
+        heapq.heapreplace(loads, (load + sizes[position], group))
+    return dealt

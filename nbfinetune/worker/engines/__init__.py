@@ -1,1 +1,0 @@
-"""One module an engine, each with `build_trainer(job)`."""
