@@ -16,12 +16,13 @@ from nbfinetune.data.formats.examples import (
     SAME_ANSWERS,
     Example,
     Preference,
+    Rated,
     Text,
     Tokens,
     columns_of,
     read_example,
 )
-from nbfinetune.data.formats.labels import Classes
+from nbfinetune.data.formats.labels import RATINGS, Classes
 from nbfinetune.data.formats.layouts import Layout, recognise
 from nbfinetune.data.formats.messages import Conversation
 from nbfinetune.data.read.sources import Reader
@@ -35,6 +36,7 @@ from nbfinetune.data.template.tokenizer import known_stops, vocabulary_size
 from nbfinetune.data.template.tokens import Encoder
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.recipe.train import USUAL_LENGTH
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 512, 1_000_000
@@ -71,27 +73,28 @@ class Converter:
     def __init__(
         self, recipe: Recipe, task: str, tokenizer: Any, model_dir: Path, max_length: int, notes: Notes
     ) -> None:
-        self._recipe, self._task, self._tokenizer = recipe, task, tokenizer
+        self._recipe, self._tokenizer = recipe, tokenizer
+        self._task_name, self._task = task, TASKS[task]
         self._max_length, self._notes = max_length, notes
         self._may_cut = recipe.train.max_length is not None
         self._stops = known_stops(model_dir, tokenizer)
-        self._encoder = Encoder(tokenizer, task)
+        self._encoder = Encoder(tokenizer, self._task)
         self._vocabulary = vocabulary_size(model_dir, tokenizer)
         self._special = SpecialTokens(tokenizer, self._stops, notes)
         self._causes: dict[str, None] = {}
         self.formats: dict[str, None] = {}
-        self.classes = Classes(recipe.data.label_names)
+        self.classes = Classes(RATINGS if self._task.rated else recipe.data.label_names)
 
     @cached_property
     def chat(self) -> ChatWriter:
         if not self._tokenizer.chat_template:
-            pairs = not self.formats.keys() & {"messages", "sharegpt", "preference"}
+            pairs = self._task.imitates and not self.formats.keys() & {"messages", "sharegpt"}
             raise InputError(
                 f"{self._recipe.model} has no chat template, as is usual for a base model. "
                 "Add `chat_template: plain` (or chatml, or a .jinja file), or use its instruct version."
                 + (" With `task: text`, prompt and completion are joined as they are." if pairs else "")
             )
-        split_turns = self._recipe.data.split_turns and self._task == "chat"
+        split_turns = self._recipe.data.split_turns and self._task.imitates
         writer = ChatWriter(self._tokenizer, self._stops, split_turns, self._notes)
         self._special.learn(writer.probe)
         return writer
@@ -101,8 +104,8 @@ class Converter:
         return "chat" in vars(self)
 
     def convert(self, readers: list[Reader], path: Path) -> Tally:
-        tally, classify = Tally(), self._task == "classify"
-        with pa.ipc.new_stream(str(path), store.schema(classify)) as writer:
+        tally, schema = Tally(identities=Identities(strict=self._task.rated)), store.schema(self._task)
+        with pa.ipc.new_stream(str(path), schema) as writer:
             for batch in self._batches(readers, tally):
                 texts = [item for _, items in batch for item in items if isinstance(item, Text)]
                 encoded = iter(self._encoder.encode(texts))
@@ -115,9 +118,7 @@ class Converter:
                     except BadRow as problem:
                         self._leave_out(row, problem, tally)
                 if kept:
-                    writer.write_batch(
-                        store.batch_of(kept, list(tally.labels[-len(kept) :]) if classify else None)
-                    )
+                    writer.write_batch(store.batch_of(kept, list(tally.labels[-len(kept) :]), schema))
         return tally
 
     def _batches(self, readers: list[Reader], tally: Tally) -> Iterator[list[tuple[Row, list[_Item]]]]:
@@ -161,8 +162,8 @@ class Converter:
         columns = columns_of(row.value)
         if (layout := layouts.get(names := tuple(columns))) is None:
             layout = recognise(names, reader.source, self._recipe.task)
-            if self._task not in layout.tasks:
-                raise BadRow(f"it is in the format {layout.format}, which does not fit the task {self._task}")
+            if (task := self._task_name) not in layout.tasks:
+                raise BadRow(f"it is in the format {layout.format}, which does not fit the task {task}")
             self.formats[layout.format] = None
             if layout.unused and layout.unused.names and not layouts:
                 self._notes.say(f"Columns not used: {listed(layout.unused.names)}.")
@@ -182,6 +183,14 @@ class Converter:
                     "Let them differ in their last turn only"
                 )
             return sides
+        if isinstance(example, Rated):
+            text, *more = self._written(example.conversation)
+            if more:
+                raise BadRow(
+                    "the chat template drops a part of the completion's earlier turns. "
+                    "Let the completion be one turn, and move the others into the prompt"
+                )
+            return [text._replace(label=example.label)]
         if isinstance(example, Conversation):
             writer = self.chat
             turns = [self._special.checked(turn) for turn in example.turns]
@@ -204,7 +213,7 @@ class Converter:
         if not any(map(lengths.trained_count, examples)):
             raise LeftOut(_UNTRAINED)
         first, limit = examples[0], self._max_length
-        if self._task == "prefer" and first.ids == examples[1].ids:
+        if self._task.paired and first.ids == examples[1].ids:
             raise BadRow(SAME_ANSWERS)
         if isinstance(item, Text) and item.spans is None and item.label is None:
             width = limit if self._may_cut else min(limit, USUAL_LENGTH)
@@ -219,7 +228,7 @@ class Converter:
             return examples
         kept = [lengths.cut(example, limit, self._encoder.after) for example in examples]
         kept = list(itertools.compress(kept, map(lengths.trained_count, kept)))
-        if self._task == "prefer" and (len(kept) < 2 or kept[0].ids == kept[1].ids):
+        if self._task.paired and (len(kept) < 2 or kept[0].ids == kept[1].ids):
             kept = []
         tally.tokens_lost += sum(full) - sum(len(example.ids) for example in kept)
         if not kept:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbfinetune.data.convert import Converter, Tally
+from nbfinetune.data.formats.labels import check_ratings, uneven_ratings
 from nbfinetune.data.formats.task import choose_task
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
@@ -18,6 +19,7 @@ from nbfinetune.data.store import files as store
 from nbfinetune.data.template.tokenizer import load_tokenizer, set_template
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import TASKS, Task
 from nbfinetune.runs.files import link_or_copy, read_json, write_json
 
 _SUMMARY = "prepared.json"
@@ -41,12 +43,13 @@ class Prepared:
     stop_token_ids: list[int]
     """The tokens that end an answer."""
     label_names: list[str]
+    """A classifier's classes."""
     rows: int = 0
     """Read from all sources, the skipped ones too."""
     truncated: int = 0
     trained_tokens: int = 0
     label_counts: list[int] = field(default_factory=list)
-    """Training rows, by label."""
+    """Training rows, by label. For KTO: the undesirable, and the desirable."""
     histogram: dict[str, list[int]] = field(default_factory=dict)
     """Lengths before truncation: `counts[i]` are over `edges[i]` and at most `edges[i + 1]`."""
     pad_token_id: int | None = None
@@ -83,7 +86,10 @@ def prepared_folder(recipe: Recipe, model_dir: Path, max_length: int) -> Iterato
     }
     key = cache.cache_key(recipe, readers, model_dir, max_length)
     with cache.entry(key, build) as (folder, cached):
-        yield folder, replace(Prepared(**read_json(folder / _SUMMARY)), cached=cached)
+        prepared = Prepared(**read_json(folder / _SUMMARY))
+        # Not cached with the rest: it depends on `train:` keys that change no token.
+        uneven = uneven_ratings(prepared.label_counts, recipe.train) if TASKS[prepared.task].rated else []
+        yield folder, replace(prepared, cached=cached, notes=prepared.notes + uneven)
 
 
 def _changed(stamps: dict[Path, int]) -> bool:
@@ -93,11 +99,12 @@ def _changed(stamps: dict[Path, int]) -> bool:
 def _build(
     recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_length: int, folder: Path, notes: Notes
 ) -> Prepared:
-    task = choose_task(recipe, readers[0] + readers[1])
+    task_name = choose_task(recipe, readers[0] + readers[1])
+    task = TASKS[task_name]
     tokenizer = load_tokenizer(recipe, model_dir)
     set_template(tokenizer, recipe, notes)
     tokenizer.save_pretrained(folder / "tokenizer")
-    converter = Converter(recipe, task, tokenizer, model_dir, max_length, notes)
+    converter = Converter(recipe, task_name, tokenizer, model_dir, max_length, notes)
 
     files = [folder / f"{number}.staged" for number, group in enumerate(readers) if group]
     tallies = [converter.convert(group, file) for group, file in zip(readers, files, strict=False)]
@@ -126,20 +133,23 @@ def _build(
     for file in files:
         file.unlink(missing_ok=True)
 
-    # A preference row is stored as two examples, the chosen and then the rejected.
-    per_row = 2 if task == "prefer" else 1
     wholes = tallies[0].identities.wholes
     if repeats := len(wholes) - len(np.unique(wholes)):
         notes.say(f"Duplicates of an earlier row: {rows_text(repeats)}. They are kept, and so weigh more.")
-    if names:
+    if task.rated:
+        check_ratings(label_counts)
+        kinds = np.asarray(tallies[0].labels)
+        if both := len(np.intersect1d(wholes[kinds == 0], wholes[kinds == 1])):
+            notes.say(f"Answers labelled both true and false: {both:,}. Such rows work against each other.")
+    elif names:
         converter.classes.check_counts(dict(zip(names, label_counts, strict=True)), notes)
     stop_token_ids = _stop_token_ids(converter, tokenizer, recipe, task, notes)
     return Prepared(
-        task=task,
+        task=task_name,
         format="+".join(converter.formats),
         fingerprint=cache.hash_files(sorted(folder.glob("*.arrow"))),
-        train_rows=int(train.sum()) // per_row,
-        eval_rows=int(held_out.sum()) // per_row,
+        train_rows=int(train.sum()) // task.rows_per_example,
+        eval_rows=int(held_out.sum()) // task.rows_per_example,
         tokens=int(np.asarray(tallies[0].lengths)[train].sum()),
         longest=max(max(tally.lengths) for tally in tallies),
         skipped=sum(tally.skipped for tally in tallies),
@@ -147,7 +157,7 @@ def _build(
         notes=notes.messages(False),
         tokens_lost=sum(tally.tokens_lost for tally in tallies),
         stop_token_ids=stop_token_ids,
-        label_names=names,
+        label_names=names if task.classifies else [],
         rows=sum(tally.read for tally in tallies),
         truncated=sum(tally.truncated for tally in tallies),
         trained_tokens=int(np.asarray(tallies[0].trained)[train].sum()),
@@ -176,12 +186,14 @@ def _check_cuts(tallies: list[Tally], recipe: Recipe, max_length: int, notes: No
         )
 
 
-def _held_out(tally: Tally, recipe: Recipe, task: str) -> np.ndarray:
+def _held_out(tally: Tally, recipe: Recipe, task: Task) -> np.ndarray:
     """Which examples are for evaluation. Those of one row stay together, and so do rows with one input."""
     share, seed = recipe.data.eval, recipe.train.seed
     if not isinstance(share, int | float):
         return np.zeros(len(tally.lengths), bool)
-    if task == "text" and len(tally.sizes) == 1:  # a single document can only be split within
+    if (
+        task.imitates and not task.chats and len(tally.sizes) == 1
+    ):  # a single document can only be split within
         if len(tally.lengths) == 1:
             raise InputError(
                 "data.eval: the data is one short document, so nothing can be held out. Remove the key, or "
@@ -206,10 +218,10 @@ def _unseen(given: Tally, training: Tally, notes: Notes) -> np.ndarray:
 
 
 def _stop_token_ids(
-    converter: Converter, tokenizer: Any, recipe: Recipe, task: str, notes: Notes
+    converter: Converter, tokenizer: Any, recipe: Recipe, task: Task, notes: Notes
 ) -> list[int]:
     if not converter.used_template:
-        return [] if task == "classify" or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        return [] if task.classifies or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     probe, vocabulary = converter.chat.probe, tokenizer.get_vocab()
     markers = dict.fromkeys(unit for unit in probe.units(probe.sample) if probe.is_marker(unit))
     lacking = [marker for marker in markers if marker not in vocabulary]

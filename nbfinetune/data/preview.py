@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.data.formats.examples import IGNORED
+from nbfinetune.data.formats.labels import RATINGS
 from nbfinetune.data.prepare import prepared_folder
 from nbfinetune.data.store import files as store
 from nbfinetune.data.template.tokenizer import load_tokenizer
 from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model
 from nbfinetune.recipe.load import load_recipe
+from nbfinetune.recipe.tasks import TASKS
 
 
 def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
@@ -22,15 +24,17 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
     max_length = longest_row_allowed(loaded, model.config())
     with prepared_folder(loaded, model.tokenizer, max_length) as (folder, prepared):
         tokenizer = load_tokenizer(loaded, model.tokenizer)
-        examples = (_example(row, tokenizer, prepared.label_names) for row in _rows(folder / "train.arrow"))
-        if prepared.task == "prefer":
+        task = TASKS[prepared.task]
+        names = RATINGS if task.rated else prepared.label_names
+        examples = (_example(row, tokenizer, names) for row in _rows(folder / "train.arrow"))
+        if task.paired:
             pairs = zip(examples, examples, strict=True)  # stored one after the other
             examples = (chosen | {"rejected": rejected} for chosen, rejected in pairs)
         shown = list(itertools.islice(examples, limit))
     facts = asdict(prepared)
     for key in ("fingerprint", "stop_token_ids", "pad_token_id"):
         del facts[key]
-    return facts | {"max_length": max_length, "examples": shown}
+    return facts | {"label_names": names, "max_length": max_length, "examples": shown}
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -48,9 +52,9 @@ def _example(row: dict[str, Any], tokenizer: Any, label_names: list[str]) -> dic
     text = decoded(len(ids))
     example: dict[str, Any] = {"text": text, "trained": [], "spans": [], "tokens": len(ids)}
     if "label" in row:
-        return example | {"label": label_names[row["label"]]}
+        example["label"] = label_names[row["label"]]
     place = 0
-    for trained, run in itertools.groupby(label != IGNORED for label in row["labels"]):
+    for trained, run in itertools.groupby(label != IGNORED for label in row.get("labels", ())):
         start, place = place, place + len(list(run))
         if trained:
             span = [len(decoded(start)), len(decoded(place))]

@@ -18,8 +18,19 @@ class Task:
     """Its rows are conversations, which the chat template writes."""
     classifies: bool = False
     """The model gets a head that gives a class, and so generates no text."""
+    rated: bool = False
+    """Each row says whether its answer is desirable. The stored `label` is 1 if so, and else 0."""
     packs: bool = True
     """Whether `train.packing` can apply."""
+
+    @property
+    def paired(self) -> bool:
+        return self.rows_per_example == 2
+
+    @property
+    def imitates(self) -> bool:
+        """The model learns to write every answer in the data."""
+        return self.objectives == ("sft",)
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ TASKS: dict[str, Task] = {
     "text": Task(("sft",)),
     "classify": Task(("classify",), classifies=True),
     "prefer": Task(("dpo", "simpo", "orpo"), rows_per_example=2, chats=True, packs=False),
-    "kto": Task(("kto",), chats=True, packs=False),
+    "kto": Task(("kto",), chats=True, rated=True, packs=False),
 }
 _GENTLE = 1e-5, 1e-6
 OBJECTIVES: dict[str, Objective] = {

@@ -10,6 +10,7 @@ from nbfinetune.data.store import files as store
 from nbfinetune.data.template.chat import ChatWriter
 from nbfinetune.data.template.tokens import Encoder
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.tasks import TASKS
 from tests.data.conftest import assistant, chat, save_tokenizer, user
 from tests.data.templates import BOS, EOS, MARKERS, TEMPLATES
 
@@ -48,7 +49,7 @@ TEXTS = st.lists(st.sampled_from(FRAGMENTS), max_size=4).map("".join)
 @pytest.mark.parametrize("name", SPANS)
 def test_exactly_the_answers_and_their_endings_are_trained(tmp_path, name, markers):
     tokenizer = AutoTokenizer.from_pretrained(save_tokenizer(tmp_path, TEMPLATES[name], markers))
-    writer, encoder = ChatWriter(tokenizer, {EOS}, False, Notes()), Encoder(tokenizer, "chat")
+    writer, encoder = ChatWriter(tokenizer, {EOS}, False, Notes()), Encoder(tokenizer, TASKS["chat"])
 
     @settings(derandomize=True, max_examples=40, deadline=None, database=None)
     @given(st.lists(st.tuples(TEXTS, TEXTS, st.booleans()), min_size=1, max_size=3), st.booleans())

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbfinetune.data.formats.cells import as_label, as_text, describe, is_missing, nested
+from nbfinetune.data.formats.labels import rating
 from nbfinetune.data.formats.layouts import MASKS, Layout
 from nbfinetune.data.formats.messages import Conversation, Ignored, Turn, read_tools, read_turn, read_turns
 from nbfinetune.data.rows import BadRow
+from nbfinetune.recipe.tasks import Task
 
 IGNORED = -100
 EMPTY_ANSWER = "the answer is empty, which teaches the model to say nothing. Fill it in, or remove the row"
@@ -39,7 +41,12 @@ class Preference(NamedTuple):
     rejected: Conversation
 
 
-Example = Conversation | Text | Tokens | Preference
+class Rated(NamedTuple):
+    conversation: Conversation
+    label: str
+
+
+Example = Conversation | Text | Tokens | Preference | Rated
 
 
 def _optional_text(layout: Layout, row: Mapping[str, Any], part: str) -> str:
@@ -88,6 +95,13 @@ def _prompt(layout: Layout, row: Mapping[str, Any]) -> list[Turn]:
     if (extra := _optional_text(layout, row, "input")).strip() and turns:
         turns[-1].content = f"{turns[-1].content}\n\n{extra}" if turns[-1].content else extra
     return _history(layout.get(row, "history"), layout.ignored) + turns
+
+
+def _completion(layout: Layout, row: Mapping[str, Any]) -> list[Turn]:
+    answer = _turns(layout, row, "completion", "assistant")
+    if answer and (reasoning := _optional_text(layout, row, "reasoning")):
+        answer[-1].reasoning = reasoning
+    return answer
 
 
 def _check_filled(turns: list[Turn]) -> None:
@@ -149,6 +163,18 @@ def _preference(layout: Layout, row: Mapping[str, Any]) -> Preference:
     return Preference(*(_conversation(layout, row, turns) for turns in marked))
 
 
+def _rated(layout: Layout, row: Mapping[str, Any]) -> Rated:
+    """The label is about the completion, or a conversation's last answer. All before that is context."""
+    if "messages" in layout.parts:
+        turns = read_turns(layout.get(row, "messages"), layout.ignored)
+        start = max((n for n, turn in enumerate(turns) if turn.role == "assistant"), default=0)
+    else:
+        prompt = _prompt(layout, row)
+        turns, start = prompt + _completion(layout, row), len(prompt)
+    turns = [replace(turn, trained=turn.trained and n >= start) for n, turn in enumerate(turns)]
+    return Rated(_conversation(layout, row, turns), rating(layout.get(row, "label")))
+
+
 def _integers(value: Any, part: str) -> list[int]:
     value = nested(value, part)
     if not isinstance(value, list) or not set(map(type, value)) <= {int}:
@@ -184,23 +210,23 @@ def columns_of(value: Any) -> Mapping[str, Any]:
     raise BadRow(f"a row must be an object with named columns, not {describe(value)}")
 
 
-def read_example(layout: Layout, row: Mapping[str, Any], task: str) -> Example:
+def read_example(layout: Layout, row: Mapping[str, Any], task: Task) -> Example:
     if layout.unused:
         layout.unused.check(row)
     if layout.format == "tokens":
         return _tokens(layout, row)
     if layout.format == "preference":
         return _preference(layout, row)
+    if task.rated:
+        return _rated(layout, row)
     if "text" in layout.parts:
         label = as_label(layout.get(row, "label")) if "label" in layout.parts else None
         return Text(as_text(layout.get(row, "text"), "text"), label=label)
     if "messages" in layout.parts:
         return _conversation(layout, row, read_turns(layout.get(row, "messages"), layout.ignored))
-    answer = _turns(layout, row, "completion", "assistant")
-    if answer and (reasoning := _optional_text(layout, row, "reasoning")):
-        answer[-1].reasoning = reasoning
+    answer = _completion(layout, row)
     conversation = _conversation(layout, row, _prompt(layout, row) + answer)
-    if task != "text":
+    if task.chats:
         return conversation
     if len(conversation.turns) != 2 or conversation.tools or answer[0].reasoning or answer[0].calls:
         raise BadRow("`task: text` has no place for a system prompt, history, tools or reasoning. Use chat")

@@ -1,14 +1,25 @@
-"""A classifier's labels: which values are classes, their order, and whether they can be learnt."""
+"""The labels of a classifier and of KTO: which values count, their order, and whether they can be learnt."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
+from nbfinetune.data.formats.cells import as_label
 from nbfinetune.data.read.arrowfiles import ClassName
 from nbfinetune.data.rows import BadRow, Notes, listed, rows_text
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.train import Train
 
+RATINGS = ["undesirable", "desirable"]
+"""KTO's labels, in the order of their stored numbers."""
+# With the words that a spreadsheet writes for false and true in other languages.
+_SPELLINGS = {
+    "undesirable": "false f no n 0 bad undesirable thumbs_down falsch faux falso onwaar",
+    "desirable": "true t yes y 1 good desirable thumbs_up wahr vrai verdadero verdadeiro vero waar",
+}
+_RATING_OF = {word: rating for rating, words in _SPELLINGS.items() for word in words.split()}
 _UNEVEN = 3  # times as many rows in the largest class as in the smallest
 _WHOLE = re.compile(r"([+-]?\d+)[.,]00?")  # pandas writes integers so when one is missing
 _FRACTION = re.compile(r"[+-]?(\d*\.\d+(e[+-]?\d+)?|0?,\d+|\d+e-\d+|\d+([.,]\d+)? ?%)", re.I)
@@ -72,6 +83,44 @@ class Classes:
                 f"The labels are uneven: {most!r} has {rows_text(counts[most])} ({counts[most] / total:.0%}) "
                 f"and {least!r} has {counts[least]:,}. Macro-F1 then tells more than accuracy."
             )
+
+
+def rating(value: Any) -> str:
+    """One of RATINGS."""
+    label = as_label(value)
+    if found := _RATING_OF.get(_respelt(label).replace(" ", "_")):
+        return found
+    raise BadRow(
+        f"the label is {label[:40]!r}, and KTO needs true (a desirable answer) or false (an undesirable "
+        "one). Write true or false, yes or no, or 1 or 0. A `formatting_func` can turn a score into that"
+    )
+
+
+def check_ratings(counts: list[int]) -> None:
+    """`counts` has the training rows for each of RATINGS."""
+    undesirable, desirable = counts
+    if not (undesirable and desirable):
+        way = ", or fine-tune on these with `task: chat`" if desirable else ""
+        raise InputError(
+            f"Every training row has the label {'true' if desirable else 'false'}, and KTO needs both "
+            f"desirable and undesirable answers. Add rows labelled {'false' if desirable else 'true'}{way}."
+        )
+
+
+def uneven_ratings(counts: list[int], train: Train) -> list[str]:
+    """A note, if one kind of row outweighs the other. KTO works best when both weigh about the same."""
+    weights = [train.passed_through.get(f"{name}_weight", 1) for name in RATINGS]
+    if not all(isinstance(weight, int | float) and weight > 0 for weight in weights):
+        return []
+    totals = [count * weight for count, weight in zip(counts, weights, strict=True)]
+    if max(totals) < 2 * min(totals):
+        return []
+    light = totals.index(min(totals))
+    return [
+        f"The labels are uneven: {counts[1]:,} desirable and {counts[0]:,} undesirable rows, with weights of "
+        f"{weights[1]:g} and {weights[0]:g}. To give both kinds the same total weight, set "
+        f"`train.{RATINGS[light]}_weight: {round(max(totals) / counts[light], 2):g}`."
+    ]
 
 
 def _class_name(label: str) -> str:

@@ -3,6 +3,7 @@
 import difflib
 import string
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from nbfinetune.data.formats.cells import as_text
 from nbfinetune.data.formats.unused import Unused, check_names
 from nbfinetune.data.rows import BadRow, folded
 from nbfinetune.recipe.data import Source
+from nbfinetune.recipe.tasks import TASKS
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 _MESSAGES = ("messages", "conversations", "conversation")
@@ -31,6 +33,7 @@ _PREFERENCES = (
 _CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 _PAIR_EXTRAS = {**_CHAT_EXTRAS, "history": ("history",), "reasoning": ("reasoning", "reasoning_content")}
 _REJECTED = ("rejected_response", "rejected_messages")
+_RATING_NAMES = ("label", "kto_tag")
 _USUAL_NAMES = {
     "prompt": ("prompt", "instruction", "question", *_MESSAGES, "input"),
     "completion": ("completion", "output", "response", "answer"),
@@ -85,7 +88,9 @@ class Layout:
     @property
     def tasks(self) -> tuple[str, ...]:
         """What such rows can teach, the usual one first."""
-        return ("classify",) if "label" in self.parts else _TASKS.get(self.format, ("chat", "text"))
+        if "label" in self.parts:
+            return ("kto",) if self.parts.keys() & {"messages", "completion"} else ("classify",)
+        return _TASKS.get(self.format, ("chat", "text"))
 
     def get(self, row: Mapping[str, Any], part: str) -> Any:
         column = self.parts.get(part)
@@ -152,7 +157,7 @@ def _as_told(told: Mapping[str, str], columns: _Columns, task: str | None) -> La
         for name, (needed, optional) in _BY_PARTS.items()
         if parts.keys() <= {*needed, *optional}
         and parts.keys() & set(needed)
-        and not (name == "text" and task == "classify")
+        and not (name == "text" and task and TASKS[task].classifies)
     ]
     if not fitting:
         raise BadRow(
@@ -203,7 +208,7 @@ def _readings(columns: _Columns, task: str | None = None) -> list[Layout]:
             found.append(
                 Layout(name, parts(prompt=(prompt,), completion=(completion,), **_PAIR_EXTRAS) | extra)
             )
-    if (rejected := find(*_REJECTED)) and task in (None, "prefer"):
+    if (rejected := find(*_REJECTED)) and (task is None or TASKS[task].paired):
         found = [_as_pair(one, rejected) for one in found]
     if len(labelled := parts(text=_USUAL_NAMES["text"], label=_USUAL_NAMES["label"])) == 2:
         found.append(Layout("text_label", labelled))
@@ -212,12 +217,40 @@ def _readings(columns: _Columns, task: str | None = None) -> list[Layout]:
     return found
 
 
+def _with_rating(layout: Layout, told: str | None, columns: _Columns) -> Layout:
+    """Adds the column that says whether the answer is desirable, if the rows are conversations."""
+    if layout.tasks[0] != "chat":
+        return layout
+    found = [columns.require(told, "label")] if told else list(filter(None, map(columns.find, _RATING_NAMES)))
+    if len(found) > 1:
+        raise BadRow(f"both {found[0]!r} and {found[1]!r} could be the label. Name one in `columns:`")
+    if not found:
+        raise BadRow(
+            "`task: kto` needs a `label` column that says whether the answer is desirable (true or false). "
+            f"If it has another name, give that: `columns: {{label: ...}}`. The columns are {columns}"
+        )
+    return Layout(layout.format, layout.parts | {"label": found[0]})
+
+
+def _without_label(told: Mapping[str, str]) -> dict[str, str]:
+    return {part: name for part, name in told.items() if part != "label"}
+
+
+def _reading(columns: _Columns, told: Mapping[str, str], task: str | None) -> tuple[Layout, bool]:
+    """With whether the user gave it. A label beside an answer is KTO's only if the task or `columns` says."""
+    named = "label" in told and told.keys() & {"messages", "prompt", "completion"}
+    if (named or (task and TASKS[task].rated)) and not told.keys() & {"text", "input_ids", "chosen"}:
+        layout, given = _reading(columns, _without_label(told), "chat")
+        return _with_rating(layout, told.get("label"), columns), given
+    as_told = _as_told(told, columns, task)
+    return as_told or _recognised(columns, told, task), bool(as_told)
+
+
 def recognise(names: Iterable[str], source: Source, task: str | None) -> Layout:
     """The one way to read rows of the source that have these columns."""
     ignored = frozenset(map(folded, source.ignore))
     columns = _Columns(name for name in names if folded(name) not in ignored)
-    told = _as_told(source.columns, columns, task)
-    layout = told or _recognised(columns, source.columns, task)
+    layout, told = _reading(columns, source.columns, task)
     used = {
         n for part in layout.parts.values() for n in (part.columns if isinstance(part, Pattern) else [part])
     }
@@ -227,7 +260,7 @@ def recognise(names: Iterable[str], source: Source, task: str | None) -> Layout:
     if not told:
         settled = _REJECTED if task == "chat" else ()
         check_names(layout.format, layout.parts, [name for name in unused if name not in settled])
-    return replace(layout, unused=Unused(unused, layout.tasks[0], bool(told)), ignored=ignored)
+    return replace(layout, unused=Unused(unused, TASKS[layout.tasks[0]], told), ignored=ignored)
 
 
 def _recognised(columns: _Columns, told: Mapping[str, str], task: str | None) -> Layout:
@@ -248,14 +281,14 @@ def _recognised(columns: _Columns, told: Mapping[str, str], task: str | None) ->
         raise BadRow(f"its columns can be read in more than one way. Choose {choices}")
     (layout,) = found
     extras = {part: _column_or_pattern(part, text, columns) for part, text in told.items()}
-    if extras and layout.tasks[0] not in ("chat", "prefer"):
+    if extras and not TASKS[layout.tasks[0]].chats:
         raise BadRow(f"`columns` names {' and '.join(extras)}, but the rows are not conversations")
     return Layout(layout.format, layout.parts | extras)
 
 
 def reads_as_header(cells: list[str], told: Mapping[str, str]) -> bool:
     columns = _Columns(cell.strip() for cell in cells if len(cell) < 200)
-    try:
-        return bool(_as_told(told, columns, None) or _readings(columns))
-    except BadRow:
-        return False
+    for parts in [told] if "text" in told else [told, _without_label(told)]:
+        with suppress(BadRow):
+            return bool(_as_told(parts, columns, None) or _readings(columns))
+    return False

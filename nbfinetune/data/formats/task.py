@@ -9,6 +9,7 @@ from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import BadRow, LeftOut
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import TASKS
 
 
 def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
@@ -41,6 +42,6 @@ def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
             "Bring them into one format with `columns:`, or set `task:`."
         )
     task = recipe.task or (usual.pop() if usual else "text")
-    if recipe.data.label_names and task != "classify":
+    if recipe.data.label_names and not TASKS[task].classifies:
         raise InputError(f"data.label_names is for a classifier, and the task is {task}. Remove the key.")
     return task

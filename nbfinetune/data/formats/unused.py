@@ -8,6 +8,7 @@ from nbfinetune.data.formats.cells import is_blank
 from nbfinetune.data.formats.messages import media_refused
 from nbfinetune.data.read.totals import number
 from nbfinetune.data.rows import BadRow, folded, how_to_ignore, listed
+from nbfinetune.recipe.tasks import Task
 
 _MEDIA_WORD = re.compile(
     r"(^|_)((image|img|photo|picture|screenshot|audio|wav|video)s?\d*|pixel_values|input_features)($|_)"
@@ -64,6 +65,8 @@ def check_names(format: str, parts: Mapping[str, Any], unused: list[str]) -> Non
     pattern = {"text_label": _BESIDE_A_TEXT, "tokens": _BESIDE_TOKENS}.get(format, _BESIDE_A_PROMPT)
     if format == "preference":  # sets of pairs keep the scores and sources of each side
         unused = [name for name in unused if not re.search("rejected|negative|rating|label", _name(name))]
+    elif "label" in parts:  # KTO's label is often made from a score
+        unused = [name for name in unused if not re.fullmatch("ratings?|rewards?", _name(name))]
     if other := _first(pattern, unused):
         main = "text" if "text" in parts else "prompt" if "completion" in parts else None
         joined = {**parts, main: f'"{{{other}}} {{{parts[main]}}}"'} if main else {}
@@ -81,15 +84,16 @@ def _may_belong(column: str, way: str) -> BadRow:
 class Unused:
     """The columns that a reading leaves out. Their values are checked in each row."""
 
-    def __init__(self, names: list[str], task: str, told: bool) -> None:
+    def __init__(self, names: list[str], task: Task, told: bool) -> None:
         """`task` is the reading's usual one, and `told` whether the user gave the reading."""
-        self.names, answers = names, task == "chat"
-        misses_media = not told or task in ("chat", "prefer")
+        self.names, answers = names, task.chats and task.imitates
+        misses_media = not told or task.chats
+        weighed = task.chats and not task.paired
         self._media = {name: bool(_MEDIA_WORD.search(_name(name))) for name in names if misses_media}
         self._labels = [name for name in names if answers and not told and _name(name) == "label"]
         self._verdicts = [name for name in names if answers and _VERDICT.fullmatch(_name(name))]
-        self._weights = [name for name in names if answers and _TRAINS.fullmatch(_name(name))]
-        self._skips = [name for name in names if answers and _SKIPS.fullmatch(_name(name))]
+        self._weights = [name for name in names if weighed and _TRAINS.fullmatch(_name(name))]
+        self._skips = [name for name in names if weighed and _SKIPS.fullmatch(_name(name))]
 
     def check(self, row: Mapping[str, Any]) -> None:
         for name, by_name in self._media.items():
@@ -100,9 +104,11 @@ class Unused:
                 raise _may_belong(name, "`columns` or a `formatting_func`")
         for name in self._verdicts:
             if (value := _as_number(row[name])) is not None and value <= 0:
+                named = "" if _name(name) in ("label", "kto_tag") else f" and `columns: {{label: {name}}}`"
                 raise BadRow(
                     f"its `{name}` is {str(row[name]).lower()}. That column marks good and bad answers, and "
-                    f"a bad one must not be trained. If it means something else, {how_to_ignore(name)}"
+                    f"a bad one must not be imitated. To learn from both kinds, set `task: kto`{named}. "
+                    f"If the column means something else, {how_to_ignore(name)}"
                 )
         for names, neutral in ((self._weights, 1), (self._skips, 0)):
             for name in names:

@@ -9,13 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from nbfinetune.data.formats.examples import Tokens
+from nbfinetune.recipe.tasks import Task
 
 _TOKENS = pa.list_(pa.int32())
 
 
-def schema(classify: bool) -> Any:
-    answer = ("label", pa.int64()) if classify else ("labels", _TOKENS)
-    return pa.schema([("input_ids", _TOKENS), answer, ("length", pa.int32())])
+def schema(task: Task) -> Any:
+    """`labels` has the trained tokens, and `label` a row's class or KTO's 1 or 0."""
+    labels = [] if task.classifies else [("labels", _TOKENS)]
+    label = [("label", pa.int64())] if task.classifies or task.rated else []
+    return pa.schema([("input_ids", _TOKENS), *labels, *label, ("length", pa.int32())])
 
 
 def _column(values: Any, kind: Any) -> Any:
@@ -32,14 +35,14 @@ def _lists(rows: list[list[int]]) -> Any:
     return pa.Array.from_buffers(_TOKENS, len(rows), [None, pa.py_buffer(offsets)], children=children)
 
 
-def batch_of(rows: list[Tokens], label_numbers: list[int] | None) -> Any:
-    if label_numbers is None:
-        answers = _lists([row.labels or [] for row in rows])
-    else:
-        answers = _column(array("q", label_numbers), pa.int64())
-    lengths = _column(array("i", [len(row.ids) for row in rows]), pa.int32())
-    columns = [_lists([row.ids for row in rows]), answers, lengths]
-    return pa.RecordBatch.from_arrays(columns, schema=schema(label_numbers is not None))
+def batch_of(rows: list[Tokens], label_numbers: list[int], layout: Any) -> Any:
+    columns = {
+        "input_ids": _lists([row.ids for row in rows]),
+        "labels": _lists([row.labels or [] for row in rows]),
+        "label": _column(array("q", label_numbers), pa.int64()),
+        "length": _column(array("i", [len(row.ids) for row in rows]), pa.int32()),
+    }
+    return pa.RecordBatch.from_arrays([columns[name] for name in layout.names], schema=layout)
 
 
 def batches(path: Path) -> Iterator[Any]:
@@ -50,11 +53,12 @@ def batches(path: Path) -> Iterator[Any]:
 
 def copy_rows(source: Path, target: Path, keep: np.ndarray, labels: np.ndarray | None) -> None:
     """Copies the rows where `keep` is true. `labels`, one for each row of the source, replace the stored."""
-    with pa.ipc.new_stream(str(target), schema(labels is not None)) as writer:
+    with pa.ipc.new_stream(str(target), next(batches(source)).schema) as writer:
         start = 0
         for batch in batches(source):
             part = slice(start, start := start + len(batch))
             if labels is not None:
-                batch = batch.set_column(1, "label", _column(labels[part].astype(np.int64), pa.int64()))
+                column = _column(labels[part].astype(np.int64), pa.int64())
+                batch = batch.set_column(batch.schema.get_field_index("label"), "label", column)
             if len(places := np.flatnonzero(keep[part]).astype(np.int64)):
                 writer.write_batch(batch.take(_column(places, pa.int64())))

@@ -14,7 +14,9 @@ _MANY_ANSWERS = 10
 class Identities:
     """What makes two rows the same. For each row: a hash of the prompt of each answer, then of all of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, strict: bool = False) -> None:
+        """`strict`: a prompt identifies its rows however many there are. KTO rates many answers to one."""
+        self._strict = strict
         self._hashes = array("Q")
         self._sizes = array("q")
 
@@ -37,6 +39,8 @@ class Identities:
 
     def open_prompts(self) -> np.ndarray:
         """Such as "Hello" or "Write a poem": so many different rows have them that they identify none."""
+        if self._strict:
+            return self.hashes[:0]
         wholes = self.wholes
         pairs = np.unique(np.stack([self.hashes, np.repeat(wholes, self._sizes)], axis=1), axis=0)
         prompts, rows = np.unique(pairs[:, 0], return_counts=True)

@@ -7,19 +7,20 @@ from typing import Any
 
 from nbfinetune.data.formats.examples import IGNORED, Text, Tokens
 from nbfinetune.data.template.tokenizer import frame
+from nbfinetune.recipe.tasks import Task
 
 _START, _END = itemgetter(0), itemgetter(1)
 
 
 class Encoder:
-    def __init__(self, tokenizer: Any, task: str) -> None:
+    def __init__(self, tokenizer: Any, task: Task) -> None:
         self._tokenizer, self._task = tokenizer, task
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._added = set(tokenizer.added_tokens_decoder)
         self.before, self.after = frame(tokenizer)
-        if task in ("chat", "prefer"):
+        if task.chats:
             self.before, self.after = [], []  # the template has written them, as it will when serving
-        elif task == "text":
+        elif not task.classifies:
             self.after = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def encode(self, texts: list[Text]) -> list[Tokens]:
@@ -70,10 +71,10 @@ class Encoder:
 
     def _framed(self, text: Text, ids: list[int], labels: list[int]) -> Tokens:
         if not (self.before or self.after):
-            return Tokens(ids, labels if text.label is None else None, text.label)
+            return Tokens(ids, None if self._task.classifies else labels, text.label)
         # A text that already has its BOS or EOS does not get a second.
         before = [] if ids[: len(self.before)] == self.before else self.before
         after = [] if text.ended or ids[len(ids) - len(self.after) :] == self.after else self.after
-        if text.label is not None:
+        if self._task.classifies:
             return Tokens(before + ids + after, None, text.label)
         return Tokens(before + ids + after, [IGNORED] * len(before) + labels + after)
