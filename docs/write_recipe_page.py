@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from nbfinetune import Recipe
 from nbfinetune.recipe.messages import all_keys
+from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 from nbfinetune.recipe.train import REFUSED
 
 PAGE = Path(__file__).with_name("recipe.md")
@@ -52,6 +53,20 @@ def _row(key: str, field: FieldInfo) -> str:
     return f"| `{key}` | {shown} | {meaning} |"
 
 
+def _objectives() -> str:
+    rows = []
+    for name, objective in OBJECTIVES.items():
+        tasks = {task: each.objectives for task, each in TASKS.items() if name in each.objectives}
+        chosen_by = " or ".join(f"`task: {task}`" for task in tasks)
+        if any(objectives[0] != name for objectives in tasks.values()):
+            chosen_by += f" with `loss_type: {name}`"
+        keys = ", ".join(f"`{key}: {json.dumps(value)}`" for key, value in objective.settings.items())
+        rows += [f"| {objective.title} | {chosen_by} | {keys} |"] if keys else []
+    about = "These go under `train:`. [Preferences](preferences.md) explains them.\n"
+    heading = ["| Objective | Chosen by | Keys and their defaults |", "|---|---|---|"]
+    return "\n".join(["## An objective's keys\n", about, *heading, *rows, ""])
+
+
 def page() -> str:
     sections: dict[str, list[str]] = {}
     for key, field in all_keys(Recipe):
@@ -61,10 +76,11 @@ def page() -> str:
     parts = [INTRODUCTION]
     for title, rows in sections.items():
         parts.append("\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]))
+    parts.append(_objectives())
     refused = ", ".join(f"`{key}`" for key in sorted(REFUSED))
     parts.append(
         "## Other `train:` keys\n\nAny other key of the installed TRL's `SFTConfig` (for "
-        "`task: prefer`, its `DPOConfig`, such as `beta` and `loss_type`) passes through, and is "
+        "DPO, its `DPOConfig`) passes through, and is "
         "checked before the model loads. Such keys follow TRL's and Transformers' releases, not ours. "
         f"These would work against nbfinetune, and are refused with the reason: {refused}.\n"
     )

@@ -43,6 +43,11 @@ INFO = {
         "ranking": True,
         "columns": {"prompt": "q", "chosen": "a", "rejected": "b"},
     },
+    "thumbs": {
+        "file_name": "t.json",
+        "formatting": "sharegpt",
+        "columns": {"messages": "m", "kto_tag": "up"},
+    },
     "photos": {"file_name": "p.json", "formatting": "sharegpt", "columns": {"messages": "m", "images": "i"}},
     "sampled": {"file_name": "sums.json", "num_samples": 3},
     "odd": {"file_name": "talks.jsonl", "formatting": "sharegpt", "tags": {"user_tag": "gpt"}},
@@ -96,6 +101,19 @@ def test_a_recipe_keeps_llamafactorys_defaults_and_says_what_differs(caplog):
             {"train.beta": 0.3, "train.loss_type": "ipo"},
         ),
         (
+            {"stage": "dpo", "dataset": "pairs", "pref_loss": "simpo", "simpo_gamma": 1},
+            {"train.beta": 0.1, "train.loss_type": "simpo", "train.simpo_gamma": 1},
+        ),
+        (
+            {"stage": "dpo", "dataset": "pairs", "pref_loss": "orpo"},
+            {"train.beta": 0.1, "train.loss_type": "orpo", "train.nll_on_prompt": False},
+        ),
+        (
+            {"stage": "kto", "dataset": "thumbs", "kto_chosen_weight": 2, "kto_rejected_weight": 3},
+            {"task": "kto", "data.columns": {"messages": "m", "label": "up"}}
+            | {"train.beta": 0.1, "train.desirable_weight": 2, "train.undesirable_weight": 3},
+        ),
+        (
             {"stage": "pt", "dataset": "prose"},
             {"task": "text", "data.columns": {"text": "body"}, "data.config": "en", "train.packing": True},
         ),
@@ -115,6 +133,13 @@ def test_their_keys_and_ours_can_be_mixed(changes, expected):
         assert found == value
 
 
+def test_the_settings_of_another_loss_have_no_effect_as_in_llamafactory():
+    others = {"pref_loss": "simpo", "simpo_gamma": 1, "kto_chosen_weight": 2}
+    assert load_recipe("their.yaml", others | {"pref_beta": 0.2}).train.passed_through == {}
+    pairs = others | {"stage": "dpo", "dataset": "pairs", "pref_loss": "hinge"}
+    assert load_recipe("their.yaml", pairs).train.passed_through == {"loss_type": "hinge", "beta": 0.1}
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -131,6 +156,8 @@ def test_their_keys_and_ours_can_be_mixed(changes, expected):
         ({"dataset": "sampled"}, "`num_samples` is not supported"),
         ({"dataset": "odd"}, "tags.user_tag: 'gpt' is not supported"),
         ({"dataset": "pairs"}, "`ranking: true` and `stage: dpo` go together"),
+        ({"dataset": "thumbs"}, "`columns.kto_tag` and `stage: kto` go together"),
+        ({"stage": "kto"}, "`columns.kto_tag` and `stage: kto` go together"),
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 """Turns what the base and the tuned model did on held-out rows into scores, and shows them."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from html import escape
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 import pandas
 
-from nbfinetune.api.intervals import bootstrap, of_means
+from nbfinetune.api.intervals import Interval, bootstrap, of_means
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 
 Metric = Callable[[str, str], float]
 _MODELS = ("base", "tuned")
@@ -51,6 +53,39 @@ def _macro_f1(rows: np.ndarray) -> float:
     return float(np.mean(2 * right[either > 0] / either[either > 0]))
 
 
+def _both(rows: list[Any], key: str) -> list[np.ndarray]:
+    return [np.array([row[model][key] for row in rows]) for model in _MODELS]
+
+
+def _loss(rows: list[Any]) -> list[Interval]:
+    base, tuned = map(np.column_stack, zip(_both(rows, "loss"), _both(rows, "terms"), strict=True))
+    return bootstrap(base, tuned, lambda part: float(part[:, 0].sum() / part[:, 1].sum()))
+
+
+def _against_the_base(right: np.ndarray) -> list[Interval]:
+    """Of a reward that compares a model with the base. The base itself favours nothing: half right."""
+    share, low, high = of_means(1.0 * right, 1.0 * right)[1]
+    return [(0.5, 0.5, 0.5), (share, low, high), (share - 0.5, low - 0.5, high - 0.5)]
+
+
+def _pair_scores(rows: list[Any], has_reference: bool) -> dict[str, list[Interval]]:
+    base, tuned = _both(rows, "lead")
+    if has_reference:
+        rewarded = _against_the_base(tuned > base)
+    else:  # the reward is the mean log-probability of a token, which the base has too
+        rewarded = of_means(*(1.0 * (lead > 0) for lead in _both(rows, "lead_per_token")))
+    return {"accuracy": of_means(1.0 * (base > 0), 1.0 * (tuned > 0)), "reward_accuracy": rewarded}
+
+
+def _rated_scores(rows: list[Any]) -> dict[str, list[Interval]]:
+    """One loss over both kinds of answer would mean nothing: one should fall, and the other rise."""
+    desirable = np.array([row["label"] == "desirable" for row in rows])
+    kinds = {"loss": desirable, "undesirable_loss": ~desirable}
+    scores = {name: _loss(list(itertools.compress(rows, kind))) for name, kind in kinds.items() if kind.any()}
+    base, tuned = _both(rows, "loss")
+    return scores | {"reward_accuracy": _against_the_base(np.where(desirable, tuned < base, tuned > base))}
+
+
 class Evaluation:
     """The base and the tuned model on the same held-out rows."""
 
@@ -60,37 +95,27 @@ class Evaluation:
     """A row for each example: `prompt`, `expected`, the `base` and `tuned` answers, and their scores."""
 
     def __init__(self, found: dict[str, Any], metrics: dict[str, Metric]) -> None:
-        rows, task = found["rows"], found["task"]
+        rows, task = found["rows"], TASKS[found["task"]]
         self._available = found["available"]
         asked = [row for row in rows if "expected" in row]
         if metrics and not asked:
-            raise InputError("These rows are plain text, with no answer for a metric to judge. Leave it out.")
-        usual = {"classify": {"accuracy": _same}, "prefer": {}}.get(task, {"exact_match": _same})
+            kind = "all undesirable" if task.rated else "plain text"
+            raise InputError(f"These rows are {kind}, with no answer for a metric to judge. Leave it out.")
+        usual = {"accuracy": _same} if task.classifies else {"exact_match": _same} if task.imitates else {}
         metrics = usual | metrics if asked else {}
         self._judge = next(reversed(metrics), "loss")
-
-        def both(value: Callable[[Any, Any], Any], of: list[Any] = rows) -> list[np.ndarray]:
-            return [np.array([value(row[model], row) for row in of]) for model in _MODELS]
-
-        base, tuned = both(lambda done, _: (done["loss"], done["terms"]))
-        intervals = {"loss": bootstrap(base, tuned, lambda part: float(part[:, 0].sum() / part[:, 1].sum()))}
+        intervals = _rated_scores(rows) if task.rated else {"loss": _loss(rows)}
         table = [self._example(row, metrics) for row in rows]
-        if task == "prefer":
-            base, tuned = both(lambda done, _: done["lead"])
-            intervals["accuracy"] = of_means(1.0 * (base > 0), 1.0 * (tuned > 0))
-            # Against itself the base has no preference, which is half right.
-            gain, low, high = of_means(1.0 * (tuned > base), 1.0 * (tuned > base))[1]
-            intervals["reward_accuracy"] = [
-                (0.5,) * 3,
-                (gain, low, high),
-                (gain - 0.5, low - 0.5, high - 0.5),
-            ]
+        if task.paired:
+            intervals |= _pair_scores(rows, OBJECTIVES[found["objective"]].has_reference)
         judged = [row for row in table if "expected" in row]
         for name in metrics:
             base, tuned = (np.array([row[f"{model}_{name}"] for row in judged]) for model in _MODELS)
             intervals[name] = of_means(base, tuned)
-        if task == "classify":
-            labels = np.array(both(lambda done, row: (row["expected"], done["answer"])))
+        if task.classifies:
+            labels = np.array(
+                [[(row["expected"], row[model]["answer"]) for row in rows] for model in _MODELS]
+            )
             base, tuned = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
             intervals["macro_f1"] = bootstrap(base, tuned, _macro_f1)
         flat = {
@@ -101,9 +126,8 @@ class Evaluation:
 
     @staticmethod
     def _example(row: dict[str, Any], metrics: dict[str, Metric]) -> dict[str, Any]:
-        example = {}
+        example = {key: row[key] for key in ("prompt", "label", "undesirable", "expected") if key in row}
         if "expected" in row:
-            example = {"prompt": row["prompt"], "expected": row["expected"]}
             example |= {model: row[model]["answer"] for model in _MODELS}
             for name, metric in metrics.items():
                 example |= {

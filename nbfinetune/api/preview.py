@@ -40,7 +40,7 @@ class Preview:
     """What else was found or done."""
     examples: list[dict[str, Any]]
     """Each has `text` (all that the model sees), `trained` (the spans under the loss), `spans` (where
-    they are in the text) and `tokens`; for a classifier `label`, and for a preference `rejected`."""
+    they are in the text) and `tokens`; for a classifier and KTO `label`, and for a preference `rejected`."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from html import escape
 from typing import Any
 
+from nbfinetune.recipe.tasks import TASKS
+
 _SHOWN = 20  # examples; a notebook keeps its output
 _CHARACTERS = 1200  # of one stretch of text; the middle of a longer one is left out
 _LABELS = 30
@@ -21,7 +23,9 @@ def _summary(facts: dict[str, Any]) -> str:
     counts = [f"{facts['train_rows']:,} to train on"]
     kinds = {"eval_rows": "held out", "skipped": "skipped", "truncated": "truncated"}
     counts += [f"{facts[key]:,} {words}" for key, words in kinds.items() if facts[key]]
-    trained = "" if facts["label_names"] else f", {facts['trained_tokens']:,} of them under the loss"
+    trained = (
+        "" if TASKS[facts["task"]].classifies else f", {facts['trained_tokens']:,} of them under the loss"
+    )
     return (
         f"Format {facts['format']}, task {facts['task']}. {facts['rows']:,} rows read: {', '.join(counts)}. "
         f"{facts['tokens']:,} tokens{trained}."
@@ -123,8 +127,10 @@ def as_html(facts: dict[str, Any]) -> str:
     for warning in facts["warnings"]:
         parts.append(f'<p style="{_WARNING}">Warning: {_safe(warning)}</p>')
     parts.append(_histogram(facts))
-    if facts["examples"] and not facts["label_names"]:
-        parts.append(f'<p>The model sees it all, and learns <mark style="{_TRAINED}">this</mark>.</p>')
+    if facts["examples"] and not (task := TASKS[facts["task"]]).classifies:
+        this = f'<mark style="{_TRAINED}">this</mark>'
+        learns = f"learns {this}" if task.imitates else f"learns to make {this} more or less likely"
+        parts.append(f"<p>The model sees it all, and {learns}.</p>")
     for heading, stretches in _examples(facts | {"examples": facts["examples"][:_SHOWN]}):
         text = "".join(
             f'<mark style="{_TRAINED}">{_safe(t)}</mark>' if on else _safe(t) for t, on in stretches

@@ -118,9 +118,15 @@ def _best(rows: list[dict[str, Any]], differing: list[str]) -> tuple[int | None,
     verdict = f"Best{so_far}: {best['name']}, with the lowest {what} ({best['scores'][key]:.4g})."
     if key == "loss":
         verdict += " That favours learning by heart: `eval: 0.1` under `data:` ranks by held-out rows."
-    if unlike := [name for name in differing if name.startswith(_CHANGE_THE_LOSS)]:
+    if unlike := [name for name in differing if _changes_the_loss(name)]:
         verdict += f" The runs differ in {unlike[0]}, so their losses may not be comparable."
     return rows.index(best), verdict
+
+
+def _changes_the_loss(setting: str) -> bool:
+    from nbfinetune.recipe.tasks import OBJECTIVE_KEYS
+
+    return setting.startswith(_CHANGE_THE_LOSS) or setting.removeprefix("train.") in OBJECTIVE_KEYS
 
 
 def shown(value: Any, digits: int | None = None) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbfinetune.data.convert import Converter, Tally
-from nbfinetune.data.formats.labels import check_ratings, uneven_ratings
+from nbfinetune.data.formats.labels import RATINGS, check_ratings
 from nbfinetune.data.formats.task import choose_task
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
@@ -19,7 +19,7 @@ from nbfinetune.data.store import files as store
 from nbfinetune.data.template.tokenizer import load_tokenizer, set_template
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
-from nbfinetune.recipe.tasks import TASKS, Task
+from nbfinetune.recipe.tasks import TASKS, Task, setting_of
 from nbfinetune.runs.files import link_or_copy, read_json, write_json
 
 _SUMMARY = "prepared.json"
@@ -69,7 +69,9 @@ def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> P
 
 
 @contextmanager
-def prepared_folder(recipe: Recipe, model_dir: Path, max_length: int) -> Iterator[tuple[Path, Prepared]]:
+def prepared_folder(
+    recipe: Recipe, model_dir: Path, max_length: int, for_training: bool = True
+) -> Iterator[tuple[Path, Prepared]]:
     """The cache's folder for a frozen recipe."""
     notes = Notes()
     readers = [
@@ -87,9 +89,21 @@ def prepared_folder(recipe: Recipe, model_dir: Path, max_length: int) -> Iterato
     key = cache.cache_key(recipe, readers, model_dir, max_length)
     with cache.entry(key, build) as (folder, cached):
         prepared = Prepared(**read_json(folder / _SUMMARY))
-        # Not cached with the rest: it depends on `train:` keys that change no token.
-        uneven = uneven_ratings(prepared.label_counts, recipe.train) if TASKS[prepared.task].rated else []
-        yield folder, replace(prepared, cached=cached, notes=prepared.notes + uneven)
+        more = _check_for_objective(prepared, recipe) if for_training else []
+        yield folder, replace(prepared, cached=cached, notes=prepared.notes + more)
+
+
+def _check_for_objective(prepared: Prepared, recipe: Recipe) -> list[str]:
+    """Returns notes. They are not cached, since they depend on `train:` keys that change no token."""
+    if TASKS[prepared.task].rated:
+        weights = [setting_of(prepared.task, recipe.train, f"{name}_weight") for name in RATINGS]
+        return check_ratings(prepared.label_counts, weights)
+    if setting_of(prepared.task, recipe.train, "nll_on_prompt"):
+        return [
+            "ORPO also trains on the prompt of each chosen answer, as TRL's does. To train on the answers "
+            "only, set `train.nll_on_prompt: false`."
+        ]
+    return []
 
 
 def _changed(stamps: dict[Path, int]) -> bool:
@@ -137,7 +151,6 @@ def _build(
     if repeats := len(wholes) - len(np.unique(wholes)):
         notes.say(f"Duplicates of an earlier row: {rows_text(repeats)}. They are kept, and so weigh more.")
     if task.rated:
-        check_ratings(label_counts)
         kinds = np.asarray(tallies[0].labels)
         if both := len(np.intersect1d(wholes[kinds == 0], wholes[kinds == 1])):
             notes.say(f"Answers labelled both true and false: {both:,}. Such rows work against each other.")

@@ -8,6 +8,7 @@ from typing import Any
 from nbfinetune import __version__
 from nbfinetune.model.result import Result
 from nbfinetune.recipe.load import dump_yaml
+from nbfinetune.recipe.tasks import TASKS, objective_of
 from nbfinetune.runs.events import History
 from nbfinetune.runs.files import read_json, write_text
 from nbfinetune.secrets import redact
@@ -32,7 +33,7 @@ def _table(rows: list[tuple[Any, ...]]) -> str:
 
 def _scores(result: Result) -> list[str]:
     parts, row = [], History(result.folder).rows.get(result.step, {})
-    logged = {key: value for key, value in row.items() if re.search("loss|accuracy|f1|margin", key)}
+    logged = {key: value for key, value in row.items() if re.search("loss|accuracy|f1|margin|kl", key)}
     if shown := [(key, f"{value:.4g}") for key, value in logged.items() if value is not None]:
         parts.append(_table([("In training", f"at step {result.step}"), *shown]))
     if found := read_json(result.folder.exports / f"scores-{result.digest}.json"):
@@ -48,7 +49,7 @@ def write_card(result: Result, folder: Path, drift: str | None, adapter: bool = 
     plan, data = result.plan, result.plan.data
     front: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-classification" if plan.task == "classify" else "text-generation",
+        "pipeline_tag": "text-classification" if TASKS[plan.task].classifies else "text-generation",
         "tags": ["nbfinetune"],
     }
     if plan.model_commit:  # the hub refuses a base that is not one of its own
@@ -60,6 +61,7 @@ def write_card(result: Result, folder: Path, drift: str | None, adapter: bool = 
         ("Base model", _portable(plan.model_name)),
         *([("Its commit", plan.model_commit)] if plan.model_commit else []),
         ("Task", plan.task),
+        ("Objective", objective_of(plan.task, result.recipe.train).title),
         ("Step", f"{result.step} of {plan.max_steps}, with a global batch of {plan.global_batch}"),
         ("Learning rate", plan.learning_rate),
         ("Data", f"{data['train_rows']:,} rows ({data['format']}), {data['tokens']:,} tokens"),

@@ -13,6 +13,7 @@ from nbfinetune.errors import InputError, RunError
 from nbfinetune.export.merge import merged_folder
 from nbfinetune.model.result import Result
 from nbfinetune.progress import progress
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.files import whole_folder
 
 _BY_THE_CONVERTER = ("f32", "f16", "bf16", "q8_0")
@@ -25,7 +26,7 @@ _GET_IT = (
 
 def gguf(run: str, output: str | None, quantization: str, checkpoint: int | str | None) -> Path:
     result, kind = Result.open(run, checkpoint), quantization.lower()
-    if result.plan.task == "classify":
+    if TASKS[result.plan.task].classifies:
         raise InputError(f"The run {result.folder.name} trained a classifier. GGUF is for text generators.")
     convert, quantise = _converter(), None if kind in _BY_THE_CONVERTER else _quantiser(kind)
     merged = merged_folder(result)

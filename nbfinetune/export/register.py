@@ -10,6 +10,7 @@ from nbfinetune.export.merge import check_adapter_stands_alone, link_adapter, me
 from nbfinetune.model import served
 from nbfinetune.model.result import Result
 from nbfinetune.progress import progress
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.files import link_or_copy, write_json
 from nbfinetune.tracking.package import Package
 from nbfinetune.tracking.registry import register_model
@@ -50,7 +51,7 @@ def package_of(result: Result, dtype: str | None = None, adapter: bool = False) 
     generation = "llm/v1/chat" if result.chats else "llm/v1/completions"
     return Package(
         identity=f"{result.digest}-{'adapter' if adapter else dtype or 'merged'}",
-        task="text-classification" if plan.task == "classify" else generation,
+        task="text-classification" if TASKS[plan.task].classifies else generation,
         step=result.step,
         adapter=adapter,
         # Without the build's tag (+cpu): no index has a release by that name.

@@ -7,11 +7,12 @@ from nbfinetune.model.prompts import as_prompt
 from nbfinetune.model.result import Result
 from nbfinetune.model.scoring import base_and_tuned, tokenizer_of
 from nbfinetune.model.served import BadRequest, generate, prompt_tokens
+from nbfinetune.recipe.tasks import TASKS
 
 
 def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) -> list[tuple[str, str]]:
     result = Result.open(run)
-    if result.plan.task == "classify":
+    if TASKS[result.plan.task].classifies:
         raise InputError(f"The run {result.folder.name} trained a classifier, which does not chat.")
     tokenizer = tokenizer_of(result)
     rows = [prompt_tokens(tokenizer, as_prompt(result.plan, tokenizer, system, [text])) for text in prompts]

@@ -18,6 +18,7 @@ from nbfinetune.model.result import Result
 from nbfinetune.model.scoring import tokenizer_of
 from nbfinetune.model.served import placement, prompt_tokens
 from nbfinetune.progress import progress
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.files import read_json
 
 _Side = tuple[Any, Callable[[], AbstractContextManager[Any]]]
@@ -62,7 +63,7 @@ def converse(
     One for a later `attempt` ends this process, whose weights a resume has replaced.
     """
     result = Result.open(run)
-    if result.plan.task == "classify":
+    if TASKS[result.plan.task].classifies:
         raise InputError(f"The run {result.folder.name} trained a classifier, which does not chat.")
     tokenizer, sides, answered, since = tokenizer_of(result), _sides(result), None, time.monotonic()
     while time.monotonic() - since < idle_seconds or answered is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nbfinetune.data.formats.labels import RATINGS
 from nbfinetune.data.store.cache import hash_files
 from nbfinetune.data.store.rows import IGNORED, open_rows
 from nbfinetune.errors import InputError
@@ -16,6 +17,7 @@ from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model
 from nbfinetune.progress import progress
 from nbfinetune.recipe.load import load_recipe
+from nbfinetune.recipe.tasks import TASKS, objective_name
 from nbfinetune.runs.files import read_json, write_json
 
 _SECONDS_BETWEEN_REPORTS = 15
@@ -39,7 +41,8 @@ def evaluate(
         key = f"{result.digest[:16]}-{hash_files([file])[:16]}-{len(rows)}-{max_new_tokens}"
         if (done := read_json(kept := result.folder.exports / f"answers-{key}.json")) is None:
             write_json(kept, done := _work_through(result, rows, max_new_tokens))
-    return {"task": result.plan.task, "rows": done, "available": len(stored)}
+    objective = objective_name(result.plan.task, result.recipe.train)
+    return {"task": result.plan.task, "objective": objective, "rows": done, "available": len(stored)}
 
 
 @contextlib.contextmanager
@@ -58,15 +61,18 @@ def _held_out(result: Result, data: dict[str, Any] | None) -> Iterator[tuple[Pat
     recipe = load_recipe(keys | {"trust_remote_code": result.recipe.trust_remote_code})
     model = fetch_model(recipe.model)
     limit = longest_row_allowed(recipe, model.config())
-    with prepared_folder(recipe, model.tokenizer, limit) as (folder, prepared):
+    with prepared_folder(recipe, model.tokenizer, limit, for_training=False) as (folder, prepared):
         for note in [*prepared.notes, *prepared.warnings]:
             progress(note)
         yield folder / "train.arrow", prepared.label_names
 
 
 def _relabelled(row: dict[str, Any], names: list[str], result: Result) -> dict[str, Any]:
+    """Leaves a `label` only in a classifier's row, as the number that the model has for it."""
     if "label" not in row:
         return row
+    if TASKS[result.plan.task].rated:
+        return {"input_ids": row["input_ids"], "labels": row["labels"], "desirable": bool(row["label"])}
     known = result.plan.data["label_names"]
     if (name := names[row["label"]]) not in known:
         raise InputError(f"The data has the label {name!r}, and the model knows {', '.join(known[:20])}.")
@@ -89,7 +95,9 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
 
     tokenizer, labels = tokenizer_of(result), result.plan.data["label_names"]
     sides = [row.get("chosen", row) for row in rows]
-    asked = {n: parts for n, row in enumerate(sides) if not labels and (parts := _last_answer(row))}
+    answered = {n: parts for n, row in enumerate(sides) if not labels and (parts := _last_answer(row))}
+    # An undesirable answer is not one to expect.
+    asked = {n: parts for n, parts in answered.items() if rows[n].get("desirable", True)}
     reported = 0.0
 
     def report(text: str) -> None:
@@ -111,7 +119,9 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
             if labels:
                 done[-1]["answer"] = labels[guesses[0]]
             if "rejected" in row:
-                done[-1]["lead"] = float(predictions(model, row["rejected"])[0].sum() - losses.sum())
+                rejected = predictions(model, row["rejected"])[0]
+                done[-1]["lead"] = float(rejected.sum() - losses.sum())
+                done[-1]["lead_per_token"] = float(rejected.mean() - losses.mean())
         answers = generate(
             model,
             [prompt for prompt, _ in asked.values()],
@@ -126,8 +136,11 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
     found = [
         {"base": base, "tuned": tuned} for base, tuned in zip(*base_and_tuned(result, work), strict=True)
     ]
-    for number, (prompt, expected) in asked.items():
-        found[number] |= {"prompt": tokenizer.decode(prompt, True).strip(), "expected": text(expected)}
+    for number, (prompt, answer) in answered.items():
+        kind = "expected" if number in asked else "undesirable"
+        found[number] |= {"prompt": tokenizer.decode(prompt, True).strip(), kind: text(answer)}
+    for one, row in zip(found, rows, strict=True):
+        one |= {"label": RATINGS[row["desirable"]]} if "desirable" in row else {}
     for number, row in enumerate(rows if labels else []):
         prompt = tokenizer.decode(row["input_ids"].tolist(), True)
         found[number] |= {"prompt": prompt, "expected": labels[row["label"]]}

@@ -83,7 +83,7 @@ class Recipe(Section):
     data: Data
     """A file, folder, hub id or notebook value; short for `{source: ...}`."""
     task: TaskName | None = None
-    """What to learn. Left out: recognised from the data."""
+    """What to learn. Left out: recognised from the data, except `kto`."""
     chat_template: str | None = None
     """A template's name or a .jinja file. Left out: the model's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}

@@ -70,6 +70,8 @@ OBJECTIVES: dict[str, Objective] = {
         "KTO", {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}, _GENTLE, True, 2
     ),
 }
+OBJECTIVE_KEYS = ("loss_type", *dict.fromkeys(key for each in OBJECTIVES.values() for key in each.settings))
+"""The `train:` keys that choose an objective or belong to one."""
 
 
 def loss_type(train: Train) -> object:
@@ -85,6 +87,12 @@ def objective_name(task: str, train: Train) -> str:
 
 def objective_of(task: str, train: Train) -> Objective:
     return OBJECTIVES[objective_name(task, train)]
+
+
+def setting_of(task: str, train: Train, key: str) -> object:
+    """The value of one of the objective's own keys. None if it has no such key."""
+    settings = objective_of(task, train).settings
+    return train.passed_through.get(key, settings[key]) if key in settings else None
 
 
 def library_keys(task: str, train: Train) -> dict[str, object]:

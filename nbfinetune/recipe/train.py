@@ -65,7 +65,7 @@ REFUSED = {
 
 
 class Train(Section):
-    """How to train. A key that is not listed here goes to TRL's SFTConfig or DPOConfig as it is."""
+    """How to train. A key that is not listed here is the objective's, such as `beta`, or goes to TRL."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -82,7 +82,7 @@ class Train(Section):
     packing: bool = False
     """Count a batch in packs of max_length tokens (left out: 2,048, or the longest row), not in rows."""
     learning_rate: Annotated[Number, Field(ge=0)] | None = None
-    """The peak rate. Left out: 2e-4 with LoRA, 2e-5 for a full fine-tune; for DPO, 1e-5 and 1e-6."""
+    """The peak rate. Left out: 2e-4 with LoRA, 2e-5 without; for preferences and KTO, 1e-5 and 1e-6."""
     lr_scheduler_type: Scheduler = "linear"
     """How the rate changes after the warm-up."""
     warmup_steps: Annotated[Integer, Field(ge=0)] = 0

@@ -1,7 +1,10 @@
 """Rows with a prompt, a completion and a true or false label."""
 
+import re
+
 import pytest
 
+from nbfinetune.api.preview import Preview
 from nbfinetune.data.prepare import prepare
 from nbfinetune.data.store import files
 from nbfinetune.errors import InputError
@@ -57,7 +60,7 @@ def test_kto_is_never_guessed_but_is_offered(see):
 
 def test_a_label_with_another_name_is_named_in_columns(see, tmp_path):
     (path := tmp_path / "rows.csv").write_text("prompt,completion,liked\nQ,good,yes\nQ,bad,no\n")
-    with pytest.raises(InputError, match=r"needs a `label` column.*`columns: \{label: \.\.\.\}`"):
+    with pytest.raises(InputError, match=r"needs a `label` column.*`columns: \{label: NAME\}`"):
         see(path, top=KTO)
     assert labels(see(path, top=KTO, columns={"label": "liked"})) == [True, False]
     assert (
@@ -67,7 +70,7 @@ def test_a_label_with_another_name_is_named_in_columns(see, tmp_path):
         see([rated("Q", "A", True, kto_tag=False)], top=KTO)
 
 
-@pytest.mark.parametrize(("yes", "no"), [("TRUE", "FALSE"), ("Yes ", "no"), ("1", "0"), ("1.0", "0.0")])
+@pytest.mark.parametrize(("yes", "no"), [("TRUE", "FALSE"), ("Yes ", "no"), ("1", "0"), ("1.0", "0E+00")])
 def test_labels_are_read_as_people_save_them(see, tmp_path, yes, no):
     (path := tmp_path / "rows.csv").write_text(f"prompt,completion,label\nQ,bad,{no}\nQ,good,{yes}\n")
     assert labels(see(path, top=KTO)) == [False, True]
@@ -118,3 +121,10 @@ def test_other_formats_do_not_fit(see):
         see([{"prompt": "Q", "chosen": "A", "rejected": "B"}], top=KTO)
     with pytest.raises(InputError, match="Use `task: classify`"):
         see([{"text": "T", "label": True}], top=KTO)
+
+
+def test_the_preview_shows_each_rows_label_and_does_not_say_that_a_bad_answer_is_learnt(see):
+    shown = Preview(**see([rated("Q", "good", True), rated("Q", "bad", False)], top=KTO))
+    assert "Labels: undesirable (1), desirable (1)." in repr(shown)
+    assert re.search(r"label undesirable.*\n(?s:.*)⟦bad", repr(shown))
+    assert "more or less likely" in shown._repr_html_()

@@ -47,3 +47,12 @@ def test_the_command_reports_bad_input_with_status_2_and_no_traceback(model, tmp
     assert done.returncode == 2
     assert "rows.jsonl, line 1" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("train", "said"),
+    [({"loss_type": "orpo"}, True), ({"loss_type": "orpo", "nll_on_prompt": False}, False), ({}, False)],
+)
+def test_it_says_when_orpo_also_trains_on_the_prompt(see, train, said):
+    seen = see([{"prompt": "Q", "chosen": "A", "rejected": "B"}], top={"train": train})
+    assert seen.noted("ORPO also trains on the prompt") == said

@@ -4,20 +4,20 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from nbfinetune.data.formats.cells import as_label
 from nbfinetune.data.read.arrowfiles import ClassName
 from nbfinetune.data.rows import BadRow, Notes, listed, rows_text
 from nbfinetune.errors import InputError
-from nbfinetune.recipe.train import Train
 
 RATINGS = ["undesirable", "desirable"]
 """KTO's labels, in the order of their stored numbers."""
 # With the words that a spreadsheet writes for false and true in other languages.
 _SPELLINGS = {
-    "undesirable": "false f no n 0 bad undesirable thumbs_down falsch faux falso onwaar",
-    "desirable": "true t yes y 1 good desirable thumbs_up wahr vrai verdadero verdadeiro vero waar",
+    "undesirable": "false f no n bad undesirable thumbs_down falsch faux falso onwaar",
+    "desirable": "true t yes y good desirable thumbs_up wahr vrai verdadero verdadeiro vero waar",
 }
 _RATING_OF = {word: rating for rating, words in _SPELLINGS.items() for word in words.split()}
 _UNEVEN = 3  # times as many rows in the largest class as in the smallest
@@ -90,14 +90,17 @@ def rating(value: Any) -> str:
     label = as_label(value)
     if found := _RATING_OF.get(_respelt(label).replace(" ", "_")):
         return found
+    with suppress(ValueError):
+        if float(label) in (0, 1):
+            return RATINGS[int(float(label))]
     raise BadRow(
         f"the label is {label[:40]!r}, and KTO needs true (a desirable answer) or false (an undesirable "
         "one). Write true or false, yes or no, or 1 or 0. A `formatting_func` can turn a score into that"
     )
 
 
-def check_ratings(counts: list[int]) -> None:
-    """`counts` has the training rows for each of RATINGS."""
+def check_ratings(counts: list[int], weights: list[Any]) -> list[str]:
+    """Both have an item for each of RATINGS. Returns a note if one kind of row outweighs the other."""
     undesirable, desirable = counts
     if not (undesirable and desirable):
         way = ", or fine-tune on these with `task: chat`" if desirable else ""
@@ -105,11 +108,6 @@ def check_ratings(counts: list[int]) -> None:
             f"Every training row has the label {'true' if desirable else 'false'}, and KTO needs both "
             f"desirable and undesirable answers. Add rows labelled {'false' if desirable else 'true'}{way}."
         )
-
-
-def uneven_ratings(counts: list[int], train: Train) -> list[str]:
-    """A note, if one kind of row outweighs the other. KTO works best when both weigh about the same."""
-    weights = [train.passed_through.get(f"{name}_weight", 1) for name in RATINGS]
     if not all(isinstance(weight, int | float) and weight > 0 for weight in weights):
         return []
     totals = [count * weight for count, weight in zip(counts, weights, strict=True)]
@@ -117,8 +115,8 @@ def uneven_ratings(counts: list[int], train: Train) -> list[str]:
         return []
     light = totals.index(min(totals))
     return [
-        f"The labels are uneven: {counts[1]:,} desirable and {counts[0]:,} undesirable rows, with weights of "
-        f"{weights[1]:g} and {weights[0]:g}. To give both kinds the same total weight, set "
+        f"The labels are uneven: {desirable:,} desirable and {undesirable:,} undesirable rows, with "
+        f"weights of {weights[1]:g} and {weights[0]:g}. To give both kinds the same total weight, set "
         f"`train.{RATINGS[light]}_weight: {round(max(totals) / counts[light], 2):g}`."
     ]
 

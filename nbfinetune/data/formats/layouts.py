@@ -227,7 +227,7 @@ def _with_rating(layout: Layout, told: str | None, columns: _Columns) -> Layout:
     if not found:
         raise BadRow(
             "`task: kto` needs a `label` column that says whether the answer is desirable (true or false). "
-            f"If it has another name, give that: `columns: {{label: ...}}`. The columns are {columns}"
+            f"If it has another name, set `columns: {{label: NAME}}`. The columns are {columns}"
         )
     return Layout(layout.format, layout.parts | {"label": found[0]})
 

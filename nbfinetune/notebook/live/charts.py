@@ -44,6 +44,7 @@ def smoothed(loss: Line, max_steps: int | None) -> Line:
 _DRAWN = {"loss", "learning_rate", "grad_norm", "tokens_per_second"}
 _DRAWN |= {"eval_loss", "eval_accuracy", "eval_macro_f1"}
 _TITLES = {"accuracy": "Accuracy", "reward_margin": "Reward margin", "reward_accuracy": "Reward accuracy"}
+_TITLES |= {"kl": "KL estimate"}
 _MOST_OWN_METRICS = 24
 _OF_A_GPU = {"GPU memory (GiB)": "memory_gib", "GPU utilisation (%)": "utilization"}
 _OF_A_NODE = {

@@ -25,5 +25,5 @@ def next_steps(folder: RunFolder, status: Status) -> list[dict[str, Any]]:
     return [
         {"label": label, "about": about, "cell": f"import nbfinetune\n\n{code}", "ready": ready}
         for label, about, code, ready in steps
-        if label != "Chat" or plan["task"] != "classify"
+        if label != "Chat" or not plan["data"].get("label_names")  # a classifier has them
     ]

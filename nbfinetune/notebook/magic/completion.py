@@ -53,21 +53,27 @@ def _in_recipe(body: str, word: str) -> list[tuple[str, str]]:
     from nbfinetune.plan.trainer_keys import trainer_keys
     from nbfinetune.recipe import Recipe
     from nbfinetune.recipe.messages import all_keys
+    from nbfinetune.recipe.tasks import OBJECTIVE_KEYS, OBJECTIVES, TASKS
 
     fields = dict(all_keys(Recipe))
     keys, in_value = _place(body)
     dotted = ".".join(keys)
     if not in_value:
         names = [name for key in fields for parent, _, name in [key.rpartition(".")] if parent == dotted]
+        names += OBJECTIVE_KEYS if dotted == "train" else ()
         # The trainer's hundred other keys would bury ours, so they wait for a first letter.
         names += sorted(trainer_keys()) if dotted == "train" and word else []
         return [(f"{name}: ", "property") for name in dict.fromkeys(names)]
     if dotted in _PATH_KEYS:
         paths = sorted(glob.glob(glob.escape(word) + "*"))  # noqa: PTH207  (keeps a leading ./ as typed)
         return [(path + "/" * Path(path).is_dir(), "path") for path in paths]
-    return (
-        [(text, "keyword") for text in _fixed_values(fields[dotted].annotation)] if dotted in fields else []
-    )
+    annotations = {key: field.annotation for key, field in fields.items()}
+    annotations |= {f"train.{k}": type(v) for each in OBJECTIVES.values() for k, v in each.settings.items()}
+    values = list(_fixed_values(annotations.get(dotted)))
+    if dotted == "train.loss_type":
+        choices = [name for task in TASKS.values() if len(task.objectives) > 1 for name in task.objectives]
+        values = [OBJECTIVES[name].trl_loss_type or name for name in choices]
+    return [(text, "keyword") for text in values]
 
 
 @context_matcher(identifier="nbfinetune.recipe", priority=100)

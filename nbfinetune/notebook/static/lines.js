@@ -13,7 +13,12 @@ const gib = (value) => (value < 0.1 ? `${Math.round(value * 1024)} MiB` : `${val
 const rate = (value) => `${value.toFixed(1)} MiB/s`;
 
 const SCORES = { eval_accuracy: ["accuracy", GREEN], eval_macro_f1: ["macro F1", ORANGE] };
-const TITLES = new Map([["accuracy", "Accuracy"], ["reward_margin", "Reward margin"], ["reward_accuracy", "Reward accuracy"]]);
+const TITLES = new Map([
+  ["accuracy", "Accuracy"],
+  ["reward_margin", "Reward margin"],
+  ["reward_accuracy", "Reward accuracy"],
+  ["kl", "KL estimate"],
+]);
 const TRAINING = {
   learning_rate: { title: "Learning rate", format: (value) => value.toExponential(1), ticks: ".1~e" },
   grad_norm: { title: "Gradient norm", format: digits(3) },

@@ -10,6 +10,7 @@ from nbfinetune.recipe.deepspeed import read_json_file
 _PARTS = {
     "query": "input",
     "response": "completion",
+    "kto_tag": "label",
     **{part: part for part in ("prompt", "history", "messages", "system", "tools", "chosen", "rejected")},
 }
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
@@ -83,6 +84,8 @@ def _columns(entry: dict[str, Any], stage: str) -> dict[str, str]:
         raise ValueError(
             f"columns.{unknown[0]} is not supported: only text is trained on. Use another dataset"
         )
+    if ("kto_tag" in named) != (stage == "kto"):
+        raise ValueError("`columns.kto_tag` and `stage: kto` go together. Change the stage, or the dataset")
     if stage != "pt":
         return {_PARTS[part]: column for part, column in named.items()}
     if "prompt" not in named or named.keys() & {"query", "history"}:

@@ -21,7 +21,14 @@ RENAMED = {
         )
     },
 }
-DPO = {"pref_beta": "train.beta", "pref_loss": "train.loss_type"}
+TASK_OF_STAGE = {"sft": "chat", "pt": "text", "dpo": "prefer", "kto": "kto"}
+# Each counts only for an objective that has the setting, as in LLaMA-Factory.
+OBJECTIVE_SETTINGS = {
+    "pref_beta": "beta",
+    "simpo_gamma": "simpo_gamma",
+    "kto_chosen_weight": "desirable_weight",
+    "kto_rejected_weight": "undesirable_weight",
+}
 LORA = {
     "lora_rank": "r",
     "lora_target": "target_modules",
@@ -37,10 +44,11 @@ DEFAULTS: dict[str, Any] = {
     "learning_rate": 5e-5,
     "num_train_epochs": 3.0,
     "per_device_train_batch_size": 8,
+    "pref_beta": 0.1,
 }
 # Keys that we honour with these values only.
 ONLY: dict[str, tuple[Any, ...]] = {
-    "stage": ("sft", "pt", "dpo"),
+    "stage": tuple(TASK_OF_STAGE),
     "finetuning_type": ("lora", "full"),
     "do_train": (True,),
     "quantization_bit": (4,),
@@ -53,7 +61,7 @@ ONLY: dict[str, tuple[Any, ...]] = {
     "average_tokens_across_devices": (True,),
     "metric_for_best_model": ("loss", "eval_loss"),
     "logging_strategy": ("steps",),
-    "pref_loss": ("sigmoid", "hinge", "ipo"),
+    "pref_loss": ("sigmoid", "hinge", "ipo", "simpo", "orpo"),
 }
 # About speed, caches, display or where files go: the trained weights do not depend on them.
 NO_EFFECT = {

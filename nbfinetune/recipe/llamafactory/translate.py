@@ -9,8 +9,8 @@ from nbfinetune.recipe.deepspeed import read_json_file, zero_stage
 from nbfinetune.recipe.llamafactory import keys as tables
 from nbfinetune.recipe.llamafactory.datasets import sources
 from nbfinetune.recipe.schema import Recipe
+from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 
-_TASKS = {"sft": "chat", "pt": "text", "dpo": "prefer"}
 _WORKED_OUT = {
     *("dataset", "eval_dataset", "dataset_dir", "max_samples", "val_size", "template", "enable_thinking"),
     *("packing", "neat_packing", "deepspeed", "disable_shuffling", "disable_gradient_checkpointing"),
@@ -31,7 +31,7 @@ def translate(keys: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("\n".join(["This LLaMA-Factory recipe cannot be run as it is.", *refusals]))
 
     ours = {name: theirs[key] for key, name in sorted(tables.RENAMED.items()) if key in theirs}
-    ours |= {"task": _TASKS[theirs["stage"]], "lora": _lora(theirs)} | _training(theirs)
+    ours |= {"lora": _lora(theirs)} | _objective(theirs) | _training(theirs)
     if isinstance(warmup := theirs.get("warmup_steps"), float) and 0 < warmup < 1:
         ours["train.warmup_ratio"] = ours.pop("train.warmup_steps")
     elif warmup:
@@ -48,7 +48,7 @@ def translate(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refusals(theirs: dict[str, Any], has_template: bool) -> list[str]:
-    known = {*tables.RENAMED, *tables.LORA, *tables.DPO, *tables.NO_EFFECT, *_WORKED_OUT}
+    known = {*tables.RENAMED, *tables.LORA, *tables.OBJECTIVE_SETTINGS, *tables.NO_EFFECT, *_WORKED_OUT}
     found = []
     for key, value in theirs.items():
         if key in tables.ONLY:
@@ -98,10 +98,23 @@ def _data(theirs: dict[str, Any]) -> dict[str, Any]:
     return data
 
 
+def _objective(theirs: dict[str, Any]) -> dict[str, Any]:
+    task = tables.TASK_OF_STAGE[theirs["stage"]]
+    ours: dict[str, Any] = {"task": task}
+    default, *others = TASKS[task].objectives
+    if others and "pref_loss" in theirs:
+        ours["train.loss_type"] = theirs["pref_loss"]
+    settings = OBJECTIVES[theirs["pref_loss"] if theirs.get("pref_loss") in others else default].settings
+    for key, name in tables.OBJECTIVE_SETTINGS.items():
+        if key in theirs and name in settings:
+            ours[f"train.{name}"] = theirs[key]
+    if "nll_on_prompt" in settings:  # LLaMA-Factory's ORPO trains on the answers only
+        ours["train.nll_on_prompt"] = False
+    return ours
+
+
 def _training(theirs: dict[str, Any]) -> dict[str, Any]:
     ours: dict[str, Any] = {}
-    if theirs["stage"] == "dpo":
-        ours |= {name: theirs[key] for key, name in tables.DPO.items() if key in theirs}
     if "quantization_bit" in theirs:
         ours["load_in_4bit"] = True
     if theirs.get("template") == "chatml":
@@ -135,6 +148,8 @@ def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
         if ours.get("train.packing"):
             found.append("packing: texts stay apart, and one over cutoff_len goes on in further rows.")
         return found
+    if theirs["stage"] == "kto":
+        found.append("KTO's KL term is estimated over a whole step, not over each batch.")
     if "template" in theirs and "chat_template" not in ours:
         found.append(f"template: the model's own chat template stands in for {theirs['template']}.")
     return [
