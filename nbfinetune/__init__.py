@@ -1,7 +1,10 @@
 """Fine-tune a language model from a notebook."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
+
+from nbfinetune import hooks
 
 __version__ = "0.2.0"
 
@@ -23,6 +26,14 @@ _PUBLIC = {
     "preview": "nbfinetune.api.preview",
 }
 __all__ = list(_PUBLIC)
+
+
+def _on_first_use(module: str, name: str) -> Callable[..., Any]:
+    return lambda *arguments: getattr(import_module(module), name)(*arguments)
+
+
+hooks.show = _on_first_use("nbfinetune.notebook.live.view", "show")
+hooks.export_panel = _on_first_use("nbfinetune.notebook.export", "ExportPanel")
 
 
 def __getattr__(name: str) -> Any:

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from nbfinetune import hooks
+from nbfinetune.api.charts import overlay
 from nbfinetune.api.run import Run
 from nbfinetune.api.standings import as_text, settings_of, standings
 from nbfinetune.errors import InputError
@@ -48,7 +49,7 @@ class Comparison:
 
     def figure(self) -> "plotly.graph_objects.Figure":
         """The curves as they stand, as an ordinary Plotly figure."""
-        return import_module("nbfinetune.notebook.live.figure").overlay(self)
+        return overlay(self._name or "Comparison", [run._folder for run in self.runs])
 
     def _standings(self) -> dict[str, Any]:
         folders = [RunFolder(run.folder) for run in self.runs]
@@ -61,7 +62,7 @@ class Comparison:
         return as_text(self._standings())
 
     def _ipython_display_(self) -> None:
-        import_module("nbfinetune.notebook.live.view").show(self)
+        hooks.show(self)
 
 
 def _each(given: Any) -> Iterator[Run]:

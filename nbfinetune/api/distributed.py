@@ -6,10 +6,10 @@ import re
 import sys
 import time
 from collections.abc import Callable, Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from nbfinetune import hooks
 from nbfinetune.api.cell import Cell, names_read
 from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError
@@ -47,7 +47,7 @@ class Distributed(Generic[_P, _R]):
         """Shows the run, waits for it, and returns each rank's result. An interrupt ends the waiting only."""
         self.run = start_function(self._function, arguments, keywords, self._compute, self._name)
         if in_kernel():
-            import_module("nbfinetune.notebook.live.view").show(self.run)
+            hooks.show(self.run)
         return attend(self.run).results()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _pack(called: str, target: Any, arguments: tuple[Any, ...], keywords: Mappin
     except Exception as error:
         held = _values_held(target) | {f"argument {n}": value for n, value in enumerate(arguments, 1)}
         culprit = next(
-            (name for name, value in {**held, **keywords}.items() if not _travels(value, module)), None
+            (name for name, value in {**held, **keywords}.items() if not _is_picklable(value, module)), None
         )
         raise InputError(
             f"{called} cannot be sent to the ranks{f', because of {culprit}' if culprit else ''}: {error}. "
@@ -135,7 +135,7 @@ def _values_held(target: Any) -> dict[str, Any]:
     return found | {name: cell.cell_contents for name, cell in cells}
 
 
-def _travels(value: Any, module: str | None) -> bool:
+def _is_picklable(value: Any, module: str | None) -> bool:
     try:
         pack(value, module)
     except Exception:

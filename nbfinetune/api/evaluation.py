@@ -126,7 +126,7 @@ class Evaluation:
 
     @staticmethod
     def _example(row: dict[str, Any], metrics: dict[str, Metric]) -> dict[str, Any]:
-        example = {key: row[key] for key in ("prompt", "label", "undesirable", "expected") if key in row}
+        example = {key: value for key, value in row.items() if key not in _MODELS}
         if "expected" in row:
             example |= {model: row[model]["answer"] for model in _MODELS}
             for name, metric in metrics.items():

@@ -4,10 +4,10 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
+from nbfinetune import hooks
 from nbfinetune.api.results import Answer, ModelVersion
 from nbfinetune.api.server import Server
 from nbfinetune.errors import InputError
@@ -216,4 +216,4 @@ class Exports:
 
     def export_panel(self, name: str | None = None) -> Any:
         """A widget with catalog, schema and name fields, and Merge and Register buttons."""
-        return import_module("nbfinetune.notebook.export").ExportPanel(self, name)
+        return hooks.export_panel(self, name)

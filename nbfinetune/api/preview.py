@@ -1,16 +1,30 @@
 """Shows what a recipe's data becomes, before any weights are loaded."""
 
+import re
 import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from html import escape
 from pathlib import Path
 from typing import Any
 
-from nbfinetune.api import preview_views
 from nbfinetune.errors import InputError
 from nbfinetune.launch.child import call
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import RecipeLike, load_recipe
+from nbfinetune.recipe.tasks import TASKS
+
+_SHOWN = 20  # examples; a notebook keeps its output
+_CHARACTERS = 1200  # of one stretch of text; the middle of a longer one is left out
+_LABELS = 30
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_BLUE, _ORANGE = "#2f7ed8", "#e07b00"
+_TEXT = (
+    "white-space:pre-wrap;overflow-wrap:anywhere;max-height:22em;overflow:auto;margin:2px 0 10px;padding:8px"
+)
+_WARNING = f"border-left:3px solid {_ORANGE};padding-left:8px"
+_TRAINED = "background:rgba(46,160,67,.3);color:inherit;border-bottom:2px solid #2ea043"
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,10 +60,10 @@ class Preview:
         return asdict(self)
 
     def __repr__(self) -> str:
-        return preview_views.as_text(vars(self))
+        return _as_text(vars(self))
 
     def _repr_html_(self) -> str:
-        return preview_views.as_html(vars(self))
+        return _as_html(vars(self))
 
 
 def preview(recipe: RecipeLike | Any = None, /, *, limit: int | None = 5, **keys: Any) -> Preview:
@@ -74,3 +88,125 @@ def _is_recipe(value: Any) -> bool:
     if isinstance(value, str | Path):
         return str(value).endswith((".yaml", ".yml"))
     return isinstance(value, Recipe) or (isinstance(value, dict) and "data" in value)
+
+
+def _summary(facts: dict[str, Any]) -> str:
+    counts = [f"{facts['train_rows']:,} to train on"]
+    kinds = {"eval_rows": "held out", "skipped": "skipped", "truncated": "truncated"}
+    counts += [f"{facts[key]:,} {words}" for key, words in kinds.items() if facts[key]]
+    trained = (
+        "" if TASKS[facts["task"]].classifies else f", {facts['trained_tokens']:,} of them under the loss"
+    )
+    return (
+        f"Format {facts['format']}, task {facts['task']}. {facts['rows']:,} rows read: {', '.join(counts)}. "
+        f"{facts['tokens']:,} tokens{trained}."
+    )
+
+
+def _labels(facts: dict[str, Any]) -> str:
+    pairs = list(zip(facts["label_names"], facts["label_counts"], strict=True))
+    more = f", and {len(pairs) - _LABELS:,} more" if len(pairs) > _LABELS else ""
+    return f"Labels: {', '.join(f'{name} ({count:,})' for name, count in pairs[:_LABELS])}{more}."
+
+
+def _bins(facts: dict[str, Any]) -> list[tuple[str, int, bool]]:
+    """Each bin's range and count, and whether it lies beyond max_length."""
+    edges, counts = facts["histogram"]["edges"], facts["histogram"]["counts"]
+    return [
+        (f"{low + 1:,} to {high:,}", count, high > facts["max_length"])
+        for low, high, count in zip(edges, edges[1:], counts, strict=False)
+    ]
+
+
+def _examples(facts: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
+    """Each example's heading, and its stretches of text with whether they are trained."""
+    for number, example in enumerate(facts["examples"], 1):
+        sides = (
+            {", chosen": example, ", rejected": example["rejected"]}
+            if "rejected" in example
+            else {"": example}
+        )
+        for side, shown in sides.items():
+            label = f", label {shown['label']}" if "label" in shown else ""
+            cuts = [0, *(cut for span in shown["spans"] for cut in span), None]
+            stretches = [(shown["text"][cuts[n] : cuts[n + 1]], n % 2 == 1) for n in range(len(cuts) - 1)]
+            heading = f"Example {number}{side}: {shown['tokens']:,} tokens{label}"
+            yield heading, [(_shortened(text), trained) for text, trained in stretches if text]
+
+
+def _shortened(text: str) -> str:
+    if len(text) <= _CHARACTERS + 100:
+        return text
+    half = _CHARACTERS // 2
+    return f"{text[:half]} [… {len(text) - _CHARACTERS:,} characters not shown …] {text[-half:]}"
+
+
+def _as_text(facts: dict[str, Any]) -> str:
+    lines = [_summary(facts), *([_labels(facts)] if facts["label_names"] else [])]
+    lines += facts["notes"]
+    lines += [f"Warning: {warning}" for warning in facts["warnings"]]
+    lines += ["", f"Tokens in a row (max_length is {facts['max_length']:,}):"]
+    bins = _bins(facts)
+    most = max(count for _, count, _ in bins)
+    for name, count, beyond in bins:
+        if count:
+            lines.append(
+                f"{name:>18} {'#' * -(-count * 40 // most)} {count:,}{' too long' if beyond else ''}"
+            )
+    for heading, stretches in _examples(facts):
+        key = "; ⟦trained⟧" if any(trained for _, trained in stretches) else ""
+        lines += ["", f"--- {heading}{key}", "".join(f"⟦{text}⟧" if on else text for text, on in stretches)]
+    # Data must not be able to steer the terminal.
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
+
+
+def _safe(text: str) -> str:
+    # Each dollar sign stands in an element of its own, or MathJax would typeset what lies between two.
+    return escape(text).replace("$", "<span>$</span>")
+
+
+def _histogram(facts: dict[str, Any]) -> str:
+    bins = _bins(facts)
+    most, bars = max(count for _, count, _ in bins), []
+    line = f'<div style="height:100%;border-left:2px dashed {_ORANGE}" title="max_length"></div>'
+    for name, count, beyond in bins:
+        if beyond and line not in bars:
+            bars.append(line)
+        height = f"max(2px,{100 * count / most:.1f}%)" if count else "0"
+        bars.append(
+            f'<div title="{name} tokens: {count:,}" '
+            f'style="flex:1;height:{height};background:{_ORANGE if beyond else _BLUE}"></div>'
+        )
+    longest, limit = facts["histogram"]["edges"][-1], facts["max_length"]
+    caption = f"Rows by length, on a scale of 1 to {longest:,} tokens. " + (
+        f"Those right of the line are over max_length, {limit:,}; the last bar holds all the longest."
+        if longest > limit
+        else f"All fit max_length, {limit:,}."
+    )
+    return (
+        f'<div role="img" aria-label="{caption}" style="display:flex;align-items:flex-end;gap:2px;'
+        f'height:70px;max-width:560px;border-bottom:1px solid #888">{"".join(bars)}</div>'
+        f"<p>{caption}</p>"
+    )
+
+
+def _as_html(facts: dict[str, Any]) -> str:
+    parts = [f"<p><b>{_safe(_summary(facts))}</b></p>"]
+    if facts["label_names"]:
+        parts.append(f"<p>{_safe(_labels(facts))}</p>")
+    parts += [f"<p>{_safe(note)}</p>" for note in facts["notes"]]
+    for warning in facts["warnings"]:
+        parts.append(f'<p style="{_WARNING}">Warning: {_safe(warning)}</p>')
+    parts.append(_histogram(facts))
+    if facts["examples"] and not (task := TASKS[facts["task"]]).classifies:
+        this = f'<mark style="{_TRAINED}">this</mark>'
+        learns = f"learns {this}" if task.imitates else f"learns to make {this} more or less likely"
+        parts.append(f"<p>The model sees it all, and {learns}.</p>")
+    for heading, stretches in _examples(facts | {"examples": facts["examples"][:_SHOWN]}):
+        text = "".join(
+            f'<mark style="{_TRAINED}">{_safe(t)}</mark>' if on else _safe(t) for t, on in stretches
+        )
+        parts.append(f'<div>{_safe(heading)}</div><pre style="{_TEXT};border:1px solid #8886">{text}</pre>')
+    if len(facts["examples"]) > _SHOWN:
+        parts.append(f"<p>The other {len(facts['examples']) - _SHOWN:,} are in <code>.examples</code>.</p>")
+    return f'<div class="nbf-preview tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,7 +1,14 @@
 """What a run's methods return."""
 
+import os
 from dataclasses import dataclass
 from html import escape
+from typing import Any
+
+from nbfinetune.errors import InputError, RunError
+from nbfinetune.runs.files import read_json
+from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.status import status_of
 
 
 @dataclass(frozen=True)
@@ -41,3 +48,22 @@ class ModelVersion:
 
     def __repr__(self) -> str:
         return f"{self.uri} in the MLflow store at {self.registry_uri}"
+
+
+def results_of(folder: RunFolder) -> list[Any]:
+    """What the ranks of a function's run returned."""
+    from nbfinetune.recipe.pickles import unpack  # here, as it brings the schema: see run.py
+
+    if not folder.function():
+        raise InputError(f"The run {folder.name} trained a recipe. Its result is run.output.")
+    if status_of(folder).state != "finished":
+        raise RunError(
+            f"The run {folder.name} was stopped before its code returned. run.resume() runs it again."
+        )
+    paths = [folder.result(rank) for rank in range(read_json(folder.attempts()[-1].start)["world_size"])]
+    if any(path.stat().st_uid != os.getuid() for path in paths):
+        raise InputError(
+            f"The results of {folder.name} are another user's pickles, and reading them would run that "
+            "user's code. If you trust it, copy the run's folder and open the copy."
+        )
+    return [unpack(path.read_bytes(), missing="***") for path in paths]

@@ -6,11 +6,13 @@ what this imports, whatever brings the schema is imported where it is used.
 
 import os
 import time
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from nbfinetune import hooks
+from nbfinetune.api.charts import figure
 from nbfinetune.api.exports import Exports, say
+from nbfinetune.api.results import results_of
 from nbfinetune.errors import InputError, RunError
 from nbfinetune.launch.auto_register import registration_problem, start_registrar
 from nbfinetune.launch.follower import catch_up, start_follower
@@ -90,13 +92,11 @@ class Run(Exports):
 
     def results(self) -> list[Any]:
         """For a run of your own code: waits, and returns what each rank returned."""
-        from nbfinetune.api.ranks import results_of
-
         return results_of(self.wait()._folder)
 
     def figure(self) -> "plotly.graph_objects.Figure":
         """The charts as they stand, as an ordinary Plotly figure."""
-        return import_module("nbfinetune.notebook.live.figure").figure(self)
+        return figure(self._folder)
 
     def wait(self, timeout: float | None = None) -> Self:
         """Returns when the run has ended, and raises if it failed. An interrupt ends the waiting only."""
@@ -198,4 +198,4 @@ class Run(Exports):
         return f"<Run {self.name}: {status.state}{f'. {status.detail}' if status.detail else ''}>"
 
     def _ipython_display_(self) -> None:
-        import_module("nbfinetune.notebook.live.view").show(self)
+        hooks.show(self)

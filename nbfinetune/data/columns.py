@@ -1,12 +1,18 @@
-"""A source's columns, for a form in which they are given their parts."""
+"""What the first rows tell before a tokenizer is loaded: the columns, and the task that they fit."""
 
+import itertools
 import json
+from collections import Counter
 from typing import Any
 
-from nbfinetune.data.formats.task import choose_task
+from nbfinetune.data.formats.examples import columns_of
+from nbfinetune.data.formats.layouts import recognise
 from nbfinetune.data.read.sources import Reader
-from nbfinetune.data.rows import Notes
+from nbfinetune.data.rows import BadRow, LeftOut, Notes
+from nbfinetune.errors import InputError
+from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
+from nbfinetune.recipe.tasks import TASKS
 
 _SHOWN = 200
 
@@ -19,6 +25,41 @@ def columns(recipe: dict[str, Any]) -> dict[str, str]:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             found[str(name)] = found.get(str(name)) or ("" if value is None else text[:_SHOWN])
     return found
+
+
+def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
+    """The task that the first rows of every source fit. Raises at once if a source has no known format."""
+    usual: set[str] = set()
+    for reader in readers:
+        found: Counter[tuple[tuple[str, ...], str]] = Counter()
+        problem = None
+        for row in itertools.islice(reader.rows(), 100):
+            try:
+                layout = recognise(columns_of(row.value), reader.source, recipe.task)
+                found[layout.tasks, layout.format] += 1
+            except LeftOut:
+                continue
+            except BadRow as error:
+                problem = problem or f"{row.place}: {error.sentence}"
+        if problem and not found:
+            raise InputError(problem)
+        for (tasks, name), _ in found.most_common(1):
+            if recipe.task and recipe.task not in tasks:
+                raise InputError(
+                    f"`task: {recipe.task}` does not fit {reader.name}, whose format is {name}. "
+                    f"Use `task: {tasks[0]}`, or say which columns to use with `columns:`."
+                )
+            if tasks != ("text", "chat"):  # tokenised rows go with either
+                usual.add(tasks[0])
+    if not recipe.task and len(usual) > 1:
+        raise InputError(
+            f"The sources are for different tasks ({', '.join(sorted(usual))}), and a run has one. "
+            "Bring them into one format with `columns:`, or set `task:`."
+        )
+    task = recipe.task or (usual.pop() if usual else "text")
+    if recipe.data.label_names and not TASKS[task].classifies:
+        raise InputError(f"data.label_names is for a classifier, and the task is {task}. Remove the key.")
+    return task
 
 
 def check_columns(recipe: dict[str, Any]) -> None:

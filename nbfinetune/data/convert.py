@@ -29,7 +29,7 @@ from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.read.textfiles import NO_TEXT
 from nbfinetune.data.rows import BadRow, LeftOut, Notes, Row, listed
 from nbfinetune.data.store import files as store
-from nbfinetune.data.store.holdout import Identities
+from nbfinetune.data.store.holdout import RowHashes
 from nbfinetune.data.template.chat import ChatWriter
 from nbfinetune.data.template.special import SpecialTokens
 from nbfinetune.data.template.tokenizer import known_stops, vocabulary_size
@@ -50,7 +50,7 @@ def _numbers() -> array:
 
 
 @dataclass
-class Tally:
+class RowCounts:
     """What became of the rows of one file of examples. The arrays have an item for each stored example."""
 
     read: int = 0
@@ -66,7 +66,7 @@ class Tally:
     """Before truncation, and with the examples that it left nothing of."""
     sizes: array = field(default_factory=_numbers)
     """For each row that was kept, how many examples it gave."""
-    identities: Identities = field(default_factory=Identities)
+    row_hashes: RowHashes = field(default_factory=RowHashes)
 
 
 class Converter:
@@ -103,10 +103,10 @@ class Converter:
     def used_template(self) -> bool:
         return "chat" in vars(self)
 
-    def convert(self, readers: list[Reader], path: Path) -> Tally:
-        tally, schema = Tally(identities=Identities(strict=self._task.rated)), store.schema(self._task)
+    def convert(self, readers: list[Reader], path: Path) -> RowCounts:
+        counts, schema = RowCounts(row_hashes=RowHashes(strict=self._task.rated)), store.schema(self._task)
         with pa.ipc.new_stream(str(path), schema) as writer:
-            for batch in self._batches(readers, tally):
+            for batch in self._batches(readers, counts):
                 texts = [item for _, items in batch for item in items if isinstance(item, Text)]
                 encoded = iter(self._encoder.encode(texts))
                 kept: list[Tokens] = []
@@ -114,39 +114,39 @@ class Converter:
                     self._notes.row = row
                     examples = [next(encoded) if isinstance(item, Text) else item for item in items]
                     try:
-                        kept += self._counted(self._fitted(items[0], examples, tally), tally)
+                        kept += self._counted(self._fitted(items[0], examples, counts), counts)
                     except BadRow as problem:
-                        self._leave_out(row, problem, tally)
+                        self._leave_out(row, problem, counts)
                 if kept:
-                    writer.write_batch(store.batch_of(kept, list(tally.labels[-len(kept) :]), schema))
-        return tally
+                    writer.write_batch(store.batch_of(kept, list(counts.labels[-len(kept) :]), schema))
+        return counts
 
-    def _batches(self, readers: list[Reader], tally: Tally) -> Iterator[list[tuple[Row, list[_Item]]]]:
+    def _batches(self, readers: list[Reader], counts: RowCounts) -> Iterator[list[tuple[Row, list[_Item]]]]:
         batch, size = [], 0
         for reader in readers:
             layouts: dict[tuple[str, ...], Layout] = {}
-            before = tally.read
+            before = counts.read
             for row in reader.rows():
                 self._notes.row = row
-                tally.read += 1
+                counts.read += 1
                 try:
                     items = self._items(row, reader, layouts)
                 except BadRow as problem:
-                    self._leave_out(row, problem, tally)
+                    self._leave_out(row, problem, counts)
                     continue
                 batch.append((row, items))
                 size += sum(len(item[0]) for item in items)
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                     yield batch
                     batch, size = [], 0
-            if tally.read == before:
+            if counts.read == before:
                 raise InputError(
                     f"{reader.name} has no rows{' in that split' if reader.source.split else ''}."
                 )
         yield batch
 
-    def _leave_out(self, row: Row, problem: BadRow, tally: Tally) -> None:
-        tally.skipped += 1
+    def _leave_out(self, row: Row, problem: BadRow, counts: RowCounts) -> None:
+        counts.skipped += 1
         if isinstance(problem, LeftOut):
             self._notes.count(str(problem), warning=isinstance(problem, lengths.Emptied))
             return
@@ -206,7 +206,7 @@ class Converter:
             raise LeftOut(str(NO_TEXT)) if example.label is None else empty
         return [self._special.with_one_ending(example)]
 
-    def _fitted(self, item: _Item, examples: list[Tokens], tally: Tally) -> list[Tokens]:
+    def _fitted(self, item: _Item, examples: list[Tokens], counts: RowCounts) -> list[Tokens]:
         """What is stored of one row. `item` is its first example as it was before tokenising."""
         for example in examples:
             self._check_vocabulary(example)
@@ -223,18 +223,18 @@ class Converter:
         full = [len(example.ids) for example in examples]
         if max(full) > limit and not self._may_cut:
             raise lengths.beyond_context(max(full), limit)
-        tally.full_lengths.extend(full)
+        counts.full_lengths.extend(full)
         if max(full) <= limit:
             return examples
         kept = [lengths.cut(example, limit, self._encoder.after) for example in examples]
         kept = list(itertools.compress(kept, map(lengths.trained_count, kept)))
         if self._task.paired and (len(kept) < 2 or kept[0].ids == kept[1].ids):
             kept = []
-        tally.tokens_lost += sum(full) - sum(len(example.ids) for example in kept)
+        counts.tokens_lost += sum(full) - sum(len(example.ids) for example in kept)
         if not kept:
-            tally.emptied += 1
+            counts.emptied += 1
             raise lengths.Emptied(limit)
-        tally.truncated += 1
+        counts.truncated += 1
         return kept
 
     def _check_vocabulary(self, example: Tokens) -> None:
@@ -253,14 +253,14 @@ class Converter:
                 "Use the tokenizer that belongs to this model"
             )
 
-    def _counted(self, examples: list[Tokens], tally: Tally) -> list[Tokens]:
-        tally.sizes.append(len(examples))
-        tally.identities.add(examples)
+    def _counted(self, examples: list[Tokens], counts: RowCounts) -> list[Tokens]:
+        counts.sizes.append(len(examples))
+        counts.row_hashes.add(examples)
         for example in examples:
-            tally.lengths.append(len(example.ids))
-            tally.trained.append(lengths.trained_count(example))
+            counts.lengths.append(len(example.ids))
+            counts.trained.append(lengths.trained_count(example))
             if example.label is not None:
-                tally.labels.append(self.classes.number(example.label))
+                counts.labels.append(self.classes.number(example.label))
         return examples
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nbfinetune.data.convert import Converter, Tally
+from nbfinetune.data.columns import choose_task
+from nbfinetune.data.convert import Converter, RowCounts
 from nbfinetune.data.formats.labels import RATINGS, check_ratings
-from nbfinetune.data.formats.task import choose_task
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
 from nbfinetune.data.store import cache, holdout
@@ -121,22 +121,22 @@ def _build(
     converter = Converter(recipe, task_name, tokenizer, model_dir, max_length, notes)
 
     files = [folder / f"{number}.staged" for number, group in enumerate(readers) if group]
-    tallies = [converter.convert(group, file) for group, file in zip(readers, files, strict=False)]
-    _check_cuts(tallies, recipe, max_length, notes)
-    for tally, kind in zip(tallies, ("training", "eval"), strict=False):
-        if not tally.lengths:
+    all_counts = [converter.convert(group, file) for group, file in zip(readers, files, strict=False)]
+    _check_cuts(all_counts, recipe, max_length, notes)
+    for counts, kind in zip(all_counts, ("training", "eval"), strict=False):
+        if not counts.lengths:
             raise InputError(
                 " ".join([f"No {kind} row is left.", *notes.messages(True), *notes.messages(False)])
             )
-    held_out = _held_out(tallies[0], recipe, task)
+    held_out = _held_out(all_counts[0], recipe, task)
     train = ~held_out
-    if len(tallies) > 1:
-        held_out = _unseen(tallies[1], tallies[0], notes)
+    if len(all_counts) > 1:
+        held_out = _unseen(all_counts[1], all_counts[0], notes)
 
     names = converter.classes.ordered()
     places = {name: place for place, name in enumerate(names)}
     renumbered = np.array([places[name] for name in converter.classes.numbers], dtype=np.int64)
-    labels = [renumbered[np.asarray(tally.labels)] if names else None for tally in tallies]
+    labels = [renumbered[np.asarray(counts.labels)] if names else None for counts in all_counts]
     label_counts = [] if labels[0] is None else np.bincount(labels[0][train], minlength=len(names)).tolist()
     if held_out.any():
         store.copy_rows(files[-1], folder / "eval.arrow", held_out, labels[-1])
@@ -147,11 +147,11 @@ def _build(
     for file in files:
         file.unlink(missing_ok=True)
 
-    wholes = tallies[0].identities.wholes
+    wholes = all_counts[0].row_hashes.wholes
     if repeats := len(wholes) - len(np.unique(wholes)):
         notes.say(f"Duplicates of an earlier row: {rows_text(repeats)}. They are kept, and so weigh more.")
     if task.rated:
-        kinds = np.asarray(tallies[0].labels)
+        kinds = np.asarray(all_counts[0].labels)
         if both := len(np.intersect1d(wholes[kinds == 0], wholes[kinds == 1])):
             notes.say(f"Answers labelled both true and false: {both:,}. Such rows work against each other.")
     elif names:
@@ -163,35 +163,35 @@ def _build(
         fingerprint=cache.hash_files(sorted(folder.glob("*.arrow"))),
         train_rows=int(train.sum()) // task.rows_per_example,
         eval_rows=int(held_out.sum()) // task.rows_per_example,
-        tokens=int(np.asarray(tallies[0].lengths)[train].sum()),
-        longest=max(max(tally.lengths) for tally in tallies),
-        skipped=sum(tally.skipped for tally in tallies),
+        tokens=int(np.asarray(all_counts[0].lengths)[train].sum()),
+        longest=max(max(counts.lengths) for counts in all_counts),
+        skipped=sum(counts.skipped for counts in all_counts),
         warnings=notes.messages(True),
         notes=notes.messages(False),
-        tokens_lost=sum(tally.tokens_lost for tally in tallies),
+        tokens_lost=sum(counts.tokens_lost for counts in all_counts),
         stop_token_ids=stop_token_ids,
         label_names=names if task.classifies else [],
-        rows=sum(tally.read for tally in tallies),
-        truncated=sum(tally.truncated for tally in tallies),
-        trained_tokens=int(np.asarray(tallies[0].trained)[train].sum()),
+        rows=sum(counts.read for counts in all_counts),
+        truncated=sum(counts.truncated for counts in all_counts),
+        trained_tokens=int(np.asarray(all_counts[0].trained)[train].sum()),
         label_counts=label_counts,
         pad_token_id=tokenizer.pad_token_id,
-        histogram=_histogram(np.concatenate([tally.full_lengths for tally in tallies]), max_length),
+        histogram=_histogram(np.concatenate([counts.full_lengths for counts in all_counts]), max_length),
     )
 
 
-def _check_cuts(tallies: list[Tally], recipe: Recipe, max_length: int, notes: Notes) -> None:
-    for tally, kind in zip(tallies, ("", "eval "), strict=False):
-        rows = len(tally.sizes) + tally.emptied
-        if tally.emptied > rows / 10 and recipe.data.on_bad_rows == "stop":
+def _check_cuts(all_counts: list[RowCounts], recipe: Recipe, max_length: int, notes: Notes) -> None:
+    for counts, kind in zip(all_counts, ("", "eval "), strict=False):
+        rows = len(counts.sizes) + counts.emptied
+        if counts.emptied > rows / 10 and recipe.data.on_bad_rows == "stop":
             raise InputError(
-                f"With max_length at {max_length:,} tokens, {tally.emptied:,} of the {rows:,} {kind}rows "
-                f"keep nothing to learn. The longest has {max(tally.full_lengths):,} tokens. Raise "
+                f"With max_length at {max_length:,} tokens, {counts.emptied:,} of the {rows:,} {kind}rows "
+                f"keep nothing to learn. The longest has {max(counts.full_lengths):,} tokens. Raise "
                 "`train.max_length`, or leave it out. To train on the rest, set `data.on_bad_rows: skip`."
             )
-    if lost := sum(tally.tokens_lost for tally in tallies):
-        total = lost + sum(sum(tally.lengths) for tally in tallies)
-        cut = sum(tally.truncated + tally.emptied for tally in tallies)
+    if lost := sum(counts.tokens_lost for counts in all_counts):
+        total = lost + sum(sum(counts.lengths) for counts in all_counts)
+        cut = sum(counts.truncated + counts.emptied for counts in all_counts)
         notes.say(
             f"Truncated {rows_text(cut)} to max_length ({max_length:,} tokens), which loses {lost:,} of "
             f"{total:,} tokens ({lost / total:.1%}).",
@@ -199,26 +199,26 @@ def _check_cuts(tallies: list[Tally], recipe: Recipe, max_length: int, notes: No
         )
 
 
-def _held_out(tally: Tally, recipe: Recipe, task: Task) -> np.ndarray:
+def _held_out(counts: RowCounts, recipe: Recipe, task: Task) -> np.ndarray:
     """Which examples are for evaluation. Those of one row stay together, and so do rows with one input."""
     share, seed = recipe.data.eval, recipe.train.seed
     if not isinstance(share, int | float):
-        return np.zeros(len(tally.lengths), bool)
+        return np.zeros(len(counts.lengths), bool)
     if (
-        task.imitates and not task.chats and len(tally.sizes) == 1
+        task.imitates and not task.chats and len(counts.sizes) == 1
     ):  # a single document can only be split within
-        if len(tally.lengths) == 1:
+        if len(counts.lengths) == 1:
             raise InputError(
                 "data.eval: the data is one short document, so nothing can be held out. Remove the key, or "
                 "make rows of a text file with `data.sample_by: paragraph` or `line`."
             )
-        return holdout.random_split(np.arange(len(tally.lengths)), share, seed)
-    return np.repeat(holdout.random_split(tally.identities.first_inputs(), share, seed), tally.sizes)
+        return holdout.random_split(np.arange(len(counts.lengths)), share, seed)
+    return np.repeat(holdout.random_split(counts.row_hashes.first_inputs(), share, seed), counts.sizes)
 
 
-def _unseen(given: Tally, training: Tally, notes: Notes) -> np.ndarray:
+def _unseen(given: RowCounts, training: RowCounts, notes: Notes) -> np.ndarray:
     """Which examples of a given eval set are kept."""
-    seen = holdout.also_in_training(given.identities, training.identities)
+    seen = holdout.also_in_training(given.row_hashes, training.row_hashes)
     if seen.all():
         raise InputError(
             "data.eval: the input of every eval row is also in the training rows, so they would measure "

@@ -54,7 +54,7 @@ def listed(names: Iterable[str], most: int = 10) -> str:
     return ", ".join(name[:80] for name in names[:most]) + more
 
 
-def folded(name: str) -> str:
+def normalized(name: str) -> str:
     """A column's or a key's name, whatever its letter case, spaces and hyphens."""
     return "_".join(name.casefold().replace("-", " ").split())
 

@@ -14,7 +14,7 @@ from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError
 from nbfinetune.launch.child import replies
 from nbfinetune.notebook.assets import one_module, static_text
-from nbfinetune.notebook.parts import message_of
+from nbfinetune.notebook.controls import message_of
 from nbfinetune.runs.files import write_json
 
 _SIDES = ("base", "tuned")

@@ -12,7 +12,7 @@ import ipywidgets as widgets
 from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.assets import static_text
-from nbfinetune.notebook.parts import alert, box, message_of, part
+from nbfinetune.notebook.controls import alert, box, make_widget, message_of
 
 
 class _Style(anywidget.AnyWidget):
@@ -29,14 +29,16 @@ class ExportPanel(widgets.Box):
         parts = name.split(".") if name and name.count(".") == 2 else ["", "", name or run.name]
         hints = ("Unity Catalog only", "Unity Catalog only", "", "optional")
         self._fields = {
-            label: part(widgets.Text, value=value, description=label, placeholder=hint)
+            label: make_widget(widgets.Text, value=value, description=label, placeholder=hint)
             for label, value, hint in zip(
                 ("Catalog", "Schema", "Name", "Alias"), [*parts, ""], hints, strict=True
             )
         }
-        self._merge = part(widgets.Button, description="Merge", icon="compress")
-        self._register = part(widgets.Button, description="Register", button_style="primary", icon="upload")
-        self._message = part(widgets.HTML)
+        self._merge = make_widget(widgets.Button, description="Merge", icon="compress")
+        self._register = make_widget(
+            widgets.Button, description="Register", button_style="primary", icon="upload"
+        )
+        self._message = make_widget(widgets.HTML)
         self._merge.on_click(lambda _: self._begin(lambda: f"The merged model is in {self._run.merge()}"))
         self._register.on_click(lambda _: self._begin(self._registered))
         fields = box("nbf-fields", *self._fields.values())
@@ -61,7 +63,7 @@ class ExportPanel(widgets.Box):
         if self._merge.disabled:  # the second half of a double click
             return
         self._merge.disabled = self._register.disabled = True
-        self._told: list[str] = []
+        self._messages: list[str] = []
         going = self._run.status in ("queued", "running")
         self._show(f"Waiting for {self._run.name} to end." if going else "Working…")
         threading.Thread(target=self._work, args=[work], daemon=True).start()
@@ -76,6 +78,6 @@ class ExportPanel(widgets.Box):
 
     def _show(self, text: str) -> None:
         # The line before stays, since it may be a finding, such as a quantised run's drift.
-        self._told = [*self._told[-1:], text] if self._told != ["Working…"] else [text]
-        lines = "<br>".join(map(escape, self._told))
+        self._messages = [*self._messages[-1:], text] if self._messages != ["Working…"] else [text]
+        lines = "<br>".join(map(escape, self._messages))
         self._message.value = f'<p role="status" class="tex2jax_ignore mathjax_ignore">{lines}</p>'

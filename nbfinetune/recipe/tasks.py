@@ -10,6 +10,7 @@ TaskName = Literal["chat", "text", "classify", "prefer", "kto"]
 
 @dataclass(frozen=True)
 class Task:
+    title: str
     objectives: tuple[str, ...]
     """The first is the default. `train.loss_type` names any other."""
     rows_per_example: int = 1
@@ -53,11 +54,11 @@ class Objective:
 
 
 TASKS: dict[str, Task] = {
-    "chat": Task(("sft",), chats=True),
-    "text": Task(("sft",)),
-    "classify": Task(("classify",), classifies=True),
-    "prefer": Task(("dpo", "simpo", "orpo"), rows_per_example=2, chats=True, packs=False),
-    "kto": Task(("kto",), chats=True, rated=True, packs=False),
+    "chat": Task("Chat", ("sft",), chats=True),
+    "text": Task("Plain text", ("sft",)),
+    "classify": Task("Classification", ("classify",), classifies=True),
+    "prefer": Task("Preferences", ("dpo", "simpo", "orpo"), rows_per_example=2, chats=True, packs=False),
+    "kto": Task("KTO", ("kto",), chats=True, rated=True, packs=False),
 }
 _GENTLE = 1e-5, 1e-6
 OBJECTIVES: dict[str, Objective] = {

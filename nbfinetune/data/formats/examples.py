@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from nbfinetune.data.formats.cells import as_label, as_text, describe, is_missing, nested
+from nbfinetune.data.cells import as_label, as_text, describe, is_missing, nested
 from nbfinetune.data.formats.labels import rating
 from nbfinetune.data.formats.layouts import MASKS, Layout
 from nbfinetune.data.formats.messages import Conversation, Ignored, Turn, read_tools, read_turn, read_turns

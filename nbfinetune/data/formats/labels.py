@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from nbfinetune.data.formats.cells import as_label
-from nbfinetune.data.read.arrowfiles import ClassName
+from nbfinetune.data.cells import ClassName, as_label
 from nbfinetune.data.rows import BadRow, Notes, listed, rows_text
 from nbfinetune.errors import InputError
 
@@ -47,7 +46,9 @@ class Classes:
 
     @staticmethod
     def _listed(label: str, given: list[str]) -> str:
-        fitting = [label] if label in given else [name for name in given if _respelt(name) == _respelt(label)]
+        fitting = (
+            [label] if label in given else [name for name in given if _canonical(name) == _canonical(label)]
+        )
         if len(fitting) != 1:
             raise BadRow(f"the label {label[:40]!r} is not one of `data.label_names` ({listed(given)})")
         return str(fitting[0])
@@ -88,7 +89,7 @@ class Classes:
 def rating(value: Any) -> str:
     """One of RATINGS."""
     label = as_label(value)
-    if found := _RATING_OF.get(_respelt(label).replace(" ", "_")):
+    if found := _RATING_OF.get(_canonical(label).replace(" ", "_")):
         return found
     with suppress(ValueError):
         if float(label) in (0, 1):
@@ -136,15 +137,15 @@ def _class_name(label: str) -> str:
     return label
 
 
-def _respelt(label: str) -> str:
+def _canonical(label: str) -> str:
     text = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text.rstrip(".")
 
 
 def _check_spellings(names: Iterable[str]) -> None:
     names = [name for name in names if not isinstance(name, ClassName)]
-    spellings = Counter(map(_respelt, names))
-    if alike := [name for name in names if spellings[_respelt(name)] > 1]:
+    spellings = Counter(map(_canonical, names))
+    if alike := [name for name in names if spellings[_canonical(name)] > 1]:
         raise InputError(
             f"These labels differ only in spelling: {listed(map(repr, alike))}. List the classes in "
             "`data.label_names`: list one spelling to join them, or both to keep them apart."

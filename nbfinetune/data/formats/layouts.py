@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbfinetune.data.formats.cells import as_text
-from nbfinetune.data.formats.unused import Unused, check_names
-from nbfinetune.data.rows import BadRow, folded
+from nbfinetune.data.cells import as_text
+from nbfinetune.data.formats.unused import UnusedColumns, check_names
+from nbfinetune.data.rows import BadRow, normalized
 from nbfinetune.recipe.data import Source
 from nbfinetune.recipe.tasks import TASKS
 
@@ -81,9 +81,9 @@ class Pattern:
 class Layout:
     format: str
     parts: dict[str, str | Pattern]
-    unused: Unused | None = None
+    unused: UnusedColumns | None = None
     ignored: frozenset[str] = frozenset()
-    """The recipe's `ignore`, folded."""
+    """The recipe's `ignore`, normalized."""
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -111,7 +111,7 @@ class _Columns:
         for name in wanted:
             if name in self.names:
                 return name
-            alike = [own for own in self.names if folded(own) == folded(name)]
+            alike = [own for own in self.names if normalized(own) == normalized(name)]
             if len(alike) > 1:
                 raise BadRow(f"both {alike[0]!r} and {alike[1]!r} could be {name}. Name one in `columns:`")
             if alike:
@@ -147,9 +147,9 @@ def _column_or_pattern(part: str, text: str, columns: _Columns) -> str | Pattern
     return Pattern(tuple(pieces))
 
 
-def _as_told(told: Mapping[str, str], columns: _Columns, task: str | None) -> Layout | None:
+def _from_mapping(mapping: Mapping[str, str], columns: _Columns, task: str | None) -> Layout | None:
     """None if the user named only parts that go with several formats, such as the system prompt."""
-    parts = {part: _column_or_pattern(part, text, columns) for part, text in told.items()}
+    parts = {part: _column_or_pattern(part, text, columns) for part, text in mapping.items()}
     if parts.keys() <= _CHAT_EXTRAS.keys():
         return None
     fitting = [
@@ -217,11 +217,11 @@ def _readings(columns: _Columns, task: str | None = None) -> list[Layout]:
     return found
 
 
-def _with_rating(layout: Layout, told: str | None, columns: _Columns) -> Layout:
+def _with_rating(layout: Layout, name: str | None, columns: _Columns) -> Layout:
     """Adds the column that says whether the answer is desirable, if the rows are conversations."""
     if layout.tasks[0] != "chat":
         return layout
-    found = [columns.require(told, "label")] if told else list(filter(None, map(columns.find, _RATING_NAMES)))
+    found = [columns.require(name, "label")] if name else list(filter(None, map(columns.find, _RATING_NAMES)))
     if len(found) > 1:
         raise BadRow(f"both {found[0]!r} and {found[1]!r} could be the label. Name one in `columns:`")
     if not found:
@@ -232,38 +232,38 @@ def _with_rating(layout: Layout, told: str | None, columns: _Columns) -> Layout:
     return Layout(layout.format, layout.parts | {"label": found[0]})
 
 
-def _without_label(told: Mapping[str, str]) -> dict[str, str]:
-    return {part: name for part, name in told.items() if part != "label"}
+def _without_label(mapping: Mapping[str, str]) -> dict[str, str]:
+    return {part: name for part, name in mapping.items() if part != "label"}
 
 
-def _reading(columns: _Columns, told: Mapping[str, str], task: str | None) -> tuple[Layout, bool]:
+def _reading(columns: _Columns, mapping: Mapping[str, str], task: str | None) -> tuple[Layout, bool]:
     """With whether the user gave it. A label beside an answer is KTO's only if the task or `columns` says."""
-    named = "label" in told and told.keys() & {"messages", "prompt", "completion"}
-    if (named or (task and TASKS[task].rated)) and not told.keys() & {"text", "input_ids", "chosen"}:
-        layout, given = _reading(columns, _without_label(told), "chat")
-        return _with_rating(layout, told.get("label"), columns), given
-    as_told = _as_told(told, columns, task)
-    return as_told or _recognised(columns, told, task), bool(as_told)
+    named = "label" in mapping and mapping.keys() & {"messages", "prompt", "completion"}
+    if (named or (task and TASKS[task].rated)) and not mapping.keys() & {"text", "input_ids", "chosen"}:
+        layout, given = _reading(columns, _without_label(mapping), "chat")
+        return _with_rating(layout, mapping.get("label"), columns), given
+    mapped = _from_mapping(mapping, columns, task)
+    return mapped or _recognised(columns, mapping, task), bool(mapped)
 
 
 def recognise(names: Iterable[str], source: Source, task: str | None) -> Layout:
     """The one way to read rows of the source that have these columns."""
-    ignored = frozenset(map(folded, source.ignore))
-    columns = _Columns(name for name in names if folded(name) not in ignored)
-    layout, told = _reading(columns, source.columns, task)
+    ignored = frozenset(map(normalized, source.ignore))
+    columns = _Columns(name for name in names if normalized(name) not in ignored)
+    layout, explicit = _reading(columns, source.columns, task)
     used = {
         n for part in layout.parts.values() for n in (part.columns if isinstance(part, Pattern) else [part])
     }
     if layout.format == "tokens":
         used.update(MASKS)
     unused = [name for name in columns.names if name not in used]
-    if not told:
+    if not explicit:
         settled = _REJECTED if task == "chat" else ()
         check_names(layout.format, layout.parts, [name for name in unused if name not in settled])
-    return replace(layout, unused=Unused(unused, TASKS[layout.tasks[0]], told), ignored=ignored)
+    return replace(layout, unused=UnusedColumns(unused, TASKS[layout.tasks[0]], explicit), ignored=ignored)
 
 
-def _recognised(columns: _Columns, told: Mapping[str, str], task: str | None) -> Layout:
+def _recognised(columns: _Columns, mapping: Mapping[str, str], task: str | None) -> Layout:
     found = _readings(columns, task)
     found = (
         [one for one in found if task == one.tasks[0]] or [one for one in found if task in one.tasks] or found
@@ -280,15 +280,15 @@ def _recognised(columns: _Columns, told: Mapping[str, str], task: str | None) ->
         choices = " or ".join(f"`columns: {one}`" for one in found)
         raise BadRow(f"its columns can be read in more than one way. Choose {choices}")
     (layout,) = found
-    extras = {part: _column_or_pattern(part, text, columns) for part, text in told.items()}
+    extras = {part: _column_or_pattern(part, text, columns) for part, text in mapping.items()}
     if extras and not TASKS[layout.tasks[0]].chats:
         raise BadRow(f"`columns` names {' and '.join(extras)}, but the rows are not conversations")
     return Layout(layout.format, layout.parts | extras)
 
 
-def reads_as_header(cells: list[str], told: Mapping[str, str]) -> bool:
+def reads_as_header(cells: list[str], mapping: Mapping[str, str]) -> bool:
     columns = _Columns(cell.strip() for cell in cells if len(cell) < 200)
-    for parts in [told] if "text" in told else [told, _without_label(told)]:
+    for parts in [mapping] if "text" in mapping else [mapping, _without_label(mapping)]:
         with suppress(BadRow):
-            return bool(_as_told(parts, columns, None) or _readings(columns))
+            return bool(_from_mapping(parts, columns, None) or _readings(columns))
     return False

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nbfinetune.data.formats.cells import as_text, describe, is_blank, is_missing, nested
-from nbfinetune.data.rows import BadRow, folded, how_to_ignore
+from nbfinetune.data.cells import as_text, describe, is_blank, is_missing, nested
+from nbfinetune.data.rows import BadRow, how_to_ignore, normalized
 
 _ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),
@@ -110,7 +110,7 @@ def _calls(value: Any) -> list[Call]:
 
 
 def _keys(value: dict[Any, Any], ignored: Ignored) -> dict[str, Any]:
-    keys = {folded(str(key)): item for key, item in value.items() if not is_missing(item)}
+    keys = {normalized(str(key)): item for key, item in value.items() if not is_missing(item)}
     return {key: item for key, item in keys.items() if key not in ignored}
 
 

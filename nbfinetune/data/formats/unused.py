@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from nbfinetune.data.formats.cells import is_blank
+from nbfinetune.data.cells import is_blank, number
 from nbfinetune.data.formats.messages import media_refused
-from nbfinetune.data.read.totals import number
-from nbfinetune.data.rows import BadRow, folded, how_to_ignore, listed
+from nbfinetune.data.rows import BadRow, how_to_ignore, listed, normalized
 from nbfinetune.recipe.tasks import Task
 
 _MEDIA_WORD = re.compile(
@@ -44,7 +43,7 @@ _YES = {"true", "yes"}
 
 
 def _name(column: str) -> str:
-    return folded(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column))
+    return normalized(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column))
 
 
 def _first(pattern: re.Pattern[str], columns: list[str]) -> str | None:
@@ -81,16 +80,16 @@ def _may_belong(column: str, way: str) -> BadRow:
     )
 
 
-class Unused:
+class UnusedColumns:
     """The columns that a reading leaves out. Their values are checked in each row."""
 
-    def __init__(self, names: list[str], task: Task, told: bool) -> None:
-        """`task` is the reading's usual one, and `told` whether the user gave the reading."""
+    def __init__(self, names: list[str], task: Task, explicit: bool) -> None:
+        """`task` is the reading's usual one, and `explicit` whether the user gave the reading."""
         self.names, answers = names, task.chats and task.imitates
-        misses_media = not told or task.chats
+        misses_media = not explicit or task.chats
         weighed = task.chats and not task.paired
         self._media = {name: bool(_MEDIA_WORD.search(_name(name))) for name in names if misses_media}
-        self._labels = [name for name in names if answers and not told and _name(name) == "label"]
+        self._labels = [name for name in names if answers and not explicit and _name(name) == "label"]
         self._verdicts = [name for name in names if answers and _VERDICT.fullmatch(_name(name))]
         self._weights = [name for name in names if weighed and _TRAINS.fullmatch(_name(name))]
         self._skips = [name for name in names if weighed and _SKIPS.fullmatch(_name(name))]

@@ -3,25 +3,15 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pyarrow as pa
 
+from nbfinetune.data.cells import ClassName
 from nbfinetune.data.rows import MAX_NESTING, TOO_DEEP, Row
 from nbfinetune.errors import InputError
 
 _BATCH = 256
-
-
-class ClassName(str):
-    """The name of a `datasets.ClassLabel` value, with its number, which the model keeps."""
-
-    number: int
-
-    def __new__(cls, name: str, number: int) -> Self:
-        self = super().__new__(cls, name)
-        self.number = number
-        return self
 
 
 def _restorer(kind: Any, origin: str, depth: int = 1) -> Callable[[Any], Any] | None:

@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
+from nbfinetune.data.cells import number
 from nbfinetune.data.formats.layouts import reads_as_header
-from nbfinetune.data.read.totals import number
-from nbfinetune.data.rows import folded
+from nbfinetune.data.rows import normalized
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.data import Source
 
@@ -21,7 +21,7 @@ def filled(cells: list[str]) -> int:
 
 class Header:
     def __init__(self, source: Source) -> None:
-        self._told, self._given = source.columns, source.column_names
+        self._mapping, self._given = source.columns, source.column_names
 
     def find(self, sample: list[Cells]) -> tuple[tuple[bool, int], int]:
         """How convincing the header is, and its index. Titles and notes above it fill fewer cells."""
@@ -35,7 +35,7 @@ class Header:
         if known := [
             n
             for n, (_, cells) in enumerate(sample)
-            if reads_as_header(cells, self._told) and not _is_data(sample, n, usual)
+            if reads_as_header(cells, self._mapping) and not _is_data(sample, n, usual)
         ]:
             # Of two that would do, the first as wide as the table: the other is a title or a row of data.
             index = next((i for i in known if filled(sample[i][1]) >= usual), known[0])
@@ -50,7 +50,9 @@ class Header:
         line, cells = sample[index]
         names, start = [cell.strip() for cell in cells], index + 1
         if self._given:
-            has_one = list(map(folded, names)) == list(map(folded, self._given)) or reads_as_header(cells, {})
+            has_one = list(map(normalized, names)) == list(map(normalized, self._given)) or reads_as_header(
+                cells, {}
+            )
             names, start = self._given, int(has_one)
         elif not reads_as_header(cells, {}) and (cell := self._like_data(names, sample[start:])):
             raise InputError(
@@ -67,7 +69,7 @@ class Header:
         if named == list(map(str, range(len(named)))):  # how pandas names columns that have no names
             return None
         rows = [row for _, cells in below if (row := [cell.strip() for cell in cells]) != names]
-        used = [name for name in named if any(name in told for told in self._told.values())] or named
+        used = [name for name in named if any(name in text for text in self._mapping.values())] or named
         for place, name in enumerate(names):
             if name not in used:
                 continue

@@ -5,50 +5,17 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
+from nbfinetune.data.cells import JSON_DECODER, checked_depth, parse_json
 from nbfinetune.data.read.decoding import bounded_lines, open_text, rewound
-from nbfinetune.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, LeftOut, Row
-from nbfinetune.data.rows import too_deep as _too_deep
+from nbfinetune.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, LeftOut, Row
 from nbfinetune.errors import InputError
 
 NO_TEXT = LeftOut("Left out {rows} with no text.")
 _CHUNK = 1 << 20
 _GAP = re.compile(r"[\s,\ufeff]*")
 _WRAPPERS = ("data", "rows", "records", "examples", "items", "instances", "train")
-
-
-class WrittenNumber(float):
-    """A JSON number that remembers its spelling: as an answer, 1.10 is not 1.1."""
-
-    spelling: str
-
-    def __new__(cls, spelling: str) -> Self:
-        number = super().__new__(cls, spelling)
-        number.spelling = spelling
-        return number
-
-
-# Not strict: a tab or line break typed into a string has only one meaning.
-_DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
-
-
-def _checked(value: Any, text: str) -> Any:
-    if text.count("[") + text.count("{") > MAX_NESTING and _too_deep(value):
-        raise BadRow(TOO_DEEP)
-    return value
-
-
-def parse_json(text: str) -> Any:
-    try:
-        return _checked(_DECODER.decode(text), text)
-    except RecursionError:
-        raise BadRow(TOO_DEEP) from None
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise BadRow(f"not valid JSON ({cause} at column {error.pos + 1})") from None
-    except ValueError:
-        raise BadRow("a number in it has too many digits. Write it as text") from None
 
 
 def read_json(path: Path, origin: str, encoding: str) -> Iterator[Row]:
@@ -98,10 +65,10 @@ def _json_values(file: IO[str], origin: str, in_array: bool) -> Iterator[Row]:
             in_array, at = False, at + 1
             continue
         try:
-            value, end = _DECODER.raw_decode(text, at)
+            value, end = JSON_DECODER.raw_decode(text, at)
             if end - at > MAX_ROW_CHARACTERS:
                 raise BadRow(TOO_LONG)
-            _checked(value, text[at:end])
+            checked_depth(value, text[at:end])
         except json.JSONDecodeError as error:
             cut_short = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
             if cut_short and len(text) - at > MAX_ROW_CHARACTERS:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from nbfinetune.data.cells import number
 from nbfinetune.data.rows import BadRow, LeftOut, Row
 
 _TOTAL = re.compile(
@@ -13,17 +14,9 @@ _TOTAL = re.compile(
     r"|итого|[合总總小][计計])( général| general)?\s*:?",
     re.I,
 )
-_NUMBER = re.compile(r"[$€£]?\s*([+-]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\s*[$€£%]?")
 _FIGURE = re.compile(r"[\W\d]+|=.*")  # a number in any spelling, a dash or a formula
 _SHORT = 40
 _LEFT_OUT = LeftOut("Left out {rows} with a table's totals.")
-
-
-def number(cell: Any) -> float | None:
-    if isinstance(cell, str):
-        found = len(cell) < _SHORT and _NUMBER.fullmatch(cell.strip())
-        return float(found[1].replace(",", "")) if found else None
-    return float(cell) if isinstance(cell, int | float) and abs(cell) < 1e300 else None
 
 
 def _figures(cells: dict[str, Any]) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from nbfinetune.errors import InputError
 _MANY_ANSWERS = 10
 
 
-class Identities:
+class RowHashes:
     """What makes two rows the same. For each row: a hash of the prompt of each answer, then of all of it."""
 
     def __init__(self, strict: bool = False) -> None:
@@ -37,7 +37,7 @@ class Identities:
     def wholes(self) -> np.ndarray:
         return self.hashes[np.cumsum(self._sizes) - 1]
 
-    def open_prompts(self) -> np.ndarray:
+    def generic_prompts(self) -> np.ndarray:
         """Such as "Hello" or "Write a poem": so many different rows have them that they identify none."""
         if self._strict:
             return self.hashes[:0]
@@ -49,12 +49,12 @@ class Identities:
 
     def first_inputs(self) -> np.ndarray:
         """For each row, its first prompt that identifies it; or else all of it."""
-        telling = np.flatnonzero(~np.isin(self.hashes, self.open_prompts()))
+        telling = np.flatnonzero(~np.isin(self.hashes, self.generic_prompts()))
         return self.hashes[telling[np.searchsorted(telling, np.cumsum(self._sizes) - self._sizes)]]
 
-    def last_inputs(self, open_prompts: np.ndarray) -> np.ndarray:
+    def last_inputs(self, generic_prompts: np.ndarray) -> np.ndarray:
         last = self.hashes[np.cumsum(self._sizes) - np.minimum(self._sizes, 2)]
-        return np.where(np.isin(last, open_prompts), self.wholes, last)
+        return np.where(np.isin(last, generic_prompts), self.wholes, last)
 
 
 def _answer_starts(example: Tokens) -> list[int]:
@@ -86,6 +86,6 @@ def random_split(groups: np.ndarray, share: float, seed: int) -> np.ndarray:
     return chosen[group_of]
 
 
-def also_in_training(given: Identities, training: Identities) -> np.ndarray:
+def also_in_training(given: RowHashes, training: RowHashes) -> np.ndarray:
     """Which rows of a given eval set ask what training answers."""
-    return np.isin(given.last_inputs(training.open_prompts()), training.hashes)
+    return np.isin(given.last_inputs(training.generic_prompts()), training.hashes)

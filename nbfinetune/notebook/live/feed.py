@@ -9,7 +9,7 @@ from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
-from nbfinetune.notebook.live.charts import Chart, charts_of
+from nbfinetune.api.charts import Chart, charts_of
 from nbfinetune.notebook.live.next_steps import next_steps
 from nbfinetune.runs.events import NOT_CURVES, Event, History
 from nbfinetune.runs.folder import RunFolder

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nbfinetune.api.charts import Chart, overlaid
 from nbfinetune.api.standings import as_cells, settings_of, standings
-from nbfinetune.notebook.live.charts import Chart, overlaid
 from nbfinetune.notebook.live.feed import Feed, Message
 from nbfinetune.notebook.live.next_steps import next_steps
 from nbfinetune.runs.folder import RunFolder

@@ -13,6 +13,8 @@ def next_steps(folder: RunFolder, status: Status) -> list[dict[str, Any]]:
     has_result = status.state in ("finished", "stopped") and not status.pending and folder.output.is_dir()
     if not (plan := has_result and read_json(folder.plan_file)):
         return []
+    from nbfinetune.recipe.tasks import TASKS  # here, as it brings the schema: see api/run.py
+
     name = json.dumps(folder.name if folder.is_at_home() else str(folder.path), ensure_ascii=False)
     run, held_out = f"nbfinetune.Run({name})", bool(plan["data"]["eval_rows"])
     rows = "()" if held_out else '("test.jsonl")  # give rows that it has not trained on'
@@ -25,5 +27,5 @@ def next_steps(folder: RunFolder, status: Status) -> list[dict[str, Any]]:
     return [
         {"label": label, "about": about, "cell": f"import nbfinetune\n\n{code}", "ready": ready}
         for label, about, code, ready in steps
-        if label != "Chat" or not plan["data"].get("label_names")  # a classifier has them
+        if label != "Chat" or not TASKS[plan["task"]].classifies
     ]

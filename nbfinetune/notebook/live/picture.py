@@ -11,7 +11,7 @@ from functools import cache
 
 from PIL import Image, ImageDraw, ImageFont
 
-from nbfinetune.notebook.live.charts import PALE_BLUE, Chart, Line
+from nbfinetune.api.charts import PALE_BLUE, Chart, Line
 
 WIDTH = 900
 _SCALE = 2  # drawn larger and then reduced, as Pillow does not smooth lines

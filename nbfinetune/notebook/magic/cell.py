@@ -1,49 +1,16 @@
 """The `%%finetune` magic. Its heavier imports wait until it is used, so that `%load_ext` is instant."""
 
-import argparse
-import keyword
-import re
-import shlex
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.magic.completion import complete_recipe
+from nbfinetune.notebook.options import compute_overrides, parse_options
 
 _SECTIONS = ("data", "lora", "train", "compute")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"%%finetune: {message}. `%%finetune?` lists the options.")
-
-
-def _gpus(text: str) -> int | list[int]:
-    if not re.fullmatch(r"\[?\d+(, ?\d+)*,?\]?", text):
-        raise argparse.ArgumentTypeError(f"give a count, such as 2, or ids, such as 0,3; not {text!r}")
-    return int(text) if text.isdigit() else [int(index) for index in re.findall(r"\d+", text)]
-
-
-def _options(line: str) -> argparse.Namespace:
-    parser = _Parser(add_help=False, allow_abbrev=False)
-    parser.add_argument("variable", nargs="?", default="run")
-    parser.add_argument("--gpus", type=_gpus)
-    parser.add_argument("--processes", type=int)
-    parser.add_argument("--python", action="store_true")
-    parser.add_argument("--name")
-    parser.add_argument("--wait", action="store_true")
-    parser.add_argument("--from", dest="base")
-    try:
-        words = shlex.split(line, comments=True)
-    except ValueError as error:
-        parser.error(str(error).lower())
-    options = parser.parse_args(words)
-    if not options.variable.isidentifier() or keyword.iskeyword(options.variable):
-        parser.error(f"{options.variable!r} cannot be a variable's name; the run's own name goes in --name")
-    return options
 
 
 def _base(variable: str, namespace: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
@@ -78,14 +45,6 @@ def _overlay(base: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
         else:
             base = with_key(base, key, value)
     return base
-
-
-def _compute_overrides(options: argparse.Namespace) -> dict[str, Any]:
-    """GPUs replace CPU ranks, and the reverse."""
-    overrides: dict[str, Any] = {} if options.gpus is None else {"gpus": options.gpus}
-    if options.processes is not None:
-        return {"gpus": 0, **overrides, "processes": options.processes}
-    return overrides | ({"processes": None} if options.gpus else {})
 
 
 def _start_recipe(
@@ -165,11 +124,11 @@ class FinetuneMagics(Magics):
         from nbfinetune.notebook.live.view import show
 
         assert self.shell is not None
-        options, namespace = _options(line), self.shell.user_ns
+        options, namespace = parse_options(line), self.shell.user_ns
         keys, name = _base(options.base, namespace) if options.base else ({}, None)
         # The newline stands for the magic's own line, so that an error's line number is the cell's.
         start = _start_python if options.python else _start_recipe
-        run = start(self.shell, "\n" + cell, keys, _compute_overrides(options), options.name or name)
+        run = start(self.shell, "\n" + cell, keys, compute_overrides(options), options.name or name)
         namespace[options.variable] = run
         try:
             show(run)

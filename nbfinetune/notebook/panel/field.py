@@ -1,20 +1,22 @@
 """One field of the panel: a control for a recipe's key, and the place for its error."""
 
 import json
+import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import ipywidgets as widgets
 
 from nbfinetune.errors import InputError
-from nbfinetune.notebook.parts import alert, box, part
+from nbfinetune.notebook.controls import alert, box, make_widget
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import parse_yaml
 from nbfinetune.recipe.messages import all_keys
 
 _KEYS = dict(all_keys(Recipe))
+_FIELD_OF = {"data": "data.source", "samples": "samples.prompts"}
 
 
 def typed(text: str) -> Any:
@@ -48,10 +50,10 @@ class Field:
         if typing.get_origin(about.annotation) is typing.Literal or about.annotation is bool:
             values = typing.get_args(about.annotation) or (False, True)
             options = {_as_text(value): "" if value == about.default else value for value in values}
-            return cls(part(widgets.Dropdown, options=options, value="", **traits), key)
+            return cls(make_widget(widgets.Dropdown, options=options, value="", **traits), key)
         default = "automatic" if about.default is None else str(about.default).removesuffix(".0")
         kind = widgets.Textarea if read is lines else widgets.Combobox if read is str else widgets.Text
-        return cls(part(kind, **{"placeholder": default, **traits}), key, read)
+        return cls(make_widget(kind, **{"placeholder": default, **traits}), key, read)
 
     @property
     def value(self) -> Any:
@@ -68,11 +70,42 @@ class Field:
     @cached_property
     def _error_box(self) -> widgets.HTML:
         """Most fields never need one."""
-        self.box.children += (made := part(widgets.HTML),)
+        self.box.children += (made := make_widget(widgets.HTML),)
         return made
 
-    def complain(self, text: str) -> None:
+    def show_error(self, text: str) -> None:
         if text == self.error:
             return
         self.error, self._error_box.value = text, alert(text)
         (self.box.add_class if text else self.box.remove_class)("nbf-wrong")
+
+
+def _about_columns(problem: str) -> str | None:
+    """An error that `columns:` would mend, in the words of the panel's fields."""
+    if "`columns" not in problem:
+        return None
+
+    def fields(found: re.Match[str]) -> str:
+        pairs = re.findall(r'(\w+): ("[^"]*"|[^,]*)', found[1])
+        return " and ".join(f"{name.strip(chr(34))} in {role.title()} column" for role, name in pairs)
+
+    ask = "Below, choose a Prompt and a Completion column, or for a classifier a Text and a Label column."
+    problem = re.sub(r"Say which is which under `data:`.*", ask, problem.removeprefix("data: "))
+    return re.sub(r"`columns:?`", "the fields below", re.sub(r"`columns: \{(.*?)\}`", fields, problem))
+
+
+def place_errors(fields: Mapping[str, Field], problems: str) -> str:
+    """Puts each line beside the field whose key it starts with, and returns the lines that have none."""
+    beside: dict[str, list[str]] = {key: [] for key in ["", *fields]}
+    key = ""
+    for line in problems.splitlines():
+        if about_columns := _about_columns(line):
+            key, line = "data.columns", about_columns
+        elif named := re.match(r"([a-z_][\w.]*): (.*)", line):
+            key = _FIELD_OF.get(named[1], named[1])
+            key = key if key in fields else ""
+            line = named[2] if key else line
+        beside[key].append(line)
+    for key, field in fields.items():
+        field.show_error("\n".join(beside[key]))
+    return "\n".join(beside[""])

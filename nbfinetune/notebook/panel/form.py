@@ -1,20 +1,28 @@
 """The panel's fields. They write into one dict of recipe keys, so keys that have no field are kept."""
 
-import os
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import ipywidgets as widgets
 
 from nbfinetune.errors import InputError
-from nbfinetune.notebook.magic.cell import _compute_overrides, _options
+from nbfinetune.notebook.controls import make_widget, set_shown
 from nbfinetune.notebook.panel.choices import MODELS, data_files, data_variables, default_model
-from nbfinetune.notebook.panel.edits import with_edits, with_secrets, without_secrets
 from nbfinetune.notebook.panel.field import Field, lines
-from nbfinetune.notebook.parts import part, set_shown
+from nbfinetune.notebook.panel.keys import (
+    SHORT_FORMS,
+    is_cell,
+    long_forms,
+    read_cell,
+    starting_keys,
+    value_at,
+    with_edits,
+    with_secrets,
+    without_key,
+    without_secrets,
+)
 from nbfinetune.notebook.values import with_names, with_values
 from nbfinetune.plan.hardware.placement import driver_trouble, visible_gpus
 from nbfinetune.plan.profiles import profiles, read_profile
@@ -22,15 +30,19 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import (
     RecipeLike,
     dump_yaml,
-    given_keys,
-    parse_keys,
-    read_keys,
     with_key,
-    with_overrides,
 )
+from nbfinetune.recipe.tasks import OBJECTIVE_KEYS, OBJECTIVES, TASKS
 
 _METHODS = ["LoRA", "QLoRA (4-bit)", "Full fine-tune"]
 _LORA, _QLORA, _FULL = _METHODS
+_TASKS = {"automatic": "", **{task.title: name for name, task in TASKS.items()}}
+_LOSSES = {
+    OBJECTIVES[name].title: name if place else ""
+    for task in TASKS.values()
+    for place, name in enumerate(task.objectives)
+    if len(task.objectives) > 1
+}
 _TRAINING = {
     "train.num_train_epochs": "Epochs",
     "train.max_steps": "Steps",
@@ -59,8 +71,6 @@ _ADVANCED = {
 _ROLES = ("prompt", "completion", "system", "messages", "text", "label", "chosen", "rejected")
 _LEFT_OUT = {"train.max_steps": "by epochs", "data.eval": "none", "lora.target_modules": "all-linear"}
 _LEFT_OUT |= {"lora.lora_alpha": "the rank", "compute.max_memory": "none"}
-_SHORT_FORMS = {"data": "source", "samples": "prompts"}
-_FIELD_OF = {"data": "data.source", "samples": "samples.prompts"}
 _TOKENISED_BY = (
     "data",
     "model",
@@ -70,69 +80,8 @@ _TOKENISED_BY = (
     "sweep",
     "train.max_length",
     "train.seed",
+    *(f"train.{key}" for key in OBJECTIVE_KEYS),  # the preview's notes speak of them
 )
-
-
-def _without(keys: Mapping[str, Any], dotted: str) -> dict[str, Any]:
-    name, _, rest = dotted.partition(".")
-    if rest and not isinstance(keys.get(name), Mapping):
-        return dict(keys)
-    inner = _without(keys[name], rest) if rest else None
-    return {**keys, name: inner} if inner else {key: value for key, value in keys.items() if key != name}
-
-
-def _get(keys: Any, dotted: str) -> Any:
-    for name in dotted.split("."):
-        keys = keys.get(name) if isinstance(keys, Mapping) else None
-    return keys
-
-
-def _is_a_cell(recipe: Any) -> bool:
-    return isinstance(recipe, str) and ("\n" in recipe or recipe.startswith("%%finetune"))
-
-
-def _starting_keys(recipe: RecipeLike | None) -> dict[str, Any]:
-    if isinstance(recipe, str | os.PathLike):
-        return with_overrides(read_keys(Path(recipe).expanduser()), {})
-    if not isinstance(recipe, Recipe | Mapping | None):
-        raise InputError(f"A Panel starts from a Recipe, a dict or a path, not a {type(recipe).__name__}.")
-    return _long_forms({key: given_keys(value) for key, value in given_keys(recipe or {}).items()})
-
-
-def _long_forms(keys: dict[str, Any]) -> dict[str, Any]:
-    short = [key for key in _SHORT_FORMS if keys.get(key) is not None and type(keys[key]) is not dict]
-    return keys | {key: {_SHORT_FORMS[key]: keys[key]} for key in short}
-
-
-def _read_cell(cell: str) -> dict[str, Any]:
-    """Of a `%%finetune` cell, or of a recipe's YAML: the options, and the `keys`."""
-    magic = re.match(r"\s*%%finetune\b(.*)", cell)
-    options = _options(magic[1] if magic else "")
-    if options.base or options.python:
-        raise InputError("The panel takes a whole recipe, and so no cell with --from or --python.")
-    keys = with_overrides(parse_keys(cell[magic.end() if magic else 0 :], "the cell"), {})
-    for key, value in _compute_overrides(options).items():
-        keys = _without(keys, f"compute.{key}") if value is None else with_key(keys, f"compute.{key}", value)
-    return {
-        "variable": options.variable,
-        "wait": options.wait,
-        "name": options.name,
-        "keys": _long_forms(keys),
-    }
-
-
-def _about_columns(problem: str) -> str | None:
-    """An error that `columns:` would mend, in the words of the panel's fields."""
-    if "`columns" not in problem:
-        return None
-
-    def fields(found: re.Match[str]) -> str:
-        pairs = re.findall(r'(\w+): ("[^"]*"|[^,]*)', found[1])
-        return " and ".join(f"{name.strip(chr(34))} in {role.title()} column" for role, name in pairs)
-
-    ask = "Below, choose a Prompt and a Completion column, or for a classifier a Text and a Label column."
-    problem = re.sub(r"Say which is which under `data:`.*", ask, problem.removeprefix("data: "))
-    return re.sub(r"`columns:?`", "the fields below", re.sub(r"`columns: \{(.*?)\}`", fields, problem))
 
 
 class Form:
@@ -147,12 +96,18 @@ class Form:
         # The default is a placeholder, as browsers offer only the options that contain the field's text.
         self.model = self._add("model", "Base model", str, options=list(MODELS), placeholder=default_model())
         self.data = self._add("data.source", "Dataset", str, placeholder="File, hub id or $variable")
-        self.name = self._own("name", part(widgets.Text, description="Run name", placeholder="automatic"))
-        self.method = self._own("method", part(widgets.Dropdown, description="Method", options=_METHODS))
+        self.name = self._own(
+            "name", make_widget(widgets.Text, description="Run name", placeholder="automatic")
+        )
+        self.method = self._own(
+            "method", make_widget(widgets.Dropdown, description="Method", options=_METHODS)
+        )
+        self.task = self._add_choice("task", "Task", _TASKS)
+        self.loss = self._add_choice("train.loss_type", "Preference loss", _LOSSES)
         self.rank = self._add("lora.r", "LoRA rank")
-        self.profile = self._own("compute.profile", part(widgets.Dropdown, description="Run on"))
+        self.profile = self._own("compute.profile", make_widget(widgets.Dropdown, description="Run on"))
         self.nodes = self._add("compute.nodes", "Nodes")
-        self.gpus = self._own("compute.gpus", part(widgets.Dropdown, description="GPUs"))
+        self.gpus = self._own("compute.gpus", make_widget(widgets.Dropdown, description="GPUs"))
         self.processes = self._add("compute.processes", "CPU ranks", placeholder="1")
         self.training = [self._add(key, label) for key, label in _TRAINING.items()]
         self.advanced = [self._add(key, label) for key, label in _ADVANCED.items()]
@@ -160,7 +115,7 @@ class Form:
             self._add(f"data.columns.{role}", f"{role.title()} column", str, placeholder="")
             for role in _ROLES
         ]
-        self.all_columns = self._own("data.columns", part(widgets.Box))
+        self.all_columns = self._own("data.columns", make_widget(widgets.Box))
         self.split = self._add("data.split", "Split", str, placeholder="train")
         self.samples = self._add("samples.prompts", "Sample prompts", lines, placeholder="One on each line")
         # Not at each key, since it is rewritten: see `_choose_sweep`.
@@ -171,35 +126,36 @@ class Form:
         self.register_as = self._add("register_as", "Register as", str, placeholder="not registered")
 
         self.profile.observe(lambda change: self._choose_profile(change.new), "value")
+        self.task.observe(lambda _: self._choose_task(), "value")
         self.sweep.observe(lambda _: self._choose_sweep(), "value")
         self.gpus.observe(lambda change: self._set("compute.gpus", change.new), "value")
         for widget in (self.name, self.method):
             widget.observe(lambda _: self._changed(), "value")
         self.offer_data(data_files())
-        if _is_a_cell(recipe):
-            self.given = _read_cell(str(recipe))["keys"]
+        if is_cell(recipe):
+            self.given = read_cell(str(recipe))["keys"]
             self.take_cell(str(recipe))
         else:
-            self.given = with_names(_starting_keys(recipe), namespace, self._unnamed)
+            self.given = with_names(starting_keys(recipe), namespace, self._unnamed)
             self.fill(self.given)
 
     def take_cell(self, cell: str, edited_from: str | None = None) -> None:
         """Replaces the form with a cell; or changes in it only what was edited in an earlier one."""
-        read = _read_cell(cell)
+        read = read_cell(cell)
         if edited_from is not None:
-            read = with_edits(_read_cell(self.cell()), _read_cell(edited_from), read)
+            read = with_edits(read_cell(self.cell()), read_cell(edited_from), read)
         self.variable, self._waits, self.name.value = read["variable"], read["wait"], read["name"] or ""
         self.fill(read["keys"])
 
     def take_changes(self, changes: Mapping[str, Any]) -> None:
         keys = self.keys()
         for key, value in changes.items():
-            keys = _without(keys, key) if value is None or key == "lora" else with_key(keys, key, value)
+            keys = without_key(keys, key) if value is None or key == "lora" else with_key(keys, key, value)
         self.fill(keys)
 
     def fill(self, keys: dict[str, Any]) -> None:
         """The controls show the keys, and write none back: their text can be poorer than a value."""
-        self._keys, self._filling = _long_forms(keys), True
+        self._keys, self._filling = long_forms(keys), True
         try:
             chosen = self._get("compute.profile")
             self.profile.options = {"This machine": ""} | {n: n for n in [*profiles(), chosen] if n}
@@ -207,7 +163,7 @@ class Form:
             self.method.value = self._given_method()
             for field in self.fields.values():
                 if field.key:
-                    field.show(_get(without_secrets(self._keys), field.key))
+                    field.show(value_at(without_secrets(self._keys), field.key))
             self._offer_gpus(self._get("compute.gpus"))
         finally:
             self._filling = False
@@ -217,22 +173,6 @@ class Form:
         return [
             field.box for control in controls for field in self.fields.values() if field.control is control
         ]
-
-    def complain(self, problems: str) -> str:
-        """Puts each line beside the field whose key it starts with, and returns the lines that have none."""
-        beside: dict[str, list[str]] = {key: [] for key in ["", *self.fields]}
-        key = ""
-        for line in problems.splitlines():
-            if about_columns := _about_columns(line):
-                key, line = "data.columns", about_columns
-            elif named := re.match(r"([a-z_][\w.]*): (.*)", line):
-                key = _FIELD_OF.get(named[1], named[1])
-                key = key if key in self.fields else ""
-                line = named[2] if key else line
-            beside[key].append(line)
-        for key, field in self.fields.items():
-            field.complain("\n".join(beside[key]))
-        return "\n".join(beside[""])
 
     def _compute(self, key: str) -> Any:
         """The form's value of a `compute` key, or else the profile's."""
@@ -265,11 +205,18 @@ class Form:
     def _choose_profile(self, name: str | None) -> None:
         if self._filling:
             return
-        self._keys = _without(self._keys, "compute.gpus")
+        self._keys = without_key(self._keys, "compute.gpus")
         self.nodes.value = ""
         self._set("compute.profile", name)
         self._offer_gpus(None)
         self._changed()
+
+    def _choose_task(self) -> None:
+        if not self._filling and not self._has_losses():
+            self.loss.value = ""
+
+    def _has_losses(self) -> bool:
+        return bool(self.task.value) and len(TASKS[self.task.value].objectives) > 1
 
     def _choose_sweep(self) -> None:
         """A notebook may save a field's text, so values of `env` and `setup` do not stay in it."""
@@ -282,15 +229,22 @@ class Form:
             field.show(shown)
 
     def _get(self, dotted: str) -> Any:
-        return _get(self._keys, dotted)
+        return value_at(self._keys, dotted)
 
     def _given_method(self) -> str:
         return _FULL if self._get("lora") is False else _QLORA if self._get("load_in_4bit") else _LORA
 
     def _add(self, key: str, label: str, *read: Callable[[str], Any], **traits: Any) -> Any:
         traits |= {"placeholder": _LEFT_OUT[key]} if key in _LEFT_OUT else {}
-        self.fields[key] = field = Field.of(key, label, *read, **traits)
-        field.control.observe(lambda _: self._set(key, field.value), "value")
+        return self._connect(Field.of(key, label, *read, **traits))
+
+    def _add_choice(self, key: str, label: str, options: dict[str, str]) -> Any:
+        traits = {"description": label, "tooltip": key, "options": options, "value": ""}
+        return self._connect(Field(make_widget(widgets.Dropdown, **traits), key))
+
+    def _connect(self, field: Field) -> Any:
+        self.fields[field.key] = field
+        field.control.observe(lambda _: self._set(field.key, field.value), "value")
         return field.control
 
     def _own(self, name: str, control: Any) -> Any:
@@ -301,7 +255,7 @@ class Form:
     def _set(self, key: str, value: Any) -> None:
         if not self._filling:
             self._keys = (
-                _without(self._keys, key) if value in (None, "") else with_key(self._keys, key, value)
+                without_key(self._keys, key) if value in (None, "") else with_key(self._keys, key, value)
             )
             self._changed()
 
@@ -311,6 +265,7 @@ class Form:
         for key, field in self.fields.items():
             field.control.disabled = key.startswith("lora.") and self.method.value == _FULL
         self.processes.disabled = self.gpus.value != 0
+        set_shown(self.fields["train.loss_type"].box, self._has_losses() or bool(self.loss.value))
         # With no profile to choose from, a laptop's user is spared the fields of a cluster.
         has_cluster = len(self.profile.options) > 1 or self._get("compute.slurm") is not None
         for field_box in self.boxes(self.profile, self.nodes):
@@ -322,7 +277,7 @@ class Form:
 
     def keys(self) -> dict[str, Any]:
         """As a cell would have them, with `$name` for notebook values. A disabled field is left out."""
-        keys = {"model": self.model.placeholder, **_without(self._keys, "load_in_4bit")}
+        keys = {"model": self.model.placeholder, **without_key(self._keys, "load_in_4bit")}
         if self.method.value == _QLORA:
             keys["load_in_4bit"] = True
         if self.method.value == _FULL:
@@ -330,8 +285,8 @@ class Form:
         elif keys.get("lora") is False:
             del keys["lora"]
         if self.processes.disabled:
-            keys = _without(keys, "compute.processes")
-        for key, alone in _SHORT_FORMS.items():
+            keys = without_key(keys, "compute.processes")
+        for key, alone in SHORT_FORMS.items():
             if section := keys.pop(key, None):
                 keys[key] = section[alone] if list(section) == [alone] else section
         order = {key: place for place, key in enumerate(Recipe.model_fields)}

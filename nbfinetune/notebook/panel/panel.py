@@ -16,14 +16,15 @@ from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.assets import one_module, static_text
+from nbfinetune.notebook.controls import alert, box, make_widget, message_of, set_shown, shared_style
 from nbfinetune.notebook.live.still import display_still, placeholder_bundle
 from nbfinetune.notebook.live.view import LiveView, view_of
 from nbfinetune.notebook.panel.choices import data_files
-from nbfinetune.notebook.panel.forecast import Forecast
+from nbfinetune.notebook.panel.estimate import EstimateBox
+from nbfinetune.notebook.panel.field import place_errors
 from nbfinetune.notebook.panel.form import Form
 from nbfinetune.notebook.panel.pickers import DataPicker, ModelPicker, ask_about_columns
-from nbfinetune.notebook.panel.saved import Saved
-from nbfinetune.notebook.parts import alert, box, looks, message_of, part, set_shown
+from nbfinetune.notebook.panel.saved import SavedState
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
 from nbfinetune.runs.folder import check_name
@@ -54,11 +55,11 @@ def _after_cell(result: Any) -> None:
         panel._see_new_data(files)
 
 
-class _Fold:
+class _Collapsible:
     """A button, and the part of the form that it shows. An Accordion cannot be opened by keyboard."""
 
     def __init__(self, label: str, *children: widgets.Widget) -> None:
-        self.button = part(widgets.ToggleButton, description=label, icon="caret-right")
+        self.button = make_widget(widgets.ToggleButton, description=label, icon="caret-right")
         self.body = box("nbf-fold", *children)
         set_shown(self.body, False)
         self.button.observe(self._toggle, "value")
@@ -77,41 +78,46 @@ class Panel(widgets.VBox):
     def __init__(self, recipe: RecipeLike | None = None) -> None:
         shell = current_shell()
         self._form = form = Form(recipe, shell.user_ns if shell else {})
-        self._saved = Saved(form)
+        self._saved = SavedState(form)
         self._saved.restore_form()
         self._run: Run | Sweep | None = None
         self._view: LiveView | None = None
-        self._cell = _Cell(key=uuid.uuid4().hex, **looks(_Cell))
+        self._cell = _Cell(key=uuid.uuid4().hex, **shared_style(_Cell))
         self._run_key, self._is_displayed = f"{self._cell.key}-run", False
         self._draft: dict[str, str] | None = None  # what has been typed under Edit, and not applied
         self._tokenised_by = form.tokenised_by()
         self._previewed: dict[str, Any] | None = None
         self._previewing: str | None = None
         self._guard = threading.RLock()
-        self._start = part(widgets.Button, description="Start", button_style="primary", icon="play")
-        self._preview = part(widgets.Button, description="Preview data", icon="table")
-        self._message, self._examples = part(widgets.HTML), part(widgets.HTML)
-        self._forecast = Forecast(form.take_changes, self._complain)
-        self._view_slot = part(widgets.VBox, _dom_classes=["nbf-started"])
-        reset = part(widgets.Button, description="Reset", tooltip="Go back to what the cell's code gives.")
-        self._restored = box("nbf-buttons nbf-restored", part(widgets.HTML, value="As you left it."), reset)
+        self._start = make_widget(widgets.Button, description="Start", button_style="primary", icon="play")
+        self._preview = make_widget(widgets.Button, description="Preview data", icon="table")
+        self._message, self._examples = make_widget(widgets.HTML), make_widget(widgets.HTML)
+        self._estimate = EstimateBox(form.take_changes, self._show_errors)
+        self._view_slot = make_widget(widgets.VBox, _dom_classes=["nbf-started"])
+        reset = make_widget(
+            widgets.Button, description="Reset", tooltip="Go back to what the cell's code gives."
+        )
+        self._restored = box(
+            "nbf-buttons nbf-restored", make_widget(widgets.HTML, value="As you left it."), reset
+        )
         set_shown(self._restored, form.cell() != self._saved.first_cell)
         self._data_picker = DataPicker(form)
         more = box("nbf-fields nbf-long", *form.boxes(form.samples, form.sweep))
         self._folds = [
-            _Fold("Models", ModelPicker(form.model).box),
-            _Fold("Data and columns", self._data_picker.box),
-            _Fold("Advanced", box("nbf-fields", *form.boxes(*form.advanced)), more),
+            _Collapsible("Models", ModelPicker(form.model).box),
+            _Collapsible("Data and columns", self._data_picker.box),
+            _Collapsible("Advanced", box("nbf-fields", *form.boxes(*form.advanced)), more),
         ]
+        what = form.task, form.loss, form.method, form.rank
         where = form.profile, form.nodes, form.gpus, form.processes
         settings = box(
             "nbf nbf-panel",
             self._restored,
             box("nbf-fields nbf-long", *form.boxes(form.model, form.data, form.name, form.register_as)),
-            box("nbf-fields", *form.boxes(form.method, form.rank, *where, *form.training)),
+            box("nbf-fields", *form.boxes(*what, *where, *form.training)),
             box("nbf-buttons nbf-folds", *(fold.button for fold in self._folds)),
             *(fold.body for fold in self._folds),
-            self._forecast.box,
+            self._estimate.box,
             box("nbf-buttons", self._start, self._preview),
             self._message,
             self._examples,
@@ -162,8 +168,8 @@ class Panel(widgets.VBox):
             bundle = placeholder_bundle(f"{_RUN_AGAIN}\n\n{self._cell.text}", key)
             display_still(bundle, key, update, panel=kept, cell_id=self._saved.cell_id)
 
-    def _complain(self, problems: str, reveal: bool = False) -> None:
-        self._message.value = alert(self._form.complain(problems))
+    def _show_errors(self, problems: str, reveal: bool = False) -> None:
+        self._message.value = alert(place_errors(self._form.fields, problems))
         for fold in self._folds if reveal else []:
             if any(field.error and _holds(fold.body, field.box) for field in self._form.fields.values()):
                 fold.button.value = True
@@ -196,11 +202,11 @@ class Panel(widgets.VBox):
                     recipe = self._checked()
                 else:  # nobody is scolded for a form that they have not filled in yet
                     load_recipe(self._form.resolved_keys(), {"data.source": "to come"})
-                self._complain("")
+                self._show_errors("")
             except InputError as error:
-                self._complain(str(error), reveal=True)
+                self._show_errors(str(error), reveal=True)
             if in_kernel():
-                self._forecast.ask(recipe, self._previewed)
+                self._estimate.ask(recipe, self._previewed)
 
     def _on_reset(self, _: Any) -> None:
         self._form.take_cell(self._saved.first_cell)
@@ -231,10 +237,10 @@ class Panel(widgets.VBox):
             self._check_columns(recipe := self._checked())
             started = finetune(recipe, name=self._form.run_name())
         except Exception as error:  # raised from a click, it would reach only the browser's log
-            return self._complain(message_of(error), reveal=True)
+            return self._show_errors(message_of(error), reveal=True)
         if shell := current_shell():
             shell.user_ns[self._form.variable] = started
-        self._complain("")
+        self._show_errors("")
         self._show_run(started)
         self._cell.send({"started": True})
 
@@ -270,7 +276,7 @@ class Panel(widgets.VBox):
         try:
             recipe = self._checked()
         except InputError as error:
-            return self._complain(str(error), reveal=True)
+            return self._show_errors(str(error), reveal=True)
         self._examples.value = '<p role="status">Reading and tokenising the rows…</p>'
         if self._previewing != self._tokenised_by:
             self._previewing = self._tokenised_by
@@ -289,7 +295,7 @@ class Panel(widgets.VBox):
             self._show_preview(found._repr_html_() if found else "", found.to_dict() if found else None)
             self._on_change()
             if problem:
-                self._complain(problem, reveal=True)
+                self._show_errors(problem, reveal=True)
 
     def _show_preview(self, html: str, facts: dict[str, Any] | None) -> None:
         self._examples.value = html and f"<details open><summary>Data preview</summary>{html}</details>"

@@ -15,10 +15,10 @@ from nbfinetune.api.estimate import size_text
 from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.launch.child import call
 from nbfinetune.notebook.assets import one_module
+from nbfinetune.notebook.controls import box, make_widget, shared_style
 from nbfinetune.notebook.panel.choices import DATA_SUFFIXES, MODELS, entries_of, search_models
 from nbfinetune.notebook.panel.form import Form
 from nbfinetune.notebook.panel.upload import Upload
-from nbfinetune.notebook.parts import box, looks, part
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import load_recipe
@@ -34,7 +34,7 @@ class _Options(anywidget.AnyWidget):
     """Each has the value that is picked, and then the texts that are shown."""
 
     def __init__(self, on_pick: Callable[[str], None]) -> None:
-        super().__init__(**looks(_Options))
+        super().__init__(**shared_style(_Options))
         self.on_msg(lambda _, message, __: on_pick(message["picked"]))
 
 
@@ -84,7 +84,7 @@ def _data_in(path: Path) -> str | None:
 
 class ModelPicker:
     def __init__(self, control: Any) -> None:
-        self._search = part(
+        self._search = make_widget(
             widgets.Text,
             description="Search the hub",
             placeholder="Words, then Enter",

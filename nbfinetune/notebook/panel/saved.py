@@ -12,13 +12,13 @@ from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.live.view import subject_of
-from nbfinetune.notebook.panel.edits import with_secrets, without_secrets
 from nbfinetune.notebook.panel.form import Form
+from nbfinetune.notebook.panel.keys import with_secrets, without_secrets
 from nbfinetune.recipe.load import dump_yaml
 from nbfinetune.shell import current_shell, in_kernel
 
 
-class Saved:
+class SavedState:
     def __init__(self, form: Form) -> None:
         """`form` is as the code made it. What was saved of a panel that other code made does not count."""
         metadata = current_shell().get_parent().get("metadata", {}) if in_kernel() else {}

@@ -9,14 +9,14 @@ from typing import IO, Any
 import anywidget
 
 from nbfinetune.notebook.assets import one_module
-from nbfinetune.notebook.parts import looks
+from nbfinetune.notebook.controls import shared_style
 
 
 class Upload(anywidget.AnyWidget):
     _esm = one_module("upload.js")
 
     def __init__(self, on_saved: Callable[[Path], None]) -> None:
-        super().__init__(**looks(Upload))
+        super().__init__(**shared_style(Upload))
         self._on_saved = on_saved
         self._draft: IO[bytes] | None = None
         self.on_msg(self._receive)

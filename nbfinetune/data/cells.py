@@ -1,14 +1,61 @@
-"""Takes a text, a label or a nested value out of a cell."""
+"""What a cell can hold, and how a text, a number, a label or a nested value is taken out of it."""
 
 import ast
 import datetime
 import decimal
+import json
 import math
-from typing import Any
+import re
+from typing import Any, Self
 
-from nbfinetune.data.read.textfiles import WrittenNumber, parse_json
-from nbfinetune.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, too_deep
+from nbfinetune.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LONG, BadRow, too_deep
 from nbfinetune.recipe.freeze import OPAQUE
+
+_NUMBER = re.compile(r"[$€£]?\s*([+-]?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\s*[$€£%]?")
+
+
+class ClassName(str):
+    """The name of a `datasets.ClassLabel` value, with its number, which the model keeps."""
+
+    number: int
+
+    def __new__(cls, name: str, number: int) -> Self:
+        self = super().__new__(cls, name)
+        self.number = number
+        return self
+
+
+class WrittenNumber(float):
+    """A JSON number that remembers its spelling: as an answer, 1.10 is not 1.1."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+# Not strict: a tab or line break typed into a string has only one meaning.
+JSON_DECODER = json.JSONDecoder(parse_float=WrittenNumber, strict=False)
+
+
+def checked_depth(value: Any, text: str) -> Any:
+    if text.count("[") + text.count("{") > MAX_NESTING and too_deep(value):
+        raise BadRow(TOO_DEEP)
+    return value
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return checked_depth(JSON_DECODER.decode(text), text)
+    except RecursionError:
+        raise BadRow(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise BadRow(f"not valid JSON ({cause} at column {error.pos + 1})") from None
+    except ValueError:
+        raise BadRow("a number in it has too many digits. Write it as text") from None
 
 
 def is_missing(value: Any) -> bool:
@@ -17,6 +64,13 @@ def is_missing(value: Any) -> bool:
 
 def is_blank(value: Any) -> bool:
     return is_missing(value) or (value.strip() if isinstance(value, str) else value) in ("", "[]", [], {})
+
+
+def number(cell: Any) -> float | None:
+    if isinstance(cell, str):
+        found = len(cell) < 40 and _NUMBER.fullmatch(cell.strip())
+        return float(found[1].replace(",", "")) if found else None
+    return float(cell) if isinstance(cell, int | float) and abs(cell) < 1e300 else None
 
 
 def describe(value: Any) -> str:

@@ -1,14 +1,20 @@
-"""A run's history as titled groups of lines: what the still picture and the Plotly figure both draw."""
+"""A run's history as titled groups of lines, for the Plotly figure and for a notebook's saved picture."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from html import escape
+from typing import TYPE_CHECKING, Any
 
-from nbfinetune.runs.events import NOT_CURVES, Event
+from nbfinetune.runs.events import NOT_CURVES, Event, History
+from nbfinetune.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899"]
 BLUE, ORANGE, GREEN = COLOURS[:3]
 PALE_BLUE = "#a7c7fb"
+_COLUMNS = 3
 
 
 @dataclass
@@ -122,3 +128,50 @@ def overlaid(runs: dict[str, list[Chart]]) -> list[Chart]:
                     drawn = Line(name, COLOURS[number % len(COLOURS)], line.x, line.y, line.markers)
                     charts.setdefault(title, Chart(title, [])).lines.append(drawn)
     return list(charts.values())
+
+
+def _charts(folder: RunFolder) -> list[Chart]:
+    history = History(folder)
+    return charts_of(
+        [history.rows[step] for step in sorted(history.rows)], history.hardware, history.max_steps
+    )
+
+
+def figure(folder: RunFolder) -> "Figure":
+    """Every point logged so far: the loss across the top, and the other charts below it."""
+    return _figure(folder.name, _charts(folder))
+
+
+def overlay(title: str, folders: Sequence[RunFolder]) -> "Figure":
+    return _figure(title, overlaid({folder.name: _charts(folder) for folder in folders}))
+
+
+def _figure(title: str, charts: list[Chart]) -> "Figure":
+    from plotly.graph_objects import Figure
+    from plotly.subplots import make_subplots
+
+    if not charts:
+        return Figure(layout={"title": f"{title}: nothing has been logged yet"})
+    places = [(0, 0), *(divmod(_COLUMNS + n, _COLUMNS) for n in range(len(charts) - 1))]
+    height = places[-1][0] + 1
+    specs: list[list[dict[str, Any] | None]] = [[None] * _COLUMNS for _ in range(height)]
+    for row, column in places:
+        specs[row][column] = {} if row else {"colspan": _COLUMNS}
+    result = make_subplots(
+        height,
+        _COLUMNS,
+        specs=specs,
+        row_heights=[2, *[1] * (height - 1)],
+        subplot_titles=[escape(chart.title) for chart in charts],
+    )
+    for chart, (row, column) in zip(charts, places, strict=True):
+        place = {"row": row + 1, "col": column + 1}
+        result.update_xaxes(title={"text": chart.x_unit, "standoff": 4}, **place)
+        result.update_yaxes(exponentformat="e", **place)
+        for line in chart.lines:
+            mode = "lines+markers" if line.markers else "lines"
+            style = {"mode": mode, "line_color": line.colour, "showlegend": not row}
+            result.add_scatter(x=line.x, y=line.y, name=line.name, **style, **place)
+    return result.update_layout(
+        title=title, height=200 + 220 * height, hovermode="x", template="plotly_white"
+    )

@@ -7,17 +7,19 @@ from typing import Any
 import ipywidgets as widgets
 
 from nbfinetune.api.estimate import estimate_with
-from nbfinetune.notebook.parts import box, message_of, part, set_shown
+from nbfinetune.notebook.controls import box, make_widget, message_of, set_shown
 from nbfinetune.recipe import Recipe
 
 _PAUSE_SECONDS = 0.7
 
 
-class Forecast:
-    def __init__(self, apply: Callable[[Mapping[str, Any]], None], complain: Callable[[str], None]) -> None:
-        self._complain = complain
-        self._text = part(widgets.HTML)
-        self._apply = part(widgets.Button, description="Make that change", icon="magic")
+class EstimateBox:
+    def __init__(
+        self, apply: Callable[[Mapping[str, Any]], None], show_errors: Callable[[str], None]
+    ) -> None:
+        self._show_errors = show_errors
+        self._text = make_widget(widgets.HTML)
+        self._apply = make_widget(widgets.Button, description="Make that change", icon="magic")
         self._apply.on_click(lambda _: apply(self._change or {}))
         self.box = box("nbf-forecast", self._text, box("nbf-buttons", self._apply))
         self._recipe: Recipe | None = None
@@ -45,7 +47,7 @@ class Forecast:
         if recipe is self._recipe:  # or the form has changed while the hub was asked
             self._show(found._repr_html_() if found else "", found.change if found else None)
             if problem:
-                self._complain(problem)
+                self._show_errors(problem)
 
     def _show(self, html: str, change: dict[str, Any] | None) -> None:
         self._text.value, self._change, self._apply.disabled = html, change, False

@@ -20,17 +20,17 @@ def _one(kind: type[widgets.Widget], **traits: Any) -> widgets.Widget:
     return _shared[key]
 
 
-def looks(kind: type[widgets.DOMWidget]) -> dict[str, widgets.Widget]:
+def shared_style(kind: type[widgets.DOMWidget]) -> dict[str, widgets.Widget]:
     traits = kind.class_traits()
     return {name: _one(traits[name].klass) for name in ("layout", "style") if name in traits}
 
 
-def part(kind: type[widgets.DOMWidget], **traits: Any) -> Any:
-    return kind(**looks(kind), **traits)
+def make_widget(kind: type[widgets.DOMWidget], **traits: Any) -> Any:
+    return kind(**shared_style(kind), **traits)
 
 
 def box(css_class: str, *children: widgets.Widget) -> widgets.Box:
-    return part(widgets.Box, children=children, _dom_classes=css_class.split())
+    return make_widget(widgets.Box, children=children, _dom_classes=css_class.split())
 
 
 def set_shown(widget: widgets.DOMWidget, shown: bool) -> None:
