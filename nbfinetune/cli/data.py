@@ -22,7 +22,7 @@ def data(
     overrides: Overrides = None,
     limit: Annotated[
         int | None,
-        typer.Option(min=0, help=f"How many examples to show. Left out: {_SHOWN}; with --json, all."),
+        typer.Option(min=0, help=f"How many examples to show. Default: {_SHOWN}; with --json, all."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -13,8 +13,8 @@ from nbfinetune.cli.arguments import AsJson, RunName
 from nbfinetune.errors import InputError
 
 Output = Annotated[Path | None, typer.Option(help="A new or empty folder.", metavar="DIR")]
-Checkpoint = Annotated[str | None, typer.Option(help="A step, last or best. Left out: the run's output.")]
-Dtype = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. Left out: the base model's.")]
+Checkpoint = Annotated[str | None, typer.Option(help="A step, last or best. Default: the run's output.")]
+Dtype = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. Default: the base model's.")]
 Adapter = Annotated[bool, typer.Option("--adapter", help="The adapter alone, not the merged model.")]
 
 
@@ -24,7 +24,7 @@ def _chosen(checkpoint: str | None, **more: Any) -> dict[str, Any]:
 
 def evaluate(
     name: RunName,
-    data: Annotated[str | None, typer.Argument(help="Left out: the run's own eval rows.")] = None,
+    data: Annotated[str | None, typer.Argument(help="Default: the run's own eval rows.")] = None,
     limit: Annotated[int, typer.Option(help="Rows to sample; 0 takes all.")] = 200,
     max_new_tokens: int = 256,
     checkpoint: Checkpoint = None,
@@ -63,7 +63,7 @@ def register(
 def serve(
     name: RunName,
     version: Annotated[str | None, typer.Argument(help="Such as models:/name/1.")] = None,
-    port: Annotated[int | None, typer.Option(help="Left out: a free one.")] = None,
+    port: Annotated[int | None, typer.Option(help="Default: a free one.")] = None,
 ) -> None:
     """Serve the model on loopback until Ctrl-C. Prints the address, and the header with its token."""
     with Run(name).serve(version, port=port) as server, contextlib.suppress(KeyboardInterrupt):
@@ -94,7 +94,7 @@ def push(
 
 def chat(
     name: RunName,
-    prompt: Annotated[str | None, typer.Argument(help="Left out: each line of standard input.")] = None,
+    prompt: Annotated[str | None, typer.Argument(help="Default: each line of standard input.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_new_tokens: int = 256,
 ) -> None:

@@ -31,11 +31,11 @@ _NOT_FOR_SBATCH = {
 
 class Container(Section):
     image: Annotated[str, Field(pattern=r"^[^-\x00-\x1f][^\x00-\x1f]*$")]
-    """The image, as the runtime names it. Its `python3` must have nbfinetune."""
+    """The image's name or path. Its `python3` must have nbfinetune installed."""
     runtime: Literal["apptainer", "pyxis", "docker"] = "apptainer"
-    """What runs the image."""
+    """The container runtime."""
     mounts: list[str] = []
-    """More folders to show in the container: `/path`, `/path:/inside` or `/path:/inside:ro`."""
+    """Extra folders to mount in the container: `/path`, `/path:/inside` or `/path:/inside:ro`."""
 
     @field_validator("image", mode="before")
     @classmethod
@@ -53,25 +53,25 @@ class Container(Section):
 
 class Compute(Section):
     profile: str | None = None
-    """A named set of these keys, written once for a site. Keys given here win."""
+    """The name of a file of shared `compute` settings. Keys in the recipe override it."""
     gpus: _Index | list[_Index] | None = None
-    """How many GPUs a node, or a list of their ids; 0 trains on the CPU. Left out: one if there is one."""
+    """The number of GPUs per node, or a list of their ids. 0 uses the CPU. Default: one GPU if present."""
     processes: Count | None = None
-    """How many ranks to run on each node's CPU, with `gpus: 0`."""
+    """The number of training processes (ranks) per node when training on the CPU."""
     nodes: Count = 1
-    """How many machines. More than one needs `slurm`."""
+    """The number of machines. More than one needs `slurm`."""
     strategy: Literal["auto", "ddp", "fsdp", "zero2", "zero3"] = "auto"
-    """How the ranks share the model. `auto` is ddp if all of it fits each GPU, and else fsdp."""
+    """How to distribute the model. `auto` is ddp if the whole model fits on each GPU, and otherwise fsdp."""
     offload: bool = False
-    """Keep the optimizer in host memory, and with zero3 the weights too. Alone, it means zero3."""
+    """Keep the optimizer state in CPU memory, and with zero3 the weights too. The default is then zero3."""
     deepspeed: DeepSpeedJson = None
     """Your own DeepSpeed settings, for ZeRO stage 2 or 3: a JSON file, or its keys."""
     max_memory: ByteSize | None = None
-    """The most memory that a rank may take, such as `8GiB`. A bare number is GiB."""
+    """The memory limit of each rank, such as `8GiB`. A plain number is in GiB."""
     slurm: dict[str, str | bool] | None = None
     """Run as a Slurm job, with these long options of sbatch: `{partition: gpu, time: 4:00:00}`."""
     env: dict[str, str] = {}
-    """Environment variables for the run, such as NCCL's. Values are text, never expanded."""
+    """Environment variables for the run, such as NCCL's. `$NAME` in a value is not expanded."""
     setup: str | None = None
     """Lines of bash that run first, such as `module load cuda`."""
     container: Container | None = None

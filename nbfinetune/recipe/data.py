@@ -41,27 +41,27 @@ def is_section(value: Any) -> bool:
 
 class Source(Section):
     source: Any = None
-    """A file, folder, glob, hub id or notebook value, or a list of sources to mix."""
+    """A file, folder, glob, Hub id or notebook variable, or a list of sources to mix."""
     split: str | None = None
-    """Which split, with an optional slice such as `train[:1%]`; in a workbook, the sheet. Left out: train."""
+    """The split or Excel sheet to read, with an optional slice such as `train[:1%]`. Default: train."""
     config: str | None = None
-    """Which configuration of a hub dataset."""
+    """The configuration of a Hub dataset."""
     revision: str | None = None
-    """A branch, tag or commit of a hub dataset."""
+    """A branch, tag or commit of a Hub dataset."""
     columns: dict[str, str] = Field(default={})
-    """Which column, or format string over columns, plays which part: `{prompt: q, completion: a}`."""
+    """Maps each part of an example to a column or a format string: `{prompt: q, completion: a}`."""
     column_names: _Names | None = None
-    """The names of the columns of a table that has no header row: `[text, label]`."""
+    """Column names for a table with no header row: `[text, label]`."""
     ignore: _Names = Field(default=[])
-    """Columns, and keys of turns or of their parts, to read as if they were not there."""
+    """Columns to ignore. It can also name keys of a turn, or of a turn's parts."""
     formatting_func: Any = None
-    """A function from a row to a text, a list of messages, or a row in a known format. None drops the row."""
+    """Converts a row to a string, a list of messages or a row in a known format. None drops the row."""
     sample_by: Literal["line", "paragraph", "document"] = "document"
-    """What a row of a text file is."""
+    """How to split a text file into rows."""
     encoding: str = "utf-8"
-    """Of text files, such as `cp1252` or `utf-16`."""
+    """The encoding of text files, such as `cp1252` or `utf-16`."""
     limit: Count | None = None
-    """Read only the first rows."""
+    """Read only this many rows from the start of each source."""
 
     @field_validator("source")
     @classmethod
@@ -142,15 +142,15 @@ def _lists_sources(items: Any) -> bool:
 
 class Data(Source):
     source: Any
-    """A file, folder, glob, hub id or notebook value, or a list of sources to mix."""
+    """A file, folder, glob, Hub id or notebook variable, or a list of sources to mix."""
     eval: int | float | Source | None = None
-    """Held-out rows: a fraction, a count, another source, or `{split: test}`. Left out: none."""
+    """The evaluation data: a fraction, a count, another source, or `{split: test}`. Default: none."""
     on_bad_rows: Literal["stop", "skip"] = "stop"
-    """Whether a row that cannot be used stops the run, or is counted and left out."""
+    """Whether an unusable row stops the run, or is skipped and counted."""
     split_turns: bool = False
-    """Make one example of each assistant turn. Left out, a chat is split only to keep its reasoning."""
+    """Make one example from each assistant turn. By default a chat is split only to keep its reasoning."""
     label_names: _Names | None = None
-    """A classifier's classes, in order. Left out: the labels that the rows have."""
+    """A classifier's classes, in order. Default: the labels found in the data."""
 
     @field_validator("label_names")
     @classmethod

@@ -21,20 +21,20 @@ Engine = Literal["fast", "unsloth", "trl"]
 
 class LoftQ(Section):
     loftq_bits: Literal[4, 8] = 4
-    """The precision that the base weights are rounded to."""
+    """The number of bits to quantise the base weights to."""
     loftq_iter: Count = 1
-    """Rounds of quantising and fitting the adapter to the error."""
+    """How many times to quantise the weights and fit the adapter to the quantisation error."""
 
 
 class Lora(Section):
     r: Count = 16
     """The adapter's rank."""
     lora_alpha: Annotated[Number, Field(gt=0)] | None = None
-    """The update is scaled by lora_alpha / r. Left out: equal to r."""
+    """The update is scaled by lora_alpha / r. Default: equal to r."""
     lora_dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
     target_modules: Annotated[Names, Field(min_length=1)] = ["all-linear"]
-    """The layers to adapt, by the end of their names. `all-linear` is the projections and the experts."""
+    """The layers to adapt, matched by name suffix. `all-linear` means all projections and experts."""
     modules_to_save: Names = []
     """Layers to train in full and save with the adapter, such as embed_tokens and lm_head."""
     use_rslora: bool = False
@@ -42,7 +42,7 @@ class Lora(Section):
     use_dora: bool = False
     """Also learn each output's magnitude (DoRA)."""
     init_lora_weights: Literal[True, "gaussian", "loftq"] = True
-    """How the adapter starts. With `loftq` it makes up for rounding the base weights."""
+    """How to initialise the adapter. `loftq` compensates for quantising the base weights."""
     loftq_config: LoftQ = LoftQ()
     """Settings for `init_lora_weights: loftq`."""
 
@@ -62,42 +62,42 @@ class Lora(Section):
 
 class Samples(Section):
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=32)]
-    """What to ask."""
+    """The prompts to answer."""
     system: str | None = None
     """A system message to put before each prompt."""
     max_new_tokens: Count = 64
-    """Answers are cut to this many tokens."""
+    """The maximum length of an answer, in tokens."""
 
 
 class Recipe(Section):
     """What to train, on what, and how. `Recipe(model=..., data=...)` takes the same keys as the YAML."""
 
     model: Annotated[str, Field(min_length=1)]
-    """A hub id, a folder, or an earlier run whose result to go on from."""
+    """The model to train: a Hub id, a folder, or the name of an earlier run."""
     revision: str | None = None
-    """A branch, tag or commit of a hub model."""
+    """A branch, tag or commit of a Hub model."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
     load_in_4bit: bool = False
     """Keep the base weights in 4 bits (QLoRA)."""
     data: Data
-    """A file, folder, hub id or notebook value; short for `{source: ...}`."""
+    """The training data. A file, folder, Hub id or notebook variable is short for `{source: ...}`."""
     task: TaskName | None = None
-    """What to learn. Left out: recognised from the data, except `kto`."""
+    """What to learn. By default it is detected from the data, but `kto` must be set."""
     chat_template: str | None = None
-    """A template's name or a .jinja file. Left out: the model's own."""
+    """`plain`, `chatml` or a .jinja file. Default: the model's own chat template."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Variables for the template, such as `enable_thinking: false`. They become the export's defaults."""
+    """Template variables, such as `enable_thinking: false`. They become the exported model's defaults."""
     lora: Lora | Literal[False] = Lora()
-    """The adapter's settings; `false` is a full fine-tune."""
+    """The LoRA adapter's settings. Use `false` for a full fine-tune."""
     engine: Literal["auto", "fast", "unsloth", "trl"] = "auto"
-    """What runs the training step. `auto` takes the quickest that can run the recipe."""
+    """What computes the forward and backward passes. `auto` is the fastest that supports the recipe."""
     train: Train = Train()
-    """Length, batch size, learning rate and the like."""
+    """Training settings, such as the number of steps, the batch size and the learning rate."""
     compute: Compute = Compute()
     """Where to train."""
     samples: Samples | None = None
-    """Prompts to answer before training and at each evaluation; a list is short for `{prompts: ...}`."""
+    """Prompts to answer before training and at each evaluation. A list is short for `{prompts: ...}`."""
     register_as: str | None = None
     """Once the run has finished, merge it and register it in MLflow under this name."""
     sweep: dict[str, list[Any]] = {}

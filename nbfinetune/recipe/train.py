@@ -70,25 +70,25 @@ class Train(Section):
     model_config = ConfigDict(extra="allow")
 
     max_steps: Count | None = None
-    """The number of optimizer steps. When given, it wins over num_train_epochs."""
+    """The number of optimizer steps. It overrides num_train_epochs."""
     num_train_epochs: Annotated[Number, Field(gt=0)] = 1.0
-    """Passes over the data; may be a fraction."""
+    """The number of passes over the data. It can be a fraction."""
     per_device_train_batch_size: Count = 4
     """Rows per rank in one batch."""
     gradient_accumulation_steps: Count = 1
     """Batches per optimizer step. A step has batch size x accumulation x ranks rows."""
     max_length: Annotated[Integer, Field(ge=2)] | None = None
-    """Longer rows are cut to this many tokens, and plain text goes on in a new row. Left out: none is cut."""
+    """Truncate rows to this many tokens. Plain text is split into rows instead. Default: no truncation."""
     packing: bool = False
-    """Count a batch in packs of max_length tokens (left out: 2,048, or the longest row), not in rows."""
+    """Count a batch in packed sequences of max_length tokens (default: 2,048, or the longest row)."""
     learning_rate: Annotated[Number, Field(ge=0)] | None = None
-    """The peak rate. Left out: 2e-4 with LoRA, 2e-5 without; for preferences and KTO, 1e-5 and 1e-6."""
+    """The peak rate. Default: 2e-4 with LoRA, 2e-5 without; for preferences and KTO, 1e-5 and 1e-6."""
     lr_scheduler_type: Scheduler = "linear"
-    """How the rate changes after the warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_steps: Annotated[Integer, Field(ge=0)] = 0
-    """Steps over which the rate rises from zero."""
+    """The number of steps over which the learning rate rises from zero."""
     warmup_ratio: Annotated[Number, Field(ge=0, le=1)] = 0.0
-    """The warm-up as a share of all steps."""
+    """The warm-up as a fraction of all steps."""
     optim: Optimizer = "adamw_torch_fused"
     """The optimizer."""
     weight_decay: Annotated[Number, Field(ge=0)] = 0.0
@@ -96,39 +96,39 @@ class Train(Section):
     max_grad_norm: Annotated[Number, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm; 0 turns clipping off."""
     bf16: bool | None = None
-    """Compute in bfloat16. Left out: on wherever the GPU has it."""
+    """Compute in bfloat16. Default: on if the GPU supports it."""
     fp16: bool | None = None
-    """Compute in float16. Left out: on for a GPU that lacks bf16."""
+    """Compute in float16. Default: on if the GPU does not support bf16."""
     gradient_checkpointing: bool | None = None
-    """Recompute activations to save memory. Left out: the engine decides. `fast` always decides itself."""
+    """Recompute activations to save memory. By default the engine decides, and `fast` always does."""
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 42
     """Seeds the adapter, dropout, the eval split and the order of rows."""
     data_seed: Annotated[Integer, Field(ge=0, lt=2**32)] | None = None
-    """Another seed for the order of rows."""
+    """A separate seed for the order of rows."""
     train_sampling_strategy: Literal["random", "sequential"] = "random"
     """Shuffle the rows in each epoch, or keep the file's order."""
     logging_steps: Count = 1
-    """Steps between two points of the loss curve."""
+    """Log the loss every this many steps."""
     eval_strategy: Interval = "steps"
     """When to measure the eval loss, if there is eval data."""
     eval_steps: Count | None = None
-    """Steps between evaluations. Left out: four times a run."""
+    """Steps between evaluations. Default: four evaluations per run."""
     eval_on_start: bool = True
     """Measure the eval loss before the first step too."""
     per_device_eval_batch_size: Count | None = None
-    """Rows per rank in one eval batch. Left out: as in training."""
+    """Rows per rank in one eval batch. Default: the same as in training."""
     save_strategy: Interval = "steps"
-    """When to checkpoint. A stop and the last step always do."""
+    """When to save checkpoints. One is always saved on a stop and after the last step."""
     save_steps: Count | None = None
     """Steps between checkpoints. There is also one about every 9 minutes, unless save_strategy is `no`."""
     save_total_limit: Count | None = 2
-    """How many of the latest checkpoints to keep, beside the best one; null keeps all."""
+    """How many recent checkpoints to keep, in addition to the best one. null keeps all."""
     load_best_model_at_end: bool = False
     """Make the checkpoint with the lowest eval loss the run's output."""
     early_stopping_patience: Count | None = None
-    """End after this many evaluations with no new lowest eval loss."""
+    """End the run after this many evaluations without an improvement in eval loss."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
-    """Where to send metrics beside MLflow."""
+    """Where to send metrics in addition to MLflow."""
 
     @field_validator("max_steps", mode="before")
     @classmethod
