@@ -1,5 +1,6 @@
 """Fixtures for every test: a home of its own, a tiny model, and a few conversations."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from nbfinetune.compat import hide_deepspeed
+from nbfinetune.launch.child import call
 from nbfinetune.plan.hardware.placement import visible_gpus
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
@@ -18,7 +20,7 @@ from nbfinetune.supervisor.processes import child_environment
 from tests import tiny
 from tests.thorough import THOROUGH
 
-os.environ.setdefault("GOMP_SPINCOUNT", "2000")  # as in our workers: tests share the CPU
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests share the CPU, and their models are tiny
 if not visible_gpus():
     # Triton's interpreter runs our kernels on a CPU. It must be chosen before anything imports Triton.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -46,17 +48,48 @@ def preloaded():
         options = {"stdin": subprocess.PIPE, "pass_fds": [listening.fileno()], "env": inherited | env}
         with subprocess.Popen(command, **options) as server:
             listening.close()
-            yield env | {"PRELOADED_SERVER": f"{folder}/server"}
+            yield env | {"PRELOADED_SERVER": f"{folder}/server", "RANK_HOOK": str(here / "endless.py")}
             server.kill()
+
+
+@pytest.fixture(scope="session")
+def session_home(tmp_path_factory, preloaded):
+    """`with session_home() as path:` gives a fixture that outlives its test a home, and forked workers."""
+
+    @contextlib.contextmanager
+    def enter():
+        path = tmp_path_factory.mktemp("session") / "home"
+        with pytest.MonkeyPatch.context() as patch:
+            use_home(patch, path)
+            patch.delenv("TRITON_INTERPRET", raising=False)
+            for name, value in (preloaded | {"NBFINETUNE_TRACKING": "off"}).items():
+                patch.setenv(name, value)
+            yield path
+
+    return enter
+
+
+@pytest.fixture(scope="session")
+def empty_store(session_home):
+    """An MLflow store with no runs. Making its tables takes seconds, and copying it does not."""
+    with session_home() as path:
+        path.mkdir()
+        assert call("nbfinetune.tracking.probe:trouble") is None
+    (path / "mlflow.db").chmod(0o600)
+    return path / "mlflow.db"
+
+
+def use_home(patch, path):
+    patch.setenv("NBFINETUNE_HOME", str(path))
+    for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
+        patch.delenv(name)
+    patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, tmp_path_factory, monkeypatch, request):
     """An NBFINETUNE_HOME with no runs. Those that a test leaves going are stopped after it."""
-    path = tmp_path / "home"
-    monkeypatch.setenv("NBFINETUNE_HOME", str(path))
-    for name in [name for name in os.environ if name.startswith("MLFLOW_")]:
-        monkeypatch.delenv(name)
+    use_home(monkeypatch, path := tmp_path / "home")
     if request.node.get_closest_marker("slow"):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a user's run has no interpreter
         if not any(map(request.node.get_closest_marker, ("own_imports", "alone", "gpu"))):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from nbfinetune.recipe.load import parse_keys
-from tests.training import cli
+from tests.training import cli, waiting_for
 
 
 @pytest.fixture
@@ -125,12 +125,10 @@ def test_a_recipe_becomes_a_registered_model_that_answers_as_the_run_does(tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.own_imports  # which give the commands time to reach the run before it fails
-def test_a_detached_run_is_stopped_and_a_failed_one_exits_with_1(recipe, no_mlflow):
-    assert (
-        cli("run", recipe, "train.optim=sgd", "train.learning_rate=1e30", "--name", "wild", "--detach").stdout
-        == "wild\n"
-    )
+def test_a_detached_run_is_stopped_and_a_failed_one_exits_with_1(recipe, home, no_mlflow):
+    held = "compute.setup=" + waiting_for(home / "runs/wild/requests/stop-1")
+    wild = ["train.optim=sgd", "train.learning_rate=1e30"]
+    assert cli("run", recipe, held, *wild, "--name", "wild", "--detach").stdout == "wild\n"
     assert cli("rm", "wild").returncode == 2
     assert cli("stop", "wild").stdout == "wild: stopped\n"
     resumed = cli("resume", "wild")

@@ -15,7 +15,7 @@ from nbfinetune.runs.status import request_stop
 from nbfinetune.runs.sweeps import Member
 from nbfinetune.supervisor.turn import wait_for_turn
 from tests.notebook.written_run import WrittenRun
-from tests.training import cli, recipe
+from tests.training import cli, recipe, waiting_for
 
 BASE = {"model": "org/model", "data": {"source": "/rows.jsonl", "eval": 0.1}}
 
@@ -144,11 +144,11 @@ def test_a_sweeps_view_goes_on_without_a_run_that_is_removed():
 
 
 @pytest.mark.slow
-@pytest.mark.own_imports  # which give the command time to stop the runs before they end
 def test_the_command_line_stops_resumes_compares_and_removes_a_sweep(
     no_mlflow, tiny_model, chats, home, tmp_path
 ):
-    (tmp_path / "r.yaml").write_text(recipe(tiny_model, chats).model_dump_json(exclude_unset=True))
+    held = recipe(tiny_model, chats, compute__setup=waiting_for(home / "runs/grid.2/requests/stop-1"))
+    (tmp_path / "r.yaml").write_text(held.model_dump_json(exclude_unset=True))
     grid = "sweep.lora.target_modules=[nothing, q_proj]"
     assert cli("run", tmp_path / "r.yaml", grid, "--name", "grid", "--detach").stdout == "grid\n"
     assert cli("stop", "grid").stdout == "grid: stopped\n"

@@ -2,10 +2,19 @@
 
 import json
 import random
+import shutil
 
 from nbfinetune.model.toy import VOCABULARY, build_model, save_model
 
-__all__ = ["VOCABULARY", "build_model", "save_model", "write_chats"]
+__all__ = ["VOCABULARY", "build_model", "put_in_hub_cache", "save_model", "write_chats"]
+
+
+def put_in_hub_cache(model, name, cache):
+    """As if this folder had been downloaded under that name."""
+    cached, commit = cache / f"models--{name.replace('/', '--')}", "a" * 40
+    shutil.copytree(model, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
 
 
 def write_chats(path, count=22, seed=0):

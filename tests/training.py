@@ -1,9 +1,13 @@
 """Starting tiny runs, and reading what they left."""
 
+import contextlib
+import os
+import shlex
 import subprocess
 import sys
 import time
 from importlib.machinery import PathFinder
+from unittest import mock
 
 from safetensors.numpy import load_file
 
@@ -29,6 +33,18 @@ def start(model, data, name=None, **overrides):
     return nbfinetune.finetune(recipe(model, data, **overrides), name)
 
 
+@contextlib.contextmanager
+def own_imports():
+    """The workers of an attempt that is started in this block are new processes, as a user's are."""
+    with mock.patch.dict(os.environ, PRELOADED_SERVER=""):
+        yield
+
+
+def waiting_for(path):
+    """A `compute.setup` that keeps a run queued until this file exists."""
+    return f"until test -e {shlex.quote(str(path))}; do sleep 0.1; done"
+
+
 def curve(run, column="loss"):
     """By step."""
     return run.metrics.set_index("step")[column].dropna().to_dict()
@@ -48,10 +64,12 @@ def notes(run):
 
 
 def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
+    deadline, used = time.monotonic() + seconds, time.thread_time()
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        # A costly condition is looked at less often, or it would take the CPU from what it waits for.
+        time.sleep(min(0.02 + 10 * (time.thread_time() - used), 0.25))
+        used = time.thread_time()
     return result
 
 

@@ -39,7 +39,10 @@ def watch_trainers(stopping: Stopping) -> None:
     def add_callback(trainer: Any) -> None:
         trainer.DEFAULT_CALLBACKS.append(_callback(stopping))
 
-    sys.meta_path.insert(0, _AfterImport("transformers.trainer", add_callback))
+    if imported := sys.modules.get("transformers.trainer"):
+        add_callback(imported)
+    else:
+        sys.meta_path.insert(0, _AfterImport("transformers.trainer", add_callback))
 
 
 def _callback(stopping: Stopping) -> type:

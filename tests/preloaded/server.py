@@ -16,21 +16,36 @@ import sys
 import tempfile
 import threading
 import traceback
+from importlib import import_module
+from pathlib import Path
 
-from sitecustomize import read_at_import
+from sitecustomize import read_at_import, run_rank_hook
+
+MODULES = (
+    "bitsandbytes",
+    "mlflow.pyfunc",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "peft",
+    "nbfinetune.data.prepare",
+    "nbfinetune.export.register",
+    "nbfinetune.prepare.run",
+    "nbfinetune.tracking.follow",
+    "nbfinetune.train.loop",
+)
 
 
 def import_libraries():
+    gc.disable()
     sys.modules["deepspeed"] = None  # as the workers do
-    import bitsandbytes  # noqa: F401
-    import mlflow.pyfunc
-    import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
-    import peft  # noqa: F401
-    from transformers import AutoTokenizer, LlamaForCausalLM  # noqa: F401
+    for name in MODULES:
+        import_module(name)
+    from transformers import AutoTokenizer, LlamaForCausalLM, conversion_mapping  # noqa: F401
     from trl import DPOTrainer, SFTTrainer  # noqa: F401
 
+    conversion_mapping.get_checkpoint_conversion_mapping("llama")  # the first call compiles many patterns
     del sys.modules["deepspeed"]
     gc.freeze()
+    gc.enable()
 
 
 def work(job, files):
@@ -38,6 +53,8 @@ def work(job, files):
     import torch
 
     os.setsid()
+    with contextlib.suppress(OSError):  # by this name tests/cluster/slurm.py finds it
+        Path("/proc/self/comm").write_text(f"for-{job['client']}")
     moved = [fcntl.fcntl(file, fcntl.F_DUPFD, 256) for file in files]
     for file in files:
         os.close(file)
@@ -50,11 +67,14 @@ def work(job, files):
     os.umask(job["umask"])
     tempfile.tempdir = None
     huggingface_hub.constants.HF_HUB_OFFLINE = os.environ.get("HF_HUB_OFFLINE") == "1"
+    if cache := os.environ.get("HF_HUB_CACHE"):
+        huggingface_hub.constants.HF_HUB_CACHE = cache
     torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
     torch.seed()
     sys.argv = job["command"]
     status = 0
     try:
+        run_rank_hook(sys.argv[0])
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     except BaseException:
         traceback.print_exc()
@@ -79,18 +99,27 @@ def look_after(client):
     def end_with_client():
         with contextlib.suppress(OSError):
             client.recv(1)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+        for kill in (os.kill, os.killpg):  # it may not have its own group yet
+            with contextlib.suppress(ProcessLookupError):
+                kill(pid, signal.SIGKILL)
 
-    threading.Thread(target=end_with_client, daemon=True).start()
-    client.sendall(b"%d\n" % pid)
-    client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    (ending := threading.Thread(target=end_with_client)).start()
+    with contextlib.suppress(OSError):
+        client.sendall(b"%d\n" % pid)
+        client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    ending.join()
+
+
+def reap(*_):
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 if __name__ == "__main__":
     listening = socket.socket(fileno=int(sys.argv[1]))
     import_libraries()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, reap)
     while 0 not in select.select([0, listening], [], [])[0]:
         with listening.accept()[0] as client:
             if not os.fork():

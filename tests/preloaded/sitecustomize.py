@@ -12,24 +12,24 @@ MODULES = ("nbfinetune.tracking", *(f"nbfinetune.process.{name}" for name in WOR
 
 def read_at_import():
     """The variables that the libraries look at only once, and which the server must share."""
-    names = sorted(
-        name for name in os.environ if name.startswith(("HF_", "TRANSFORMERS_", "TRITON_INTERPRET"))
-    )
-    quiet = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_PROGRESS_BARS", "HF_HUB_DISABLE_TELEMETRY")
-    settings = [f"{name}={os.environ[name]}" for name in names if name not in quiet]
-    return " ".join([sys.prefix, os.environ.get("PYTHONPATH", "").split(os.pathsep)[0], *settings])
+    names = ("HF_ENDPOINT", "HF_HOME", "TRITON_INTERPRET")
+    return [os.environ.get("PYTHONPATH", "").split(os.pathsep)[0], *map(os.environ.get, names)]
 
 
 def needs_its_own_imports(module, arguments):
-    """DeepSpeed is hidden from the server's libraries, and a user's function watches imports."""
+    """DeepSpeed is hidden from the server's libraries."""
     from pathlib import Path
 
-    if module == "nbfinetune.process.rank":
-        recipe = Path(arguments[0], "recipe.yaml")
-        return not recipe.exists() or any(
-            word in recipe.read_text() for word in ("zero", "deepspeed", "offload")
-        )
+    if module == "nbfinetune.process.rank" and (recipe := Path(arguments[0], "recipe.yaml")).exists():
+        return any(word in recipe.read_text() for word in ("zero", "deepspeed", "offload"))
     return False
+
+
+def run_rank_hook(module):
+    """A test may name a file in $RANK_HOOK. Every rank runs it first, whether it is forked or not."""
+    if module == "nbfinetune.process.rank" and (path := os.environ.get("RANK_HOOK")):
+        with open(path) as file:  # noqa: PTH123
+            exec(compile(file.read(), path, "exec"), {"__name__": "rank_hook"})
 
 
 def hand_over(address, command):
@@ -42,8 +42,9 @@ def hand_over(address, command):
     files = [fd for fd in range(256) if fd != server.fileno() and os.path.exists(f"/dev/fd/{fd}")]  # noqa: PTH110
     os.umask(umask := os.umask(0))
     job = {"command": command, "env": dict(os.environ), "cwd": os.getcwd(), "files": files, "umask": umask}  # noqa: PTH109
+    job |= {"client": os.getpid(), "read_at_import": read_at_import()}
     socket.send_fds(server, [b"."], files)
-    server.sendall(json.dumps(job | {"read_at_import": read_at_import()}).encode() + b"\n")
+    server.sendall(json.dumps(job).encode() + b"\n")
     replies = server.makefile()
     if not (pid := int(replies.readline())):
         return
@@ -57,7 +58,8 @@ def hand_over(address, command):
     os._exit(status)
 
 
-if (address := os.environ.get("PRELOADED_SERVER")) and sys.orig_argv[1:3] == ["-P", "-m"]:
+if sys.orig_argv[1:3] == ["-P", "-m"] and sys.orig_argv[3] in MODULES:
     module, *arguments = sys.orig_argv[3:]
-    if module in MODULES and not needs_its_own_imports(module, arguments):
+    if (address := os.environ.get("PRELOADED_SERVER")) and not needs_its_own_imports(module, arguments):
         hand_over(address, [module, *arguments])
+    run_rank_hook(module)
