@@ -49,7 +49,7 @@ def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
                     f"`task: {recipe.task}` does not fit {reader.name}, whose format is {name}. "
                     f"Use `task: {tasks[0]}`, or say which columns to use with `columns:`."
                 )
-            if tasks != ("text", "chat"):  # tokenised rows go with either
+            if name != "tokens" or len(tasks) == 1:  # tokenised rows may be of chats or of plain text
                 usual.add(tasks[0])
     if not recipe.task and len(usual) > 1:
         raise InputError(

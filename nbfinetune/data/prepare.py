@@ -204,9 +204,8 @@ def _held_out(counts: RowCounts, recipe: Recipe, task: Task) -> np.ndarray:
     share, seed = recipe.data.eval, recipe.train.seed
     if not isinstance(share, int | float):
         return np.zeros(len(counts.lengths), bool)
-    if (
-        task.imitates and not task.chats and len(counts.sizes) == 1
-    ):  # a single document can only be split within
+    # A single document can only be split within itself.
+    if task.imitates and not task.chats and len(counts.sizes) == 1:
         if len(counts.lengths) == 1:
             raise InputError(
                 "data.eval: the data is one short document, so nothing can be held out. Remove the key, or "

@@ -217,9 +217,13 @@ def _readings(columns: _Columns, task: str | None = None) -> list[Layout]:
     return found
 
 
+def _imitates_chats(task: str | None) -> bool:
+    return task is not None and TASKS[task].chats and TASKS[task].imitates
+
+
 def _with_rating(layout: Layout, name: str | None, columns: _Columns) -> Layout:
     """Adds the column that says whether the answer is desirable, if the rows are conversations."""
-    if layout.tasks[0] != "chat":
+    if not _imitates_chats(layout.tasks[0]):
         return layout
     found = [columns.require(name, "label")] if name else list(filter(None, map(columns.find, _RATING_NAMES)))
     if len(found) > 1:
@@ -258,7 +262,7 @@ def recognise(names: Iterable[str], source: Source, task: str | None) -> Layout:
         used.update(MASKS)
     unused = [name for name in columns.names if name not in used]
     if not explicit:
-        settled = _REJECTED if task == "chat" else ()
+        settled = _REJECTED if _imitates_chats(task) else ()
         check_names(layout.format, layout.parts, [name for name in unused if name not in settled])
     return replace(layout, unused=UnusedColumns(unused, TASKS[layout.tasks[0]], explicit), ignored=ignored)
 
