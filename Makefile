@@ -10,17 +10,22 @@ LABEXTENSION := labextension/dist/package.json
 LABEXTENSION_SOURCES := $(wildcard labextension/src/* labextension/style/* nbfinetune/notebook/static/*)
 NODE_MODULES := labextension/node_modules/.package-lock.json
 
-.PHONY: install labextension lab test test-all quick lint smoke soak
+.PHONY: install lock labextension lab test test-all quick lint smoke soak
 
 install: .venv/installed
 
 # Installing builds the labextension where there is Node, and copies it into .venv.
-.venv/installed: pyproject.toml labextension/package-lock.json $(LABEXTENSION_SOURCES)
+.venv/installed: pyproject.toml constraints.txt labextension/package-lock.json $(LABEXTENSION_SOURCES)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbfinetune needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet $(TORCH_FOR_CPU)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt $(TORCH_FOR_CPU)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+# Pins the newest releases that pyproject.toml allows.
+lock: install
+	$(BIN)/pip install --quiet --dry-run --ignore-installed --report .venv/resolved.json $(TORCH_FOR_CPU) '.[dev]'
+	$(BIN)/python .ci/write_constraints.py .venv/resolved.json constraints.txt
 
 $(NODE_MODULES): labextension/package-lock.json
 	@command -v npm >/dev/null || { echo "Linting and testing the labextension need Node 20.19 or newer, with npm."; exit 1; }
