@@ -25,6 +25,7 @@ _TEXT = (
 )
 _WARNING = f"border-left:3px solid {_ORANGE};padding-left:8px"
 _TRAINED = "background:rgba(46,160,67,.3);color:inherit;border-bottom:2px solid #2ea043"
+_AVOIDED = "background:rgba(229,72,77,.25);color:inherit;border-bottom:2px dashed #e5484d"
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,8 +119,8 @@ def _bins(facts: dict[str, Any]) -> list[tuple[str, int, bool]]:
     ]
 
 
-def _examples(facts: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
-    """Each example's heading, and its stretches of text with whether they are trained."""
+def _examples(facts: dict[str, Any]) -> Iterator[tuple[str, bool, list[tuple[str, bool]]]]:
+    """Each example's heading, whether its answer is a bad one, and its text as (stretch, is trained)."""
     for number, example in enumerate(facts["examples"], 1):
         sides = (
             {", chosen": example, ", rejected": example["rejected"]}
@@ -131,7 +132,8 @@ def _examples(facts: dict[str, Any]) -> Iterator[tuple[str, list[tuple[str, bool
             cuts = [0, *(cut for span in shown["spans"] for cut in span), None]
             stretches = [(shown["text"][cuts[n] : cuts[n + 1]], n % 2 == 1) for n in range(len(cuts) - 1)]
             heading = f"Example {number}{side}: {shown['tokens']:,} tokens{label}"
-            yield heading, [(_shortened(text), trained) for text, trained in stretches if text]
+            is_bad = shown is not example or (TASKS[facts["task"]].rated and shown["label"] == "undesirable")
+            yield heading, is_bad, [(_shortened(text), trained) for text, trained in stretches if text]
 
 
 def _shortened(text: str) -> str:
@@ -153,7 +155,7 @@ def _as_text(facts: dict[str, Any]) -> str:
             lines.append(
                 f"{name:>18} {'#' * -(-count * 40 // most)} {count:,}{' too long' if beyond else ''}"
             )
-    for heading, stretches in _examples(facts):
+    for heading, _, stretches in _examples(facts):
         key = "; ⟦trained⟧" if any(trained for _, trained in stretches) else ""
         lines += ["", f"--- {heading}{key}", "".join(f"⟦{text}⟧" if on else text for text, on in stretches)]
     # Data must not be able to steer the terminal.
@@ -199,13 +201,12 @@ def _as_html(facts: dict[str, Any]) -> str:
         parts.append(f'<p style="{_WARNING}">Warning: {_safe(warning)}</p>')
     parts.append(_histogram(facts))
     if facts["examples"] and not (task := TASKS[facts["task"]]).classifies:
-        this = f'<mark style="{_TRAINED}">this</mark>'
-        learns = f"learns {this}" if task.imitates else f"learns to make {this} more or less likely"
+        good, bad = (f'<mark style="{style}">this</mark>' for style in (_TRAINED, _AVOIDED))
+        learns = f"learns {good}" if task.imitates else f"learns to prefer {good} and to avoid {bad}"
         parts.append(f"<p>The model sees it all, and {learns}.</p>")
-    for heading, stretches in _examples(facts | {"examples": facts["examples"][:_SHOWN]}):
-        text = "".join(
-            f'<mark style="{_TRAINED}">{_safe(t)}</mark>' if on else _safe(t) for t, on in stretches
-        )
+    for heading, is_bad, stretches in _examples(facts | {"examples": facts["examples"][:_SHOWN]}):
+        style = _AVOIDED if is_bad else _TRAINED
+        text = "".join(f'<mark style="{style}">{_safe(t)}</mark>' if on else _safe(t) for t, on in stretches)
         parts.append(f'<div>{_safe(heading)}</div><pre style="{_TEXT};border:1px solid #8886">{text}</pre>')
     if len(facts["examples"]) > _SHOWN:
         parts.append(f"<p>The other {len(facts['examples']) - _SHOWN:,} are in <code>.examples</code>.</p>")

@@ -127,4 +127,5 @@ def test_the_preview_shows_each_rows_label_and_does_not_say_that_a_bad_answer_is
     shown = Preview(**see([rated("Q", "good", True), rated("Q", "bad", False)], top=KTO))
     assert "Labels: undesirable (1), desirable (1)." in repr(shown)
     assert re.search(r"label undesirable.*\n(?s:.*)⟦bad", repr(shown))
-    assert "more or less likely" in shown._repr_html_()
+    preferred, avoided, *answers = re.findall(r'<mark style="(.*?)"', shown._repr_html_())
+    assert preferred != avoided and answers == [preferred, avoided]
