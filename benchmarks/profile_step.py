@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,33 @@ import torch
 import workload
 from peft import LoraConfig, get_peft_model
 
+from nbfinetune.train.device import Gpu
 from nbfinetune.train.engines.fast import kernels
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.model import FlatModel
+from nbfinetune.train.engines.fast.fused import FusedDecoder
+from nbfinetune.train.engines.fast.head import Head
+from nbfinetune.train.strategies.replicated import one_gradient_buffer
 
-GPU = torch.device("cuda")
+GPU = Gpu(0)
+Step = Callable[[list[dict]], None]
 
 
-def build(shape: str) -> FlatModel:
+def build(shape: str) -> Step:
     model = get_peft_model(workload.random_model(shape), LoraConfig(r=16, target_modules=workload.TARGETS))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=1e-3)  # products with zeros draw less power, and so run faster
-    return FlatModel(model, kernels, torch.bfloat16, GPU)
+    decoder = FusedDecoder(model, kernels, torch.bfloat16, GPU)
+    one_gradient_buffer([parameter for parameter in model.parameters() if parameter.requires_grad])
+
+    def step(rows: list[dict]) -> None:
+        decoder.take_adapters()
+        batch = PackedBatch.of(rows, GPU)
+        loss = Head(kernels, batch.targets, 8192).cross_entropy(decoder(batch, 0), model.lm_head.weight, 1e-4)
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
+
+    return step
 
 
 def steps_between(first: int, end: int) -> list[list[dict]]:
@@ -35,12 +50,11 @@ def steps_between(first: int, end: int) -> list[list[dict]]:
     return [rows[step * size :][:size] for step in range(first, end)]
 
 
-def run(model: FlatModel, steps: list[list[dict]]) -> float:
+def run(step: Step, steps: list[list[dict]]) -> float:
     """Milliseconds a step, with the host running ahead as it does in training."""
     began = time.perf_counter()
     for rows in steps:
-        model.take_adapters()
-        model(PackedBatch.of(rows, GPU), 8192, 1e-4)
+        step(rows)
     torch.cuda.synchronize()
     return (time.perf_counter() - began) / len(steps) * 1000
 
@@ -54,9 +68,9 @@ def kind_of(event: Any) -> str:
     return "other"
 
 
-def profile(model: FlatModel, steps: list[list[dict]]) -> None:
+def profile(step: Step, steps: list[list[dict]]) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        run(model, steps)
+        run(step, steps)
     events = profiler.key_averages()
     print(f"GPU: {sum(event.device_time_total for event in events) / len(steps) / 1000:.1f} ms a step")
     kinds: Counter[str] = Counter()
@@ -67,9 +81,9 @@ def profile(model: FlatModel, steps: list[list[dict]]) -> None:
 
 
 if __name__ == "__main__":
-    flat, timed = build(sys.argv[1] if sys.argv[1:] else "3b"), steps_between(workload.WARMUP, workload.STEPS)
-    run(flat, steps_between(0, workload.WARMUP))
+    step, timed = build(sys.argv[1] if sys.argv[1:] else "3b"), steps_between(workload.WARMUP, workload.STEPS)
+    run(step, steps_between(0, workload.WARMUP))
     tokens = sum(len(row["input_ids"]) for rows in timed for row in rows) / len(timed)
     # For a length that is new to it, cuBLAS chooses kernels, and may have to load them.
-    print(f"{tokens:.0f} tokens a step: {run(flat, timed):.1f} ms at first, {run(flat, timed):.1f} ms again")
-    profile(flat, timed)
+    print(f"{tokens:.0f} tokens a step: {run(step, timed):.1f} ms at first, {run(step, timed):.1f} ms again")
+    profile(step, timed)

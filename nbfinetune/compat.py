@@ -3,7 +3,6 @@
 import re
 import sys
 from importlib.metadata import version
-from types import SimpleNamespace
 from typing import Any
 
 from packaging.version import Version
@@ -16,6 +15,13 @@ def checkpointing_settings(on: bool) -> dict[str, Any]:
     """Transformers 5.23 renamed the key. Ends when Unsloth, and so we, need 5.23."""
     renamed = "activation_checkpointing" in transformers_keys()
     return {"activation_checkpointing" if renamed else "gradient_checkpointing": on}
+
+
+def enable_checkpointing(model: Any, arguments: Any) -> None:
+    """The same renaming. Reentrant checkpointing gives no gradient to a layer whose input needs none."""
+    name = next(iter(checkpointing_settings(True)))
+    options = {"use_reentrant": False} | (getattr(arguments, f"{name}_kwargs") or {})
+    getattr(model, f"{name}_enable")(options)
 
 
 def expose_head_bias(model: Any) -> None:
@@ -89,28 +95,6 @@ def accept_numbered_cpu() -> None:
     from torch.serialization import register_package
 
     register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
-
-
-def use_plain_head(model: Any) -> None:
-    """Gives DPO what TRL's Triton head would, from ordinary logits. Ends when TRL can do without Triton."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    forward = inner.forward
-
-    def plain(labels: Any = None, fused_lm_head: bool = False, **inputs: Any) -> Any:
-        outputs = forward(**inputs)
-        targets, logits = labels[:, 1:], outputs.logits[:, :-1].float()
-        chances = logits.log_softmax(-1)
-        unused = targets.new_zeros(targets.shape)  # for metrics that we do not report
-        return SimpleNamespace(
-            log_probs=chances.gather(-1, targets.clamp(min=0)[..., None])[..., 0] * (targets >= 0),
-            log_sum_sq_probs=(2 * chances.detach()).logsumexp(-1),
-            aux_loss=outputs.get("aux_loss"),
-            entropy=unused,
-            mean_logits=unused,
-            is_top1=unused.bool(),
-        )
-
-    inner.forward = plain
 
 
 def complete_reference_adapter(model: Any) -> None:

@@ -38,30 +38,53 @@ def on(tmp_path):
     return estimate_on
 
 
-@pytest.mark.parametrize(
-    ("measured", "engine", "batch", "checkpointing", "keys"),
-    [
-        (24.4, "fast", 2, False, {}),
-        (7.4, "fast", 2, False, {"compute": {"max_memory": "8GiB"}}),
-        (40.4, "trl", 4, False, {}),
-        (22.9, "unsloth", 8, False, {}),
-        (7.2, "unsloth", 8, True, {}),
-        (6.8, "unsloth", 2, True, {}),
-        (3.4, "unsloth", 8, True, {"load_in_4bit": True}),
-    ],
-)
-def test_the_estimate_is_within_a_tenth_of_the_peaks_recorded_on_gpus(
-    measured, engine, batch, checkpointing, keys
-):
+TRL = {"engine": "trl", "train.gradient_checkpointing": True}
+QLORA, FULL = {"load_in_4bit": True}, {"lora": False}
+
+
+def estimated_gib(size, changes, engine="fast", batch=2, checkpointing=False):
+    """On the benchmark's heaviest step."""
     lengths = [len(row["input_ids"]) for row in WORKLOAD["examples"]()]
     step = max(sum(lengths[n : n + 8]) for n in range(0, len(lengths), 8))
     train = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": 8 // batch}
     tokens = Tokens(step, batch * max(lengths), max(lengths), 0.75)
-    given = Recipe(model="3b", data="rows", train=train, **keys)
-    setting = Setting(
-        given, Shape.of(config_of("3b")), tokens, "chat", engine, "ddp", "bf16", 1, True, checkpointing
-    )
-    assert memory_of(setting, 80 * GIB).peak / GIB == pytest.approx(measured, rel=0.1)
+    given = load_recipe({"model": size, "data": "rows", "train": train}, changes)
+    decided = "chat", engine, "ddp", "bf16", 1, True, checkpointing
+    return memory_of(Setting(given, Shape.of(config_of(size)), tokens, *decided), 139 * GIB).peak / GIB
+
+
+@pytest.mark.parametrize(
+    ("measured", "size", "changes"),
+    [
+        (11.62, "1b", {}),
+        (10.32, "1b", QLORA),
+        (32.24, "1b", FULL),
+        (3.48, "1b", TRL),
+        (20.56, "3b", QLORA),
+        (60.24, "3b", FULL | {"train.optim": "adamw_8bit"}),
+        (45.32, "8b", {}),
+        (35.81, "8b", QLORA),
+    ],
+)
+def test_the_estimate_is_within_a_tenth_of_gpu_peaks_that_it_was_not_fitted_to(measured, size, changes):
+    found = estimated_gib(size, changes, changes.get("engine", "fast"), checkpointing=changes is TRL)
+    assert found == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("measured", "engine", "batch", "checkpointing", "changes"),
+    [
+        (24.4, "fast", 2, False, {}),
+        (7.4, "fast", 2, False, {"compute.max_memory": "8GiB"}),
+        (40.4, "trl", 4, False, {}),
+        (22.9, "unsloth", 8, False, {}),
+        (7.2, "unsloth", 8, True, {}),
+        (6.8, "unsloth", 2, True, {}),
+        (3.4, "unsloth", 8, True, QLORA),
+    ],
+)
+def test_and_of_those_that_it_was_made_with(measured, engine, batch, checkpointing, changes):
+    assert estimated_gib("3b", changes, engine, batch, checkpointing) == pytest.approx(measured, rel=0.1)
 
 
 @pytest.mark.slow
@@ -87,9 +110,7 @@ def test_a_layer_keeps_of_a_token_what_the_estimate_says(precision, lora):
     from peft import LoraConfig, get_peft_model
 
     from nbfinetune.model.loading import DTYPES, lora_settings, trainables_in_fp32
-    from nbfinetune.train.engines.fast import plain
-    from nbfinetune.train.engines.fast.budget import Budget
-    from nbfinetune.train.engines.fast.model import FlatModel
+    from tests.fast.step import Step
 
     given, dtype = Recipe(model="any", data="any", lora=lora), DTYPES[precision]
 
@@ -119,9 +140,8 @@ def test_a_layer_keeps_of_a_token_what_the_estimate_says(precision, lora):
     setting = Setting(given, shape, Tokens(16, 16, 16), "chat", "trl", "ddp", precision, 1, False, False)
     by_autograd = (kept(three, 2) - kept(three, 1) - kept(two, 2) + kept(two, 1)) / 16
     assert autograd_layer_bytes(setting) == pytest.approx(by_autograd, rel=0.05)
-    flat = FlatModel(two, plain, dtype, torch.device("cpu"))
-    flat.take_adapters()
-    assert fast_layer_bytes(setting) == pytest.approx(Budget.measure(flat, lambda: 0).kept, rel=0.05)
+    (fused := Step(two, dtype=dtype).decoder).take_adapters()
+    assert fast_layer_bytes(setting) == pytest.approx(fused.measure()["kept"], rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,13 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.utils import save_and_load
-from transformers import Trainer
 
 from nbfinetune import Recipe
 from nbfinetune.compat import trl_loss_runs_on
 from nbfinetune.model.loading import with_adapter
 from nbfinetune.train.engines.fast import plain
-from nbfinetune.train.engines.fast.model import choose_ops
-from nbfinetune.train.steps import WholeSteps
+from nbfinetune.train.engines.fast.engine import choose_ops
+from nbfinetune.train.strategies.replicated import Replicated
 from tests import tiny
 
 
@@ -23,11 +22,11 @@ def test_without_pythons_headers_no_engine_asks_triton_to_compile(tmp_path, monk
     need_program("gcc", "gcc")
     model, paths = tiny.build_model(), sysconfig.get_paths()
     monkeypatch.setattr(sysconfig, "get_paths", lambda *_, **__: paths | {"include": str(tmp_path)})
-    ops, why = choose_ops(model, torch.bfloat16, torch.device("cuda"))
+    ops, why = choose_ops(model, torch.bfloat16, SimpleNamespace(on_gpu=True))
     assert ops is plain and "Python.h; install python3." in why
     assert not trl_loss_runs_on("cuda")
     (tmp_path / "Python.h").touch()
-    assert choose_ops(model, torch.bfloat16, torch.device("cuda"))[1] is None
+    assert choose_ops(model, torch.bfloat16, SimpleNamespace(on_gpu=True))[1] is None
     assert trl_loss_runs_on("cuda")
 
 
@@ -43,7 +42,9 @@ def test_an_adapter_is_never_read_onto_the_first_gpu(tmp_path, monkeypatch):
     recipe = Recipe(model="any", data="any")
     continued = with_adapter(tiny.build_model(), SimpleNamespace(first_adapter=tmp_path), recipe, None)
 
-    resumed = object.__new__(type("Resumed", (WholeSteps, Trainer), {}))
-    resumed.model, resumed.job, resumed.is_fsdp_enabled = continued, SimpleNamespace(recipe=recipe), False
-    resumed._load_from_checkpoint(str(tmp_path))
+    plan, group = SimpleNamespace(device="cpu", precision="fp32"), SimpleNamespace(size=1)
+    resumed = Replicated(SimpleNamespace(recipe=recipe, plan=plan, group=group))
+    resumed.start(continued, continued, lambda: torch.optim.SGD(continued.parameters()))
+    torch.save(resumed.optimizer.state_dict(), tmp_path / "optimizer.pt")
+    resumed.restore(tmp_path)
     assert devices == ["cpu", "cpu"]

@@ -10,7 +10,7 @@ import nbfinetune
 from nbfinetune.plan.hardware import nvidia
 from nbfinetune.plan.hardware.placement import visible_gpus
 from tests import families, tiny
-from tests.test_prefer import pairs  # noqa: F401
+from tests.train.test_prefer import pairs  # noqa: F401
 from tests.training import curve, notes, start, weights
 from tests.two_ranks.sitecustomize import twice
 
@@ -29,12 +29,19 @@ CASES = {
     "fast, fp32": {"engine": "fast", **FP32},
     "trl": {"engine": "trl"},
     "trl, fp32": {"engine": "trl", **FP32},
-    "fsdp": {"compute__strategy": "fsdp"},
-    "fsdp in full, fp32": {"compute__strategy": "fsdp", **FULL, **FP32},
+    "fsdp": {"engine": "trl", "compute__strategy": "fsdp"},
+    "fsdp on fast": {"engine": "fast", "compute__strategy": "fsdp"},
+    "fsdp in full, fp32": {"engine": "fast", "compute__strategy": "fsdp", **FULL, **FP32},
     "qlora on fast": {"engine": "fast", "load_in_4bit": True},
     "qlora on trl": {"engine": "trl", "load_in_4bit": True},
-    "dpo": {"train__learning_rate": 2e-4},
-    "dpo, fp32": {"train__learning_rate": 2e-4, **FP32},
+    "dpo": {"engine": "trl", "train__learning_rate": 2e-4},
+    "dpo on fast": {"engine": "fast", "train__learning_rate": 2e-4},
+    "dpo on fsdp, fp32": {
+        "engine": "fast",
+        "compute__strategy": "fsdp",
+        "train__learning_rate": 2e-4,
+        **FP32,
+    },
     "qwen3_5_moe": {},
     "gpt_oss": {"compute__strategy": "fsdp"},
 }
@@ -78,7 +85,7 @@ def test_two_ranks_that_are_stopped_and_resumed_match_one(tmp_path, model, chats
 
 
 def test_in_bf16_fast_on_two_ranks_differs_from_one_only_by_how_the_step_is_cut(model, chats):
-    """Each piece's gradient is rounded to bf16. With the same pieces, the losses are the same."""
+    """Each micro-batch's gradient is rounded to bf16. With the same ones, the losses are the same."""
     one, two = start(model, chats, "halved", **STEPS | ONE), start(model, chats, **STEPS | TWO)
     assert "without its GPU kernels" not in notes(two.wait())
     assert_same_curves(two, one.wait(), 1e-6)

@@ -40,7 +40,7 @@ def h100s(count):
         (LLAMA_8B, {"compute": {"max_memory": 16}}, 8, "fsdp", "a rank has 16"),
         (LLAMA_8B, {"lora": False}, 8, "fsdp", "about 135 GiB"),
         (LLAMA_8B, {"lora": False}, 1, "ddp", "one rank"),
-        (LLAMA_8B, {"lora": False, "engine": "fast"}, 8, "ddp", "`engine: fast` keeps the whole model"),
+        (LLAMA_8B, {"lora": False, "engine": "fast"}, 8, "fsdp", "about 135 GiB"),
         (LLAMA_8B, {"lora": False, "train": {"optim": "adamw_8bit"}}, 8, "ddp", "train.optim"),
         (MIXTRAL, {}, 8, "fsdp", "about 87 GiB"),
         (MIXTRAL, {"load_in_4bit": True}, 8, "ddp", "about 26.1 GiB"),
@@ -59,10 +59,11 @@ def test_a_models_size_is_told_from_its_config(family):
     assert Shape.of(model.config.to_dict()).parameters == pytest.approx(model.num_parameters(), rel=0.01)
 
 
-def test_a_sharded_strategy_means_the_trl_engine_and_says_why():
-    engine, why = choose_engine(recipe(engine="fast"), h100s(2), LLAMA_8B, "chat", "fsdp")
-    assert engine == "trl"
-    assert "the strategy is fsdp" in why
+@pytest.mark.parametrize("task", ["chat", "classify", "prefer", "kto"])
+def test_a_sharded_model_is_trained_by_fast_or_else_by_trl(task):
+    assert choose_engine(recipe(), h100s(2), LLAMA_8B, task, "fsdp")[0] == "fast"
+    engine, why = choose_engine(recipe(), h100s(2), MIXTRAL, task, "fsdp")
+    assert engine == "trl" and "keeps the whole model on each rank" in why
 
 
 def test_a_deepspeed_file_is_copied_into_the_recipe_and_sets_the_stage(tmp_path):
@@ -77,7 +78,7 @@ def test_a_deepspeed_file_is_copied_into_the_recipe_and_sets_the_stage(tmp_path)
     [
         ({"strategy": "fsdp", "offload": True}, {}, "fsdp does not offload"),
         ({"strategy": "fsdp"}, {"load_in_4bit": True}, "quantised weights"),
-        ({"strategy": "fsdp"}, {"task": "classify"}, "the task classify"),
+        ({"strategy": "fsdp"}, {"task": "prefer", "train": {"loss_type": "ipo"}}, "needs TRL's own trainer"),
         ({"offload": True}, {"train": {"optim": "adamw_8bit"}}, "zero3 cannot be used: train.optim"),
         ({"strategy": "zero2", "deepspeed": STAGE_3}, {}, "asks for zero3"),
         ({"deepspeed": "missing.json"}, {}, "compute.deepspeed: cannot read missing.json"),

@@ -15,13 +15,14 @@ from nbfinetune.model.lora_targets import Targets, token_rows, tower_modules
 from nbfinetune.model.served import published_class, unpacking
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Lora, Recipe
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.folder import RunFolder
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def _task_config(plan: Plan) -> dict[str, Any]:
-    if plan.task != "classify":
+    if not TASKS[plan.task].classifies:
         return {}
     names = plan.data["label_names"]
     return {
@@ -38,7 +39,7 @@ def _class_and_config(folder: Path, recipe: Recipe, plan: Plan) -> tuple[Any, An
     trust = recipe.trust_remote_code
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     config.update(_task_config(plan))
-    if plan.task == "classify":
+    if TASKS[plan.task].classifies:
         config.get_text_config().pad_token_id = plan.data["pad_token_id"]
         cls = AutoModelForSequenceClassification
     else:
@@ -70,7 +71,7 @@ def empty_model(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any
 
 def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
     cls, config = _class_and_config(folder, recipe, plan)
-    if plan.task == "classify":
+    if TASKS[plan.task].classifies:
         options["ignore_mismatched_sizes"] = True  # the model may have a head for other labels
     options |= unpacking(config)
     with _refusing_other_kinds(plan):
@@ -162,7 +163,7 @@ def with_new_adapter(model: Any, lora: Lora, plan: Plan, **more: Any) -> Any:
         targets = Targets.of(model, lora)
         settings |= {key: names for key, names in asdict(targets).items() if names}
         settings["target_modules"] = targets.target_modules  # also if only experts are adapted
-    if plan.task == "classify":
+    if TASKS[plan.task].classifies:
         # Layers that pretraining lacked start at random, so the adapter must hold them whole.
         body = model.base_model
         new = [
@@ -187,10 +188,6 @@ def rope_switch(config: Any) -> float:
     """The length above which a model with longrope, such as Phi-3.5, gives a whole batch other positions."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
-
-
-def has_experts(model: Any) -> bool:
-    return any("expert" in name for name, _ in model.named_modules())
 
 
 def trainables_in_fp32(model: Any) -> Any:

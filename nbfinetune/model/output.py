@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nbfinetune.model.side_files import add_side_files
 from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.files import link_or_copy, read_json, whole_folder, write_json
 from nbfinetune.runs.folder import RunFolder
 
@@ -26,7 +27,7 @@ def write_output(folder: RunFolder, plan: Plan, checkpoint: Path, target: Path |
             write_json(
                 draft / "adapter_config.json", adapter | {"base_model_name_or_path": name, "revision": commit}
             )
-        if plan.task != "classify":
+        if not TASKS[plan.task].classifies:
             write_json(draft / "generation_config.json", _generation_config(folder, plan))
 
 

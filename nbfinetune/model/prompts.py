@@ -4,11 +4,12 @@ import itertools
 from typing import Any
 
 from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe.tasks import TASKS
 
 
 def learned_to_chat(plan: Plan) -> bool:
     formats = set(plan.data["format"].split("+"))
-    return plan.task not in ("text", "classify") or bool({"messages", "sharegpt"} & formats)
+    return TASKS[plan.task].chats or bool({"messages", "sharegpt"} & formats)
 
 
 def as_prompt(plan: Plan, tokenizer: Any, system: str | None, turns: list[str]) -> str | list[dict[str, Any]]:

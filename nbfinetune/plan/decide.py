@@ -12,8 +12,9 @@ from nbfinetune.plan.memory.tokens import pack_length
 from nbfinetune.plan.model_config import expert_count, is_mxfp4, stays_quantised
 from nbfinetune.plan.plan import PLAN_VERSION, Plan, Precision
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
-from nbfinetune.plan.trainer_keys import check_trainer_keys
+from nbfinetune.plan.trainer_keys import check_objective_keys, check_trainer_keys
 from nbfinetune.recipe import Recipe, Train
+from nbfinetune.recipe.tasks import TASKS, objective_of
 from nbfinetune.system import free_host_memory
 
 _EVALS_PER_RUN = 4
@@ -64,9 +65,10 @@ def decide(
         for key in ("load_best_model_at_end", "early_stopping_patience"):
             if getattr(train, key):
                 raise InputError(f"train.{key} needs eval data. Add `eval: 0.1` under `data:`.")
-    prefer = data["task"] == "prefer"
-    if prefer and train.packing:
-        raise InputError("train.packing: preferences are batched as pairs, not packs. Remove the key.")
+    task, objective = TASKS[data["task"]], objective_of(data["task"], train)
+    if train.packing and not task.packs:
+        raise InputError(f"train.packing: {objective.title} counts its examples, not packs. Remove the key.")
+    check_objective_keys(recipe, data["task"])
     precision, why_precision = choose_precision(recipe, placement)
     strategy, why_strategy = choose_strategy(recipe, placement, config, data["task"], precision)
     engine, why_engine = choose_engine(recipe, placement, config, data["task"], strategy, bool(stop_tokens))
@@ -77,12 +79,17 @@ def decide(
             "Use fsdp or zero2, or add `modules_to_save: [lm_head]` under `lora:`."
         )
     global_batch, steps_per_epoch, max_steps = count_steps(train, units, placement.ranks)
+    if min(global_batch, units) < objective.fewest_examples:
+        raise InputError(
+            f"train.per_device_train_batch_size: {objective.title} compares the rows of a step, and so needs "
+            f"at least {objective.fewest_examples} in each. Raise it, or gradient_accumulation_steps."
+        )
     eval_every = train.eval_steps or math.ceil(max_steps / _EVALS_PER_RUN)
     eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
     checkpointing = checkpoints_activations(
         recipe, placement, config, precision, data["longest"], data["task"]
     )
-    with_lora, in_full = (1e-5, 1e-6) if prefer else (2e-4, 2e-5)
+    with_lora, in_full = objective.learning_rates
     default_rate = with_lora if recipe.lora else in_full
     return Plan(
         version=PLAN_VERSION,
@@ -148,6 +155,4 @@ def checkpoints_activations(
 ) -> bool:
     if recipe.train.gradient_checkpointing is not None:
         return recipe.train.gradient_checkpointing
-    return not _activations_fit(
-        recipe, placement, config, precision, longest * (2 if task == "prefer" else 1)
-    )
+    return not _activations_fit(recipe, placement, config, precision, longest * TASKS[task].rows_per_example)

@@ -6,9 +6,10 @@ from nbfinetune.errors import InputError
 from nbfinetune.plan.fast_support import AMPERE, adapts_head, against_fast, unusual_key
 from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.model_config import Config, expert_count, towers
-from nbfinetune.plan.plan import Precision
+from nbfinetune.plan.plan import Plan, Precision
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.schema import Engine
+from nbfinetune.recipe.tasks import TASKS, objective_of
 from nbfinetune.system import cpu_has_bf16
 
 _STOP_TOKEN = "the model's stop token is untrained, and only `trl` can train its own weights"
@@ -44,10 +45,10 @@ def choose_engine(
     strategy: str = "ddp",
     trains_stop_token: bool = False,
 ) -> tuple[Engine, str]:
-    if strategy != "ddp":
-        return "trl", f"the others keep the whole model on each rank, and the strategy is {strategy}"
     only_trl = _STOP_TOKEN if trains_stop_token else None
     not_unsloth = _against_unsloth(recipe, placement, task) or only_trl or _beyond_unsloth(recipe, config)
+    if strategy != "ddp":
+        not_unsloth = "it keeps the whole model on each rank"
     if recipe.engine == "unsloth" and not_unsloth:
         raise InputError(f"engine: unsloth cannot be used: {not_unsloth}. Use `engine: auto`.")
     if recipe.engine in ("trl", "unsloth"):
@@ -61,6 +62,14 @@ def choose_engine(
     if towers(config) or expert_count(config):
         return "trl", f"`fast` is out ({not_fast}), and Unsloth loads towers and experts in its own way"
     return "unsloth", f"`fast` is out ({not_fast})"
+
+
+def takes_loss_from_trl(recipe: Recipe, plan: Plan, head_is_adapted: bool) -> bool:
+    """TRL's losses skip an adapter on the head, and its reference model cannot be sharded."""
+    objective = objective_of(plan.task, recipe.train)
+    if plan.engine == "fast" or not objective.trl_config or head_is_adapted:
+        return False
+    return plan.strategy == "ddp" or not objective.has_reference
 
 
 def _beyond_unsloth(recipe: Recipe, config: Config) -> str | None:
@@ -84,7 +93,7 @@ def _against_unsloth(recipe: Recipe, placement: Placement, task: str | None) -> 
         return "it needs a GPU"
     if importlib.util.find_spec("unsloth") is None:
         return "it is not installed; it comes with nbfinetune's `unsloth` extra"
-    if task not in (None, "chat", "text"):
+    if task and not TASKS[task].imitates:
         return f"it is not used for the task {task}"
     if recipe.train.bf16 is False and not recipe.train.fp16:
         return "it chooses its own precision"

@@ -6,6 +6,7 @@ from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.model_config import Config, stays_quantised, towers
 from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import library_keys
 
 AMPERE = (8, 0)  # the first GPUs with bf16
 FAST_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
@@ -14,8 +15,8 @@ _DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj")
 _ADAPTED = (*_PROJECTIONS, "down_proj", "embed_tokens")
 _NORMS = ("norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm")
-_TRAINED_WHOLE = (*_ADAPTED, *_NORMS, "lm_head")
-# Pass-through keys that the Trainer acts on outside the forward and backward pass.
+_TRAINED_WHOLE = (*_ADAPTED, *_NORMS, "lm_head", "score", "classifier")
+# Pass-through keys that have no part in the forward and backward pass.
 _TRAINER_KEYS = re.compile(
     r"adam_\w+|optim_args|lr_scheduler_kwargs|tf32|full_determinism|torch_empty_cache_steps|use_cache"
     r"|(activation|gradient)_checkpointing_kwargs|(dataloader|ddp|log|logging|do|hub|trackio)_\w+"
@@ -31,13 +32,11 @@ _ADAPTER_KEYS = re.compile(
 
 
 def against_fast(recipe: Recipe, placement: Placement, config: Config, task: str) -> str | None:
-    if task not in ("chat", "text"):
-        return f"it does not do the task {task}"
     return (
         _against_model(recipe, config)
         or _against_devices(recipe, placement)
         or _against_adapter(recipe, config)
-        or _against_settings(recipe)
+        or _against_settings(recipe, task)
     )
 
 
@@ -103,8 +102,8 @@ def _against_adapter(recipe: Recipe, config: Config) -> str | None:
     return None
 
 
-def _against_settings(recipe: Recipe) -> str | None:
-    for key, value in recipe.train.passed_through.items():
+def _against_settings(recipe: Recipe, task: str) -> str | None:
+    for key, value in library_keys(task, recipe.train).items():
         if key not in transformers_keys() or (value and not _TRAINER_KEYS.fullmatch(key)):
             return f"it cannot honour train.{key}"
     return None

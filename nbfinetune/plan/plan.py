@@ -6,8 +6,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from nbfinetune.plan.memory.tokens import pack_length
-from nbfinetune.recipe import Train
+from nbfinetune.plan.memory.shape import Shape
+from nbfinetune.plan.memory.tokens import Tokens, pack_length
+from nbfinetune.plan.memory.usage import Setting
+from nbfinetune.plan.model_config import Config
+from nbfinetune.recipe import Recipe, Train
 from nbfinetune.recipe.schema import Engine
 from nbfinetune.runs.files import flush_to_disk, read_json, write_text
 from nbfinetune.runs.folder import RunFolder
@@ -59,6 +62,16 @@ class Plan(BaseModel):
 
     def pack_length(self, train: Train) -> int:
         return pack_length(train, self.data["longest"], self.max_length)
+
+    def memory_setting(
+        self, recipe: Recipe, config: Config, step_tokens: int | None = None
+    ) -> Setting | None:
+        """What the memory estimate goes by. None if the config does not tell the model's size."""
+        if not (shape := Shape.of(config)):
+            return None
+        tokens = Tokens.of(recipe, self.data, self.max_steps, step_tokens)
+        decided = self.task, self.engine, self.strategy, self.precision, self.world_size
+        return Setting(recipe, shape, tokens, *decided, self.device == "cuda", self.gradient_checkpointing)
 
     def base_dir(self, folder: RunFolder) -> Path:
         """The weights that the run's adapter belongs to, or that its full fine-tune starts from."""

@@ -9,8 +9,10 @@ from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.memory.usage import GIB
 from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.plan.plan import Precision
+from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.deepspeed import zero_stage
+from nbfinetune.recipe.tasks import library_keys, objective_of
 
 DEEPSPEED = ("zero2", "zero3")
 _ROOM_FOR_THE_MODEL = 0.8  # of a rank's memory; activations need the rest
@@ -38,6 +40,10 @@ def check_strategy(recipe: Recipe, placement: Placement, precision: Precision) -
         _refuse(strategy, _against_sharding(recipe, recipe.task, {}))
     if compute.deepspeed:
         _check_json_agrees(recipe, compute.deepspeed, placement, precision)
+
+
+def _has_deepspeed() -> bool:
+    return importlib.util.find_spec("deepspeed") is not None
 
 
 def _refuse(strategy: str, obstacle: str | None) -> None:
@@ -70,8 +76,9 @@ def _check_json_agrees(
 
 
 def _against_sharding(recipe: Recipe, task: str | None, config: dict[str, Any]) -> str | None:
-    if task not in (None, "chat", "text"):
-        return f"the task {task} is not sharded"
+    if task and objective_of(task, recipe.train).has_reference:
+        for key in library_keys(task, recipe.train).keys() - transformers_keys():
+            return f"train.{key} needs TRL's own trainer, whose reference model is not sharded"
     if recipe.load_in_4bit or stays_quantised(config):
         return "quantised weights (load_in_4bit, or a quantised model) are not sharded"
     if recipe.engine == "unsloth":
@@ -89,7 +96,7 @@ def choose_strategy(
 ) -> tuple[str, str]:
     """`config` is the model's config.json."""
     strategy, obstacle = asked_strategy(recipe.compute), _against_sharding(recipe, task, config)
-    if strategy in DEEPSPEED and importlib.util.find_spec("deepspeed") is None:
+    if strategy in DEEPSPEED and not _has_deepspeed():
         raise InputError(
             f"compute.strategy: {strategy} needs DeepSpeed. Install nbfinetune's `deepspeed` extra, "
             "or use `strategy: fsdp`."
@@ -111,6 +118,4 @@ def choose_strategy(
     sizes = f"the whole model takes about {need / GIB:.3g} GiB, and a rank has {min(limits) / GIB:.3g}"
     if need <= _ROOM_FOR_THE_MODEL * min(limits):
         return "ddp", sizes
-    if recipe.engine == "fast":
-        obstacle = "`engine: fast` keeps the whole model on each rank"
     return ("ddp", f"{obstacle}, though {sizes}") if obstacle else ("fsdp", sizes)

@@ -3,11 +3,13 @@
 import ast
 import functools
 import importlib.util
+import math
 from pathlib import Path
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.messages import all_keys, unknown_key
+from nbfinetune.recipe.tasks import OBJECTIVES, TASKS, library_keys, loss_type, objective_of
 from nbfinetune.recipe.train import REFUSED
 
 
@@ -31,14 +33,22 @@ def transformers_keys() -> frozenset[str]:
     return _fields("transformers", "training_args.py", "TrainingArguments")
 
 
+def _config_keys(config: str | None) -> frozenset[str]:
+    """Those that one of TRL's classes adds to Transformers' own."""
+    file = f"trainer/{(config or '').removesuffix('Config').lower()}_config.py"
+    return _fields("trl", file, config) if config else frozenset()
+
+
 def trainer_keys(task: str | None = "chat") -> list[str]:
-    """Empty if the libraries' source cannot be read; the run's preparation then does the check."""
-    sft = _fields("trl", "trainer/sft_config.py", "SFTConfig")
-    dpo = _fields("trl", "trainer/dpo_config.py", "DPOConfig")
-    trl_keys = {"prefer": dpo, None: sft | dpo}.get(task, sft)  # with no task, the data will tell
-    if not (trl_keys and transformers_keys()):
+    """Of all the task's objectives, or with no task of all: the data will then tell.
+
+    Empty if the libraries' source cannot be read; the run's preparation then does the check.
+    """
+    objectives = [OBJECTIVES[name] for name in (TASKS[task].objectives if task else OBJECTIVES)]
+    if not (_config_keys("SFTConfig") and transformers_keys()):
         return []
-    return sorted((trl_keys | transformers_keys()) - REFUSED.keys())
+    own = ({*each.settings, *_config_keys(each.trl_config)} for each in objectives)
+    return sorted(transformers_keys().union(*own) - REFUSED.keys())
 
 
 def check_trainer_keys(recipe: Recipe) -> None:
@@ -48,3 +58,28 @@ def check_trainer_keys(recipe: Recipe) -> None:
         close = keys + [f"train.{key}" for key in known]
         if unknown := [unknown_key(f"train.{key}", close) for key in given if key not in known]:
             raise InputError("\n".join(unknown))
+    if recipe.task:
+        check_objective_keys(recipe, recipe.task)
+
+
+def check_objective_keys(recipe: Recipe, task: str) -> None:
+    """A key of another objective would have no effect."""
+    train, objective = recipe.train, objective_of(task, recipe.train)
+    for key, default in objective.settings.items():
+        value = train.passed_through.get(key, default)
+        if isinstance(default, bool) and not isinstance(value, bool):
+            raise InputError(f"train.{key}: must be true or false, not {value!r}.")
+        if not isinstance(default, bool) and (type(value) not in (int, float) or not 0 <= value < math.inf):
+            raise InputError(f"train.{key}: must be a number, 0 or more, not {value!r}.")
+    chosen = loss_type(train)
+    for name, other in TASKS.items():
+        if chosen in other.objectives[1:] and name != task:
+            raise InputError(
+                f"train.loss_type: {chosen} is for `task: {name}`, and this run's task is {task}."
+            )
+    if trainer_keys(task):
+        for key in (
+            library_keys(task, train).keys() - transformers_keys() - _config_keys(objective.trl_config)
+        ):
+            takes = f" Its own keys are {', '.join(objective.settings)}." * bool(objective.settings)
+            raise InputError(f"train.{key}: {objective.title} has no such key. Remove it.{takes}")

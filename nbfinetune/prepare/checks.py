@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from nbfinetune.errors import InputError
+from nbfinetune.plan.engine import takes_loss_from_trl
 from nbfinetune.plan.fast_support import adapts_head
 from nbfinetune.plan.hub import ModelFiles, earlier_run
 from nbfinetune.plan.memory.projections import EXPERT_NAMES
@@ -12,6 +13,7 @@ from nbfinetune.plan.model_config import expert_count, stays_quantised
 from nbfinetune.plan.plan import Plan
 from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Lora, Recipe
+from nbfinetune.recipe.tasks import TASKS, library_keys
 from nbfinetune.runs.folder import RunFolder
 
 _REPORTERS = {"tensorboard": ("tensorboard", "tensorboardX"), "wandb": ("wandb",)}
@@ -21,27 +23,29 @@ def check_trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> Non
     for name in recipe.train.report_to:
         if not any(map(importlib.util.find_spec, _REPORTERS[name])):
             raise InputError(f"train.report_to: {name} is not installed. Run `pip install {name}`.")
-    if not (given := recipe.train.passed_through):
+    if not (given := library_keys(plan.task, recipe.train)):
         return
     import dataclasses
 
-    import trl
     from pydantic import TypeAdapter, ValidationError
 
-    from nbfinetune.train.arguments import trainer_settings
+    from nbfinetune.train.arguments import arguments_class, training_arguments
 
-    config = trl.DPOConfig if plan.task == "prefer" else trl.SFTConfig
+    config = arguments_class(recipe, plan, for_trl=True)
     fields = {field.name: field for field in dataclasses.fields(config)}
     types: dict[str, Any] = {name: field.type for name, field in fields.items()}
-    if plan.task == "prefer" and (losses := given.get("loss_type")):
+    if TASKS[plan.task].paired and (losses := given.get("loss_type")):
         # TRL itself would only say so at the first step.
         known = re.findall(r"'(\w+)'", fields["loss_type"].metadata["help"])
         for loss in losses if isinstance(losses, list) else [losses]:
             if known and loss not in known:
-                raise InputError(f"train.loss_type: TRL has no {loss!r}. Use one of {', '.join(known)}.")
+                raise InputError(
+                    f"train.loss_type: TRL has no {loss!r}. Use one of {', '.join(known)}; "
+                    f"or, on its own, {' or '.join(TASKS[plan.task].objectives[1:])}."
+                )
     for key, value in given.items():
         if key not in types:
-            raise InputError(f"train.{key}: unknown key, to us and to TRL's {config.__name__}. Remove it.")
+            raise InputError(f"train.{key}: unknown key, to us and to {config.__name__}. Remove it.")
         if types[key] in (bool, int, float, bool | None, int | None, float | None):
             try:
                 TypeAdapter(types[key]).validate_python(value, strict=True)
@@ -50,13 +54,13 @@ def check_trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> Non
                 raise InputError(f"train.{key}: must be {rule}, not {value!r}.") from None
     try:
         on_cpu = {"use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
-        config(**trainer_settings(folder, recipe, plan) | on_cpu)
+        training_arguments(folder, recipe, plan, for_trl=True, **on_cpu)
     except (ValueError, TypeError) as error:
         raise InputError(f"train: TRL refuses one of {', '.join(given)}: {error}") from None
 
 
 def _check_classifier(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
-    if plan.task == "classify" and recipe.lora and recipe.lora.init_lora_weights == "loftq":
+    if TASKS[plan.task].classifies and recipe.lora and recipe.lora.init_lora_weights == "loftq":
         raise InputError("lora.init_lora_weights: loftq does not work for a classifier. Remove the key.")
     earlier = earlier_run(recipe.model)
     if model.adapter and earlier and Plan.of(earlier).data["label_names"] != plan.data["label_names"]:
@@ -80,15 +84,18 @@ def _check_gradients_pass(model: ModelFiles, quantisation: dict[str, Any]) -> No
         )
 
 
-def _check_head_can_be_adapted(recipe: Recipe, plan: Plan) -> None:
-    """That takes Transformers' own Trainer, in place of TRL's."""
-    obstacles = ["DPO"] * (plan.task == "prefer") + [f"`strategy: {plan.strategy}`"] * (
-        plan.strategy != "ddp"
-    )
-    obstacles += [f"train.{key}" for key in recipe.train.passed_through if key not in transformers_keys()]
-    if obstacles:
+def _check_keys_have_effect(recipe: Recipe, plan: Plan, head_is_adapted: bool) -> None:
+    """Some pass-through keys only change a loss that TRL computes."""
+    if takes_loss_from_trl(recipe, plan, head_is_adapted):
+        return
+    given = library_keys(plan.task, recipe.train)
+    if given.get("label_smoothing_factor"):
         raise InputError(
-            f"lora.target_modules: {obstacles[0]} cannot adapt lm_head. Put it under modules_to_save; "
+            "train.label_smoothing_factor: this run's loss has no label smoothing. Remove the key."
+        )
+    if head_is_adapted and (of_trl := sorted(given.keys() - transformers_keys())):
+        raise InputError(
+            f"lora.target_modules: train.{of_trl[0]} cannot adapt lm_head. Put it under modules_to_save; "
             "or if an earlier adapter has it, merge that first."
         )
 
@@ -102,10 +109,9 @@ def check_model(recipe: Recipe, model: ModelFiles, plan: Plan) -> None:
         raise InputError(
             f"model: that adapter is {earlier.get('peft_type')}, not LoRA. Merge it with PEFT first."
         )
+    _check_keys_have_effect(recipe, plan, adapts_head(recipe, config))
     if not recipe.lora:
         return
-    if adapts_head(recipe, config):
-        _check_head_can_be_adapted(recipe, plan)
     if earlier:
         _check_same_adapter(recipe.lora, earlier)
     elif recipe.lora.target_modules != ["all-linear"] or recipe.lora.modules_to_save or expert_count(config):

@@ -3,13 +3,11 @@
 from typing import Any
 
 from nbfinetune.plan.hardware.placement import Placement
-from nbfinetune.plan.memory.shape import Shape
-from nbfinetune.plan.memory.tokens import Tokens
-from nbfinetune.plan.memory.usage import CUDA_CONTEXT, GIB, HOST_OF_A_CPU_RANK, Setting, memory_of
+from nbfinetune.plan.memory.usage import CUDA_CONTEXT, GIB, HOST_OF_A_CPU_RANK, memory_of
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
 from nbfinetune.system import free_host_memory
-from nbfinetune.train.schedule import Schedule, epoch_units
+from nbfinetune.train.schedule import Schedule
 
 _STEPS_WEIGHED = 2000
 
@@ -17,18 +15,12 @@ _STEPS_WEIGHED = 2000
 def with_forecast(
     plan: Plan, recipe: Recipe, placement: Placement, config: dict[str, Any], lengths: Any
 ) -> Plan:
-    if not (shape := Shape.of(config)):
-        return plan
-    train = recipe.train
-    seed = train.seed if train.data_seed is None else train.data_seed
-    units = epoch_units(lengths, train.packing, plan.pack_length(train))
-    schedule = Schedule(units, plan.global_batch, seed if train.train_sampling_strategy == "random" else None)
+    schedule = Schedule.of(recipe.train, plan, lengths)
     heaviest = max(
         int(lengths[schedule.rows(step)].sum()) for step in range(min(plan.max_steps, _STEPS_WEIGHED))
     )
-    tokens = Tokens.of(recipe, plan.data, plan.max_steps, -(-heaviest // plan.world_size))
-    decided = plan.task, plan.engine, plan.strategy, plan.precision, plan.world_size
-    setting = Setting(recipe, shape, tokens, *decided, placement.on_gpu, plan.gradient_checkpointing)
+    if not (setting := plan.memory_setting(recipe, config, -(-heaviest // plan.world_size))):
+        return plan
     frees = [gpu.free_bytes for gpu in placement.candidates]
     free = min(frees, default=free_host_memory() * recipe.compute.nodes // plan.world_size)
     memory, beside = memory_of(setting, free), 0 if frees else HOST_OF_A_CPU_RANK

@@ -11,6 +11,7 @@ import numpy as np
 from nbfinetune.model.tensor_files import entries
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 
@@ -29,7 +30,9 @@ def untrained_stop_tokens(folder: RunFolder, recipe: Recipe, plan: Plan) -> list
         indices = earlier.get("trainable_token_indices") or []
         return next(iter(indices.values())) if isinstance(indices, dict) else indices
     named = {name.rpartition(".")[2] for name in (*recipe.lora.modules_to_save, *recipe.lora.target_modules)}
-    if plan.task != "chat" or {"lm_head", "embed_tokens"} & named:
+    if not (TASKS[plan.task].chats and TASKS[plan.task].imitates):
+        return []
+    if {"lm_head", "embed_tokens"} & named:
         return []  # the user has taken these layers in hand, and PEFT wraps a layer only once
     return [token for token in plan.data["stop_token_ids"] if _is_untrained(token, plan.base_dir(folder))]
 

@@ -5,9 +5,12 @@ import os
 import signal
 import sys
 import threading
+from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 
 from nbfinetune.compat import hide_deepspeed, hide_what_fast_never_uses
+from nbfinetune.errors import RunError
 from nbfinetune.plan.plan import Plan
 from nbfinetune.plan.strategy import DEEPSPEED, asked_strategy
 from nbfinetune.process.heartbeat import pulse
@@ -35,14 +38,11 @@ def _train_recipe(folder: RunFolder, attempt: Attempt, go: threading.Event) -> N
     recipe = folder.recipe()
     if asked_strategy(recipe.compute) not in DEEPSPEED:
         hide_deepspeed()
-    from nbfinetune.train.loop import train
-
     plan = Plan.read(folder)
     if plan and plan.engine == "fast" and not recipe.train.report_to:
         hide_what_fast_never_uses()
     if (plan or recipe).engine != "unsloth":
-        import peft  # noqa: F401
-        from transformers import Trainer  # noqa: F401
+        import_module("nbfinetune.train.loop")
     gc.freeze()
     gc.enable()
 
@@ -52,7 +52,28 @@ def _train_recipe(folder: RunFolder, attempt: Attempt, go: threading.Event) -> N
         # `auto` has turned out to mean Unsloth, which must be imported first.
         signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # the pulse's handler is lost on the way
         os.execve(sys.executable, sys.orig_argv, os.environ | {_STARTED_OVER: "1"})
-    train(folder, attempt)
+    _join_and_train(folder, attempt)
+
+
+def _join_and_train(folder: RunFolder, attempt: Attempt) -> None:
+    from nbfinetune.train.advice import memory_advice
+    from nbfinetune.train.group import Group
+    from nbfinetune.train.job import Job
+
+    # The supervisor's timeout comes first, since it can say which rank is at fault.
+    timeout = timedelta(seconds=Patience.of(folder.recipe()).timeout + 60)
+    job = Job.open(folder, attempt, Group.join(Plan.of(folder).device, timeout))
+    job.log.phase("loading")
+    if job.plan.engine == "unsloth":
+        import_module("nbfinetune.train.engines.unsloth")
+    from nbfinetune.train.loop import train
+
+    try:
+        train(job)
+    except Exception as error:
+        if advice := memory_advice(error, job):
+            raise RunError(f"Rank {job.group.rank} {advice}") from error
+        raise
 
 
 if __name__ == "__main__":

@@ -63,7 +63,7 @@ TASKS: dict[str, Task] = {
 _GENTLE = 1e-5, 1e-6
 OBJECTIVES: dict[str, Objective] = {
     "sft": Objective("SFT", trl_config="SFTConfig", trl_loss_type="nll"),
-    "classify": Objective("classification"),
+    "classify": Objective("classification", {"label_smoothing_factor": 0.0}),
     "dpo": Objective("DPO", {"beta": 0.1}, _GENTLE, True, trl_config="DPOConfig", trl_loss_type="sigmoid"),
     "simpo": Objective("SimPO", {"beta": 2.0, "simpo_gamma": 0.5}, _GENTLE),
     "orpo": Objective("ORPO", {"beta": 0.1, "nll_on_prompt": True}, _GENTLE),

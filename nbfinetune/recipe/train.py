@@ -100,7 +100,7 @@ class Train(Section):
     fp16: bool | None = None
     """Compute in float16. Default: on if the GPU does not support bf16."""
     gradient_checkpointing: bool | None = None
-    """Recompute activations to save memory. By default the engine decides, and `fast` always does."""
+    """Recompute activations to save memory. By default the engine decides. Unsharded, `fast` always does."""
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 42
     """Seeds the adapter, dropout, the eval split and the order of rows."""
     data_seed: Annotated[Integer, Field(ge=0, lt=2**32)] | None = None

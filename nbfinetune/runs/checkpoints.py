@@ -1,4 +1,4 @@
-"""Which checkpoints are whole. Trainer writes them in place, so only our marker proves it."""
+"""Which checkpoints are whole. They are written in place, so only our marker proves it."""
 
 import shutil
 from dataclasses import dataclass

@@ -1,15 +1,25 @@
-"""The Trainer's arguments for a Plan."""
+"""A run's settings as Transformers' or TRL's own class, which checks the pass-through keys."""
 
+from importlib import import_module
 from typing import Any
 
 from nbfinetune.compat import checkpointing_settings
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import library_keys, objective_of
 from nbfinetune.runs.folder import RunFolder
 
 
-def trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> dict[str, Any]:
-    train = recipe.train
+def arguments_class(recipe: Recipe, plan: Plan, for_trl: bool) -> Any:
+    if not (for_trl and (config := objective_of(plan.task, recipe.train).trl_config)):
+        return import_module("transformers").TrainingArguments
+    kind = getattr(import_module("trl"), config)
+    # A sharding strategy places the model itself.
+    return kind if plan.strategy == "ddp" else type(config, (kind,), {"place_model_on_device": False})
+
+
+def training_arguments(folder: RunFolder, recipe: Recipe, plan: Plan, for_trl: bool, **changes: Any) -> Any:
+    train, config = recipe.train, objective_of(plan.task, recipe.train).trl_config
     settings = {
         "output_dir": str(folder.checkpoints),
         "run_name": folder.name,
@@ -25,27 +35,15 @@ def trainer_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> dict[str,
         "bf16": plan.precision == "bf16",
         "fp16": plan.precision == "fp16",
         "report_to": train.report_to or "none",
-        "logging_steps": train.logging_steps,
-        "logging_nan_inf_filter": False,
-        "disable_tqdm": True,
         "per_device_train_batch_size": train.per_device_train_batch_size,
-        # The Trainer gets one whole optimizer step at a time (see steps.py) ...
-        "gradient_accumulation_steps": 1,
-        # ... and is told when to evaluate and save (see flow.py).
-        "eval_strategy": "no",
-        "save_strategy": "no",
         **checkpointing_settings(plan.gradient_checkpointing and plan.engine != "fast"),
     }
-    return settings | train.passed_through
-
-
-def sft_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> dict[str, Any]:
-    """For TRL's SFTConfig. The rows are tokenised, masked and cut already."""
-    ready = {"max_length": None, "dataset_kwargs": {"skip_prepare_dataset": True}}
-    return trainer_settings(folder, recipe, plan) | ready
-
-
-def dpo_settings(folder: RunFolder, recipe: Recipe, plan: Plan) -> dict[str, Any]:
-    """For TRL's DPOConfig, which would turn off a dropout that the recipe asks for."""
-    keeps_dropout = bool(recipe.lora and recipe.lora.lora_dropout)
-    return {"max_length": None, "disable_dropout": not keeps_dropout} | trainer_settings(folder, recipe, plan)
+    kind = arguments_class(recipe, plan, for_trl)
+    if not (for_trl and config):
+        return kind(**settings | library_keys(plan.task, train) | changes)
+    settings["max_length"] = None  # the rows are tokenised, masked and cut already
+    if config == "SFTConfig":
+        settings["dataset_kwargs"] = {"skip_prepare_dataset": True}
+    else:
+        settings["disable_dropout"] = not (recipe.lora and recipe.lora.lora_dropout)
+    return kind(**settings | train.passed_through | changes)

@@ -1,87 +1,46 @@
-"""The callback that decides when to evaluate, checkpoint and stop."""
+"""Decides when to evaluate, checkpoint and stop."""
 
 import time
-from typing import Any
 
-from transformers import TrainerCallback
-
-from nbfinetune.progress import Progress
-from nbfinetune.runs.checkpoints import Checkpoint, checkpoint_path, mark_complete, prune
-from nbfinetune.runs.files import flush_to_disk
 from nbfinetune.train.job import Job
 
 SAVE_AFTER_SECONDS = 540  # so that a crash costs under 10 minutes
 
 
-def eval_losses(state: Any) -> dict[int, float]:
-    """By step. They come from the Trainer's state, so a resume has those of its checkpoint."""
-    return {
-        entry["step"]: entry["eval_loss"]
-        for entry in state.log_history
-        if "eval_loss" in entry and entry["step"]
-    }
-
-
-def evals_since_best(state: Any) -> int:
-    losses = list(eval_losses(state).values())
-    return len(losses) - 1 - losses.index(min(losses)) if losses else 0
-
-
-class Flow(TrainerCallback):
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class CheckpointPolicy:
+    def __init__(self, job: Job, eval_losses: dict[int, float]) -> None:
+        self._job, self.eval_losses = job, eval_losses
         self._saved_at = time.monotonic()
+        self.evaluates = self.saves = self.ends = False
+        """What is to follow the latest step."""
         self.stopped = False
-        """Whether training ended at the user's request, or at Slurm's."""
+        """Whether training ends at the user's request, or at Slurm's."""
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        job, step = self._job, state.global_step
-        Progress.steps += 1
-        plan, last = job.plan, step >= job.plan.max_steps
+    def after_step(self, step: int) -> None:
+        job, plan = self._job, self._job.plan
+        last = step == plan.max_steps
         # Files and clocks differ between ranks, so the ranks act on what any of them sees.
         stop, overdue = job.group.sum(
             job.group.rank == 0 and job.attempt.asked_to_end(),
             job.recipe.train.save_strategy != "no" and time.monotonic() - self._saved_at > SAVE_AFTER_SECONDS,
         )
-        if stop and not last:
-            self.stopped = control.should_training_stop = True
-            job.log.phase("stopping")
-        control.should_evaluate = bool(plan.eval_steps and (last or step % plan.eval_steps == 0))
-        control.should_save = bool(
-            last or stop or overdue or (plan.save_steps and step % plan.save_steps == 0)
-        )
-        # A checkpoint is only made of a step whose loss has been looked at.
-        control.should_log = control.should_log or control.should_save or control.should_evaluate
-        if control.should_save and not (control.should_evaluate or self.stopped):
-            job.log.phase("saving")
+        self.stopped = self.ends = bool(stop and not last)
+        self.evaluates = bool(plan.eval_steps and (last or step % plan.eval_steps == 0))
+        self.saves = bool(last or stop or overdue or (plan.save_steps and step % plan.save_steps == 0))
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        train, step = self._job.recipe.train, state.global_step
-        if step == 0:
-            return
-        worse = evals_since_best(state)
-        if worse == 0 and (train.save_strategy != "no" or train.load_best_model_at_end):
-            control.should_save = True
-        if (
-            train.early_stopping_patience
-            and worse >= train.early_stopping_patience
-            and step < state.max_steps
-        ):
-            control.should_training_stop = control.should_save = True
-            self.stopped = False
+    def after_evaluation(self, step: int, loss: float) -> None:
+        train = self._job.recipe.train
+        self.eval_losses[step] = loss
+        losses = list(self.eval_losses.values())
+        since_best = len(losses) - 1 - losses.index(min(losses))
+        if since_best == 0 and (train.save_strategy != "no" or train.load_best_model_at_end):
+            self.saves = True
+        patience = train.early_stopping_patience
+        if patience and since_best >= patience and step < self._job.plan.max_steps:
+            self.ends, self.saves, self.stopped = True, True, False
             self._job.log.note(
-                f"Ended early at step {step}: {worse} evaluation(s) brought no lower eval loss."
+                f"Ended early at step {step}: {since_best} evaluation(s) brought no lower eval loss."
             )
-        if control.should_save:
-            self._job.log.phase("saving")
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        job, step = self._job, state.global_step
-        job.group.barrier()
-        if job.group.rank == 0:
-            flush_to_disk(job.attempt.events)  # a resume from here will not log these steps again
-            mark_complete(Checkpoint(checkpoint_path(job.folder, step), step, eval_losses(state).get(step)))
-            job.log.write("checkpoint", step=step)
-            prune(job.folder, job.recipe.train.save_total_limit)
-        job.group.barrier()
+    def after_saving(self) -> None:
         self._saved_at = time.monotonic()

@@ -7,6 +7,9 @@ from typing import Self
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from nbfinetune.train.device import Device
 
 
 def open_store(timeout: timedelta) -> dist.TCPStore:
@@ -22,33 +25,23 @@ def open_store(timeout: timedelta) -> dist.TCPStore:
     )
 
 
-def limit_gpu_memory(device: torch.device, cap: int | None) -> None:
-    if cap:
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(cap / total, 1.0), device)
-
-
 @dataclass(frozen=True)
 class Group:
     rank: int
     size: int
-    device: torch.device
+    device: Device
     _on_host: dist.ProcessGroup | None = None
 
     @classmethod
     def join(cls, device_type: str, timeout: timedelta) -> Self:
-        """Accelerate finds the group made, and uses it."""
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        on_gpu = device_type == "cuda"
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else torch.device("cpu")
-        if on_gpu:
-            torch.cuda.set_device(device)
+        device = Device.named(device_type)
         if "MASTER_ADDR" not in os.environ:
             return cls(rank, size, device)
         store = open_store(timeout)
-        backend, device_id = ("nccl", device) if on_gpu else ("gloo", None)
+        device_id = device.torch_device if device.on_gpu else None
         dist.init_process_group(
-            backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id
+            device.backend, store=store, rank=rank, world_size=size, timeout=timeout, device_id=device_id
         )
         # Agreeing over NCCL would make the host wait for the GPU at every step.
         return cls(rank, size, device, dist.new_group(backend="gloo", timeout=timeout))
@@ -59,6 +52,20 @@ class Group:
         if self._on_host is not None:
             dist.all_reduce(totals, group=self._on_host)
         return totals.tolist()
+
+    def sum_tensors(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Each, added up over the ranks, in fp32. They stay on the device, and the host does not wait."""
+        if self.size == 1:
+            return {name: tensor.float() for name, tensor in tensors.items()}
+        names = sorted(tensors)
+        totals = torch.cat([tensors[name].float().flatten() for name in names])
+        dist.all_reduce(totals)
+        parts = dict(zip(names, totals.split([tensors[name].numel() for name in names]), strict=True))
+        return {name: parts[name].view_as(tensor) for name, tensor in tensors.items()}
+
+    def gather(self, value: float) -> list[float]:
+        """Every rank's value."""
+        return self.sum(*(value if rank == self.rank else 0 for rank in range(self.size)))
 
     def barrier(self) -> None:
         self.sum(0)

@@ -1,15 +1,20 @@
 """Everything that a rank knows about its run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
+
 from nbfinetune.data.store.rows import Rows, open_rows
+from nbfinetune.model.loading import DTYPES
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.strategy import DEEPSPEED
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.train.device import Device
 from nbfinetune.train.group import Group
-from nbfinetune.train.schedule import Schedule, epoch_units
+from nbfinetune.train.schedule import Schedule
 
 
 class _Silent(EventLog):
@@ -17,14 +22,6 @@ class _Silent(EventLog):
 
     def write(self, kind: str, **fields: Any) -> None:
         pass
-
-
-@dataclass
-class StepClock:
-    behind: float = 0.0
-    """Seconds since the step that is being logged ended. Only an engine that logs late sets it."""
-    aside: dict[int, float] = field(default_factory=dict)
-    """Seconds that went on something else, by the step that they came before."""
 
 
 @dataclass(frozen=True)
@@ -38,19 +35,25 @@ class Job:
     train_rows: Rows
     eval_rows: Rows | None
     schedule: Schedule
-    clock: StepClock = field(default_factory=StepClock)
 
     @classmethod
     def open(cls, folder: RunFolder, attempt: Attempt, group: Group) -> Self:
         recipe, plan = folder.recipe(), Plan.of(folder)
-        train = recipe.train
         rows = open_rows(folder.data / "train.arrow", plan.task)
         held_out = open_rows(folder.data / "eval.arrow", plan.task) if plan.data["eval_rows"] else None
-        seed = train.seed if train.data_seed is None else train.data_seed
-        schedule = Schedule(
-            epoch_units(rows.lengths, train.packing, plan.pack_length(train)),
-            plan.global_batch,
-            seed if train.train_sampling_strategy == "random" else None,
-        )
         log = (EventLog if group.rank == 0 else _Silent)(attempt.events)
+        schedule = Schedule.of(recipe.train, plan, rows.lengths)
         return cls(folder, attempt, recipe, plan, group, log, rows, held_out, schedule)
+
+    @property
+    def device(self) -> Device:
+        return self.group.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.plan.precision]
+
+    def autocast(self) -> torch.autocast:
+        """DeepSpeed needs none: it keeps all weights in the plan's precision."""
+        mixed = self.plan.precision != "fp32" and self.plan.strategy not in DEEPSPEED
+        return torch.autocast(self.plan.device, self.dtype, enabled=mixed)

@@ -1,86 +1,136 @@
-"""Turns the Trainer's progress into events and log lines, and refuses a loss that is not a number."""
+"""Turns the loop's progress into events and log lines, and refuses a loss that is not a number."""
 
 import math
+import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from torch import Tensor
+from transformers import TrainerControl, TrainerState
+from transformers.integrations import get_reporting_integration_callbacks
 
 from nbfinetune.errors import RunError
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.events import metrics_line
+from nbfinetune.train.device import Download
 from nbfinetune.train.job import Job
 
-_FROM_TRAINER = (
-    "loss",
-    "learning_rate",
-    "grad_norm",
-    "epoch",
-    "accuracy",
-    "reward_margin",
-    "reward_accuracy",
-)
+
+@dataclass(frozen=True)
+class _Entry:
+    """The steps of one point of the loss curve."""
+
+    steps: range
+    learning_rate: float
+    names: list[str]
+    values: Download
 
 
-class Report(TrainerCallback):
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._logged_step = 0
-        self._since = 0.0
+class Report:
+    """On a GPU a step is logged while the next one runs.
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._job.log.write("start", step=state.global_step, max_steps=self._job.plan.max_steps)
-        self._logged_step = state.global_step
-        if self._job.plan.task == "classify" and not self._job.eval_rows:
-            self._job.log.note(
+    If the host waited for each loss, the GPU would then wait for the host: about 5% of a 3B model's time.
+    """
+
+    def __init__(self, job: Job, arguments: Any, model: Any, step: int) -> None:
+        self._job, self._arguments = job, arguments
+        self._step = self._logged_step = step
+        self._unlogged: list[tuple[str, Tensor]] = []
+        self._waiting: _Entry | None = None
+        job.log.write("start", step=step, max_steps=job.plan.max_steps)
+        if TASKS[job.plan.task].classifies and not job.eval_rows:
+            job.log.note(
                 "No rows are held out, so accuracy is known only for the training rows. For accuracy on new "
                 "rows, macro F1 and the confusion matrix, give eval data (`eval: 0.1` under `data:`)."
             )
-        self._carry_on(state)
+        os.environ.setdefault("TENSORBOARD_LOGGING_DIR", str(job.folder.tensorboard))
+        services = [] if job.group.rank else job.recipe.train.report_to
+        self._services, self._model = (
+            [kind() for kind in get_reporting_integration_callbacks(services)],
+            model,
+        )
+        self._tell_services("on_train_begin", step)
+        job.log.phase("training")
+        self._since = time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.epoch = state.global_step / self._job.plan.steps_per_epoch
+    def step(self, step: int, metrics: dict[str, Tensor], learning_rate: float, now: bool) -> None:
+        self._flush()
+        self._step = step
+        self._unlogged += metrics.items()
+        first = step == 1 and self._arguments.logging_first_step
+        if now or first or step % self._job.recipe.train.logging_steps == 0:
+            names, values = zip(*self._unlogged, strict=True)
+            download = self._job.device.download(torch.stack(values))
+            self._waiting = _Entry(range(self._logged_step, step), learning_rate, list(names), download)
+            self._unlogged, self._logged_step = [], step
+        if now or not self._job.device.on_gpu:
+            self._flush()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "loss" not in logs:
+    def evaluation(self, metrics: dict[str, Any]) -> None:
+        self._write(self._step, **metrics, eval_runtime=time.perf_counter() - self._paused_at)
+
+    @contextmanager
+    def pause(self, phase: str) -> Iterator[None]:
+        """The time spent inside is no part of the training speed."""
+        self._flush()
+        self._job.log.phase(phase)
+        self._paused_at = time.perf_counter()
+        yield
+        self._since += time.perf_counter() - self._paused_at
+        if self._step < self._job.plan.max_steps and phase != "stopping":
+            self._job.log.phase("training")
+
+    def end(self, state: str) -> None:
+        self._tell_services("on_train_end", self._step)
+        self._job.log.write("end", state=state)
+        self._job.group.barrier()
+        if "wandb" in self._job.recipe.train.report_to:
+            import_module("wandb").finish()
+
+    def _flush(self) -> None:
+        job, entry, self._waiting = self._job, self._waiting, None
+        if not entry:
             return
-        seconds = max(time.perf_counter() - self._job.clock.behind - self._since, 1e-6)
+        values, behind = entry.values()
+        by_name: dict[str, list[float]] = {}
+        for name, value in zip(entry.names, values, strict=True):
+            by_name.setdefault(name, []).append(value)
+        metrics = {name: sum(values) / len(values) for name, values in by_name.items()}
+        seconds = max(time.perf_counter() - behind - self._since, 1e-6)
         self._since += seconds
-        steps, self._logged_step = range(self._logged_step, state.global_step), state.global_step
-        seconds = max(seconds - sum(self._job.clock.aside.pop(step, 0) for step in steps), 1e-6)
-        tokens = sum(int(self._job.train_rows.lengths[self._job.schedule.rows(step)].sum()) for step in steps)
-        metrics = {key: logs[key] for key in _FROM_TRAINER if key in logs}
+        tokens = sum(int(job.train_rows.lengths[job.schedule.rows(step)].sum()) for step in entry.steps)
         metrics |= {
+            "grad_norm": by_name["grad_norm"][-1],
+            "learning_rate": entry.learning_rate,
+            "epoch": entry.steps.stop / job.plan.steps_per_epoch,
             "tokens": tokens,
             "tokens_per_second": round(tokens / seconds, 1),
-            "step_seconds": round(seconds / len(steps), 5),
+            "step_seconds": round(seconds / len(entry.steps), 5),
         }
-        if self._job.plan.device == "cuda":
-            metrics["peak_memory_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 3)
-        self._tell(step=state.global_step, time=time.time() - self._job.clock.behind, **metrics)
+        self._write(entry.steps.stop, time=time.time() - behind, **metrics, **job.device.metrics())
         # In fp16 a gradient overflows now and then by design, and that step is skipped.
-        for key in ("loss",) if self._job.plan.precision == "fp16" else ("loss", "grad_norm"):
-            if not math.isfinite(metrics.get(key, 0)):
+        for key in ("loss",) if job.plan.precision == "fp16" else ("loss", "grad_norm"):
+            if not math.isfinite(metrics[key]):
                 raise RunError(
-                    f"At step {state.global_step} the {key.replace('grad_norm', 'gradient')} became "
+                    f"At step {entry.steps.stop} the {key.replace('grad_norm', 'gradient')} became "
                     f"{'NaN' if math.isnan(metrics[key]) else 'infinite'}. Earlier checkpoints are kept. "
                     "Try a lower train.learning_rate, or a warm-up."
                 )
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, Any], **_: Any) -> None:
-        self._tell(step=state.global_step, **metrics)
-        self._carry_on(state)
+    def _write(self, step: int, **metrics: Any) -> None:
+        self._job.log.write("metrics", step=step, **metrics)
+        if self._job.group.rank == 0:
+            print(metrics_line({"step": step, **metrics}, self._job.plan.max_steps))
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
+        self._tell_services("on_log", step, logs={name: numbers[name] for name in numbers.keys() - {"time"}})
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._carry_on(state)
-
-    def _tell(self, **row: Any) -> None:
-        self._job.log.write("metrics", **row)
-        if not self._job.group.rank:
-            print(metrics_line(row, self._job.plan.max_steps))
-
-    def _carry_on(self, state: Any) -> None:
-        """The time spent evaluating and saving is no part of the training speed."""
-        self._since = time.perf_counter()
-        if state.global_step < self._job.plan.max_steps:
-            self._job.log.phase("training")
+    def _tell_services(self, event: str, step: int, **details: Any) -> None:
+        """TensorBoard and Weights & Biases, through Transformers' own callbacks."""
+        for service in self._services:
+            state = TrainerState(global_step=step, max_steps=self._job.plan.max_steps)
+            getattr(service, event)(self._arguments, state, TrainerControl(), model=self._model, **details)

@@ -1,54 +1,40 @@
-"""The callback that answers the recipe's `samples:` as the model learns."""
+"""Answers the recipe's `samples:` as the model learns."""
 
-import gc
 import math
-import time
 from typing import Any
 
-import torch
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoTokenizer
 
-from nbfinetune.model.loading import DTYPES
 from nbfinetune.model.prompts import as_prompt
 from nbfinetune.model.served import generate, prompt_tokens
-from nbfinetune.train.checkpoint_policy import Flow
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.train.job import Job
 
 _TIMES_WITH_NO_EVAL_DATA = 4
 
 
-class Samples(TrainerCallback):
+class Samples:
     """Every rank answers, though only the first is heard: one that waited would be taken for hung."""
 
-    def __init__(self, job: Job, model: Any, flow: Flow) -> None:
-        self._job, self._model, self._flow = job, model, flow
+    def __init__(self, job: Job, model: Any) -> None:
+        self._job, self._model = job, model
         self._every = job.plan.eval_steps or math.ceil(job.plan.max_steps / _TIMES_WITH_NO_EVAL_DATA)
         self._rows: list[list[int]] = []
-        self._on = True
-        if job.plan.task == "classify":
+        self.are_on = job.recipe.samples is not None
+        if self.are_on and TASKS[job.plan.task].classifies:
             self._give_up("a classifier answers no prompts")
-        elif job.plan.strategy != "ddp":
+        elif self.are_on and job.plan.strategy != "ddp":
             self._give_up(f"the model is sharded ({job.plan.strategy}); run.chat() answers afterwards")
 
-    # Before the next step and not after this one, whose loss an engine may still have to log.
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._on and state.global_step % self._every == 0:
-            began = time.perf_counter()
-            self._answer(state.global_step)
-            self._job.clock.aside[state.global_step] = time.perf_counter() - began
-            self._job.log.phase("training")
+    def are_due(self, step: int) -> bool:
+        return self.are_on and step % self._every == 0
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._on and not self._flow.stopped:
-            self._answer(state.global_step)
-
-    def _answer(self, step: int) -> None:
-        job, samples, plan = self._job, self._job.recipe.samples, self._job.plan
+    def answer(self, step: int) -> None:
+        job, samples = self._job, self._job.recipe.samples
         assert samples
-        job.log.phase("sampling")
         try:
             self._rows = self._rows or self._tokenise(samples.prompts, samples.system)
-            with torch.autocast(plan.device, DTYPES[plan.precision], enabled=plan.precision != "fp32"):
+            with job.autocast():
                 found = generate(self._model.eval(), self._rows, self._stops, samples.max_new_tokens)
             texts = self._tokenizer.batch_decode(found, skip_special_tokens=True)
             pairs = zip(samples.prompts, texts, strict=True)
@@ -57,9 +43,7 @@ class Samples(TrainerCallback):
             self._give_up(f"{type(error).__name__}: {str(error)[:300]}", "error")
         finally:
             self._model.train()
-        if plan.device == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
+        job.device.empty_cache()
 
     def _tokenise(self, prompts: list[str], system: str | None) -> list[list[int]]:
         job = self._job
@@ -71,5 +55,5 @@ class Samples(TrainerCallback):
         return [prompt_tokens(tokenizer, as_prompt(job.plan, tokenizer, system, [text])) for text in prompts]
 
     def _give_up(self, why: str, level: str = "warning") -> None:
-        self._on = False
+        self.are_on = False
         self._job.log.note(f"The samples are left unanswered: {why}.", level)

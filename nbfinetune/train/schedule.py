@@ -8,16 +8,12 @@ import bisect
 import functools
 import heapq
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from nbfinetune.data.store.rows import IGNORED
-
-
-def loss_terms(row: dict[str, Any]) -> int:
-    """How many terms a row adds to the mean loss: its trained tokens, or its one label or preference."""
-    return int((row["labels"][1:] != IGNORED).sum()) if "labels" in row else 1
+from nbfinetune.plan.plan import Plan
+from nbfinetune.recipe import Train
 
 
 def epoch_units(lengths: np.ndarray, packing: bool, max_length: int) -> Sequence[Any]:
@@ -54,6 +50,12 @@ class Schedule:
         # Two: a step is logged while the next one runs, which may belong to the next epoch.
         self._order = functools.lru_cache(2)(self._new_order)
 
+    @classmethod
+    def of(cls, train: Train, plan: Plan, lengths: np.ndarray) -> Self:
+        seed = train.seed if train.data_seed is None else train.data_seed
+        units = epoch_units(lengths, train.packing, plan.pack_length(train))
+        return cls(units, plan.global_batch, seed if train.train_sampling_strategy == "random" else None)
+
     def _new_order(self, epoch: int) -> np.ndarray:
         order = np.arange(len(self._units))
         if self._seed is not None:
@@ -77,3 +79,14 @@ def balance(sizes: Sequence[int], groups: int) -> list[list[int]]:
         dealt[group].append(position)
         heapq.heapreplace(loads, (load + sizes[position], group))
     return dealt
+
+
+def cut(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
+    """The fewest micro-batches of about equal size. An example is never split, however long."""
+    if not lengths:
+        return []
+    for count in range(min(-(-sum(lengths) // max(most_tokens, 1)), len(lengths)), len(lengths) + 1):
+        parts = balance(lengths, count)
+        if all(len(part) == 1 or sum(lengths[place] for place in part) <= most_tokens for part in parts):
+            break
+    return parts

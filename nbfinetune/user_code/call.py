@@ -16,7 +16,8 @@ from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import read_json, write_bytes
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.inside import Inside, local_rank, rank, world_size
-from nbfinetune.train.group import limit_gpu_memory, open_store
+from nbfinetune.train.device import Gpu
+from nbfinetune.train.group import open_store
 from nbfinetune.user_code.stopping import Stopped, Stopping
 from nbfinetune.user_code.trainers import watch_trainers
 
@@ -49,7 +50,7 @@ def _settle_in(function: Function, on_gpu: bool) -> None:
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # init_process_group() then joins our store
     if on_gpu:
         torch.cuda.set_device(local_rank())
-        limit_gpu_memory(torch.device("cuda", local_rank()), function.compute.max_memory)
+        Gpu(local_rank()).limit_memory(function.compute.max_memory)
     else:
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or each rank's Trainer would train alone
     with suppress(OSError):  # a node may not have the notebook's folder

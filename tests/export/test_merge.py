@@ -13,7 +13,7 @@ from nbfinetune import InputError
 from nbfinetune.model.loading import four_bits
 from tests import tiny
 from tests.fast.reference import stock_gradients
-from tests.test_training import all_rows
+from tests.train.test_training import all_rows
 from tests.training import cli, curve, start, wait_until, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]

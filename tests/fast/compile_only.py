@@ -13,12 +13,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nbfinetune.train.engines.fast import kernels
-from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.model import FlatModel
 from tests import tiny
 from tests.fast.reference import adapted, random_rows
+from tests.fast.step import Step
 
-shared, run, cpu = {}, JITFunction.run, torch.device("cpu")
+shared, run = {}, JITFunction.run
 
 
 def compile_only(kernel, *arguments, warmup, **options):
@@ -35,7 +34,5 @@ triton.runtime.driver.set_active(
     )
 )
 model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16(), {"r": 16})
-flat = FlatModel(model, kernels, torch.bfloat16, cpu)
-flat.take_adapters()
-flat(PackedBatch.of(random_rows(), cpu), 1000, 1.0)
+Step(model, kernels, torch.bfloat16).run(random_rows())
 print(json.dumps(shared))

@@ -8,14 +8,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from nbfinetune.train.engines.fast import plain
-from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.model import FlatModel
 from nbfinetune.train.engines.fast.projections import Folded, Stock
 from tests import tiny
 from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
+from tests.fast.step import Step
 
-CPU = torch.device("cpu")
 CUTS = {
     "whole": ([[0, 1, 2, 3]], 0, 1000),
     "in pieces": ([[2], [0, 3], [1]], 0, 7),
@@ -24,22 +21,10 @@ CUTS = {
 }
 
 
-def fast_gradients(model, rows, pieces, recomputed, head_chunk):
-    flat = FlatModel(model, plain, torch.float32, CPU)
-    flat.take_adapters()
-    weight = 1 / sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
-    losses = [
-        flat(PackedBatch.of([rows[i] for i in piece], CPU), head_chunk, weight, recomputed)
-        for piece in pieces
-    ]
-    gradients = {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
-    return float(sum(losses) * weight), gradients
-
-
-def check(model, cut="half recomputed"):
+def check(model, cut="half recomputed", stock=False, by_log_probs=False):
     rows = random_rows()
     expected = stock_gradients(copy.deepcopy(model), rows)
-    assert_same_gradients(fast_gradients(model, rows, *CUTS[cut]), expected, 1e-5)
+    assert_same_gradients(Step(model, stock=stock).run(rows, *CUTS[cut], by_log_probs), expected, 1e-5)
 
 
 @pytest.mark.smoke
@@ -49,6 +34,16 @@ def check(model, cut="half recomputed"):
 def test_each_family_gets_the_stock_gradients_however_the_step_is_cut(family, lora, cut):
     model_type, changes = FAMILIES[family]
     check(adapted(tiny.build_model(model_type, **changes), {} if lora else None), cut)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_so_does_the_decoder_that_is_sharded_and_a_loss_made_of_log_probs(family, lora):
+    model_type, changes = FAMILIES[family]
+    check(
+        adapted(tiny.build_model(model_type, **changes), {} if lora else None), stock=True, by_log_probs=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,13 +65,14 @@ def test_each_kind_of_adapter_gets_the_stock_gradients(settings):
     check(adapted(tiny.build_model(), settings))
 
 
+@pytest.mark.parametrize("stock", [False, True])
 @pytest.mark.parametrize("cut", CUTS)
-def test_with_longrope_each_row_has_the_positions_that_it_has_alone(cut):
+def test_with_longrope_each_row_has_the_positions_that_it_has_alone(cut, stock):
     model_type, changes = FAMILIES["phi3"]
     # The rows have 37, 2, 70 and 21 tokens. The last of the 37 takes the first row over the limit.
     rope = changes["rope_parameters"] | {"original_max_position_embeddings": 36}
     changes = changes | {"original_max_position_embeddings": 36, "rope_parameters": rope}
-    check(adapted(tiny.build_model(model_type, **changes), {}), cut)
+    check(adapted(tiny.build_model(model_type, **changes), {}), cut, stock)
 
 
 def test_the_sliding_window_in_these_tests_changes_the_result():
@@ -103,7 +99,7 @@ def test_a_4_bit_base_gets_the_stock_gradients(tmp_path):
 
     rows = random_rows()
     assert_same_gradients(
-        fast_gradients(load(), rows, *CUTS["half recomputed"]), stock_gradients(load(), rows), 1e-5
+        Step(load()).run(rows, *CUTS["half recomputed"]), stock_gradients(load(), rows), 1e-5
     )
 
 
@@ -112,7 +108,7 @@ def test_a_recomputed_layer_drops_the_same_values_again():
     results = []
     for recomputed in (0, 2):
         torch.manual_seed(1)
-        results.append(fast_gradients(copy.deepcopy(model), random_rows(), [[0, 1], [2, 3]], recomputed, 100))
+        results.append(Step(copy.deepcopy(model)).run(random_rows(), [[0, 1], [2, 3]], recomputed, 100))
     assert_same_gradients(*results, 0)
 
 
@@ -122,29 +118,27 @@ def test_plain_lora_is_folded_and_the_model_still_answers_as_before():
     )
     ids = torch.from_numpy(np.arange(20))[None]
     before = model(ids).logits
-    flat = FlatModel(model, plain, torch.float32, CPU)
-    assert [type(projection) for projection in flat.layers[0].projections] == [Folded, Folded, Folded, Stock]
+    layer = Step(model).decoder.layers[0]
+    assert [type(projection) for projection in layer.projections] == [Folded, Folded, Folded, Stock]
     torch.testing.assert_close(model(ids).logits, before)
 
 
 def test_in_bf16_a_small_adapter_moves_the_loss_as_it_does_in_peft():
     """PEFT adds an adapter's term to a result that is already rounded, which swallows most of a small one."""
     rows = random_rows((100,) * 6, words=8)
-    terms = sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
     model = get_peft_model(
         tiny.build_model(hidden_size=512, intermediate_size=1024, initializer_range=0.04).bfloat16(),
         LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"),
     )
     exact = copy.deepcopy(model).float()
-    flat = FlatModel(copy.deepcopy(model), plain, torch.bfloat16, CPU)
+    fast = Step(copy.deepcopy(model), dtype=torch.bfloat16)
 
     def losses():
-        flat.take_adapters()
-        ours = float(flat(PackedBatch.of(rows, CPU), 1000)) / terms
+        ours = fast.run(rows)[0]
         return np.array([stock_gradients(exact, rows)[0], ours, stock_gradients(model, rows)[0]])
 
     before = losses()
-    trained = ([p for p in one.parameters() if p.requires_grad] for one in (exact, flat, model))
+    trained = ([p for p in one.parameters() if p.requires_grad] for one in (exact, fast.model, model))
     for twins in zip(*trained, strict=True):
         step = -5e-5 * twins[0].grad.sign()  # Adam's first
         for parameter in twins:

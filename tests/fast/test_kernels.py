@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.model import FlatModel
 from tests import tiny
 from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
+from tests.fast.step import Step
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 from nbfinetune.train.engines.fast import kernels
@@ -129,7 +130,7 @@ def test_attention(heads, kv_heads, head_dim, window):
     rows = random_rows((2, 200, 65, 66))
     for row in rows:
         row["labels"] = row["input_ids"]
-    piece = PackedBatch.of(rows, DEVICE)
+    piece = PackedBatch.of(rows, Device.named(DEVICE.type))
     tokens, widths = sum(piece.lengths), [count * head_dim for count in (heads, kv_heads, kv_heads)]
     given = (
         random(tokens, sum(widths)),
@@ -203,14 +204,9 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPE)
     rows = random_rows((37, 2, 70, 21) if ON_GPU else (14, 3))
     expected = stock_gradients(copy.deepcopy(model).float(), rows)
-    flat = FlatModel(model, kernels, DTYPE, DEVICE)
-    flat.take_adapters()
-    weight = 1 / sum(int((row["labels"][1:] >= 0).sum()) for row in rows)
-    loss = flat(PackedBatch.of(rows, DEVICE), 16, weight, recomputed=1) * weight
-    gradients = {
-        name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad
-    }
-    assert_same_gradients((float(loss), gradients), expected, 0.08 if ON_GPU else 1e-4)
+    step = Step(model, kernels, DTYPE, Device.named(DEVICE.type))
+    found = step.run(rows, recomputed=1, head_chunk=16, by_log_probs=not lora)
+    assert_same_gradients(found, expected, 0.08 if ON_GPU else 1e-4)
 
 
 @pytest.mark.slow

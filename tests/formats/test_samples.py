@@ -16,7 +16,7 @@ from tests.training import curve, weights
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
 def expected(request, home):
-    shutil.copytree(Path(__file__).with_name(str(request.param)), home)
+    shutil.copytree(Path(__file__).with_name(str(request.param)), home, ignore=shutil.ignore_patterns("*.xz"))
     for name in ("recipe.yaml", "plan.json"):  # they name the base model's folder
         path = home / "runs/stopped" / name
         path.write_text(path.read_text().replace(str(MADE_IN), str(home)))

@@ -32,16 +32,17 @@ def stop_after(steps):
 
 
 def cut_as_for_two_ranks():
-    from nbfinetune.train.engines.fast.engine import FastTrainer
+    from nbfinetune.train.engines.base import micro_batches, token_count
+    from nbfinetune.train.engines.fast.engine import FastEngine
     from nbfinetune.train.schedule import balance
 
-    passes = FastTrainer._passes
+    deal = FastEngine.deal
 
-    def in_halves(self, rows, weight):
-        halves = balance([len(row["input_ids"]) for row in rows], 2)
-        return sum(passes(self, [rows[index] for index in half], weight) for half in halves)
+    def in_halves(self, examples):
+        deal(self, examples)
+        return micro_batches(examples, list(filter(None, balance(list(map(token_count, examples)), 2))), 1)
 
-    FastTrainer._passes = in_halves
+    FastEngine.deal = in_halves
 
 
 if os.environ.get("ONE_GPU_AS_TWO"):

@@ -6,7 +6,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from nbfinetune.recipe.tasks import TASKS
+
 IGNORED = -100
+Row = dict[str, Any]
+"""`input_ids`, and `labels` for its tokens, a `label` for the whole, or both."""
+Example = dict[str, Any]
+"""What a batch counts: a row, or a pair of rows under `chosen` and `rejected`."""
+
+
+def rows_of(example: Example) -> list[Row]:
+    return [example["chosen"], example["rejected"]] if "chosen" in example else [example]
+
+
+def trained_tokens(row: Row) -> int:
+    """Nothing predicts a row's first token."""
+    return int((row["labels"][1:] != IGNORED).sum())
 
 
 class Rows:
@@ -20,8 +35,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        """`input_ids`, and `labels` or `label`."""
+    def __getitem__(self, index: int) -> Example:
         which = int(np.searchsorted(self._starts, index, side="right")) - 1
         batch, offset = self._batches[which], int(index - self._starts[which])
         cells = {name: batch[name][offset] for name in batch.schema.names if name != "length"}
@@ -38,9 +52,9 @@ class Pairs(Rows):
         super().__init__(path)
         self.lengths = self.lengths.reshape(-1, 2).sum(axis=1)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Example:
         return {"chosen": super().__getitem__(2 * index), "rejected": super().__getitem__(2 * index + 1)}
 
 
 def open_rows(path: Path, task: str) -> Rows:
-    return Pairs(path) if task == "prefer" else Rows(path)
+    return Pairs(path) if TASKS[task].paired else Rows(path)

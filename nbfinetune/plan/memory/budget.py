@@ -1,12 +1,20 @@
-"""How `fast` shares its memory among the pieces of a step. The engine and the estimate both go by this."""
+"""How `fast` cuts a step into micro-batches that fit. The engine and the estimate both use it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
-# Tokens in a piece. A CPU is at full speed on few. A GPU gains nothing past the most, and with under
+# Tokens in a micro-batch. A CPU is at full speed on few. A GPU gains nothing past the most, and with under
 # the fewest it waits for the host and the weights, which costs more than recomputing does.
 _CPU_TOKENS = 512
 _FEWEST_GPU_TOKENS, _MOST_GPU_TOKENS = 2048, 16384
+
+
+def room_for_activations(free: float, held: float, cap: int | None, on_gpu: bool) -> int:
+    """`free` is what the device has left, `held` what the rank has taken, and `cap` the most it may take."""
+    allowed = (cap or 2**50) - held
+    # A GPU's libraries take some later, and its allocator wastes some. A CPU's heap wastes much more.
+    return int(min(free - 2**29, allowed) * 0.97) - 2**25 if on_gpu else int(min(free, allowed) * 0.6)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class MemoryBudget:
     """A token's logits."""
     scratch: int
     """Weights that are cast for a moment, and their gradients."""
+    always_recomputes: bool = False
 
     @property
     def head_chunk(self) -> int:
@@ -42,15 +51,18 @@ class MemoryBudget:
         fitting = (n for n in range(_MOST_GPU_TOKENS, 0, -32) if self.need(n, recomputed) <= self.free)
         return next(fitting, 0)
 
-    def piece_tokens(self) -> int:
+    @cached_property
+    def batch_tokens(self) -> int:
         if not self.on_gpu:
             return _CPU_TOKENS
-        if (tokens := self._most_tokens(recomputed=0)) >= _FEWEST_GPU_TOKENS:
+        if not self.always_recomputes and (tokens := self._most_tokens(recomputed=0)) >= _FEWEST_GPU_TOKENS:
             return tokens
         return self._most_tokens(recomputed=self.layers - 1)
 
     def recomputed(self, tokens: int) -> int:
         """Never the last layer: its backward pass comes straight after its forward pass."""
+        if self.always_recomputes:
+            return self.layers - 1
         return next((n for n in range(self.layers) if self.need(tokens, n) <= self.free), self.layers - 1)
 
     def smaller(self) -> Self:

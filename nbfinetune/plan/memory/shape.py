@@ -27,7 +27,7 @@ class Shape:
     kind: str
     hidden: int
     layers: int
-    words: int
+    vocab_size: int
     heads: int
     mlp: int
     """The width that a token passes through: of all its experts together."""
@@ -43,12 +43,12 @@ class Shape:
     @classmethod
     def of(cls, config: Config) -> Self | None:
         """None if the config does not tell."""
-        kind, words = config.get("model_type", ""), config.get("vocab_size", 0)
+        kind, vocab_size = config.get("model_type", ""), config.get("vocab_size", 0)
         hidden = first_of(config, "hidden_size", "n_embd", "d_model", "dim")
         layers = first_of(config, "num_hidden_layers", "n_layer", "n_layers")
         layers = layers or len(config.get("layers_block_type") or ())
         heads = first_of(config, "num_attention_heads", "n_head", "n_heads")
-        sizes = hidden, layers, heads, words, config.get("intermediate_size") or 1
+        sizes = hidden, layers, heads, vocab_size, config.get("intermediate_size") or 1
         if not all(size and isinstance(size, int) for size in sizes):
             return None
         family = Projections(config, hidden, layers, heads)
@@ -59,14 +59,14 @@ class Shape:
             kind=kind,
             hidden=hidden,
             layers=layers,
-            words=words,
+            vocab_size=vocab_size,
             heads=heads,
             mlp=down.inputs * (first_of(config, "num_experts_per_tok", "top_k_experts") or 1),
             tied=config.get("tie_word_embeddings", tied_by_default),
             head_norms=kind.startswith("qwen3"),
             groups=[qkv, [out], up, [down]],
             projections=family.of_model(),
-            layer_embeddings=layers * words * (config.get("hidden_size_per_layer_input") or 0),
+            layer_embeddings=layers * vocab_size * (config.get("hidden_size_per_layer_input") or 0),
             towers=sum(map(_tower_size, towers(config))),
         )
 
@@ -80,7 +80,7 @@ class Shape:
 
     @property
     def embedding_size(self) -> int:
-        return self.words * self.hidden
+        return self.vocab_size * self.hidden
 
     @property
     def parameters(self) -> int:

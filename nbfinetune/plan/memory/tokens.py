@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nbfinetune.recipe import Recipe, Train
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.recipe.train import USUAL_LENGTH
 
 _DRAWS = 20_000  # rows
@@ -31,7 +32,7 @@ class Tokens:
     def unread(cls, recipe: Recipe, limit: int) -> Self:
         """Before the data is read: as if every row had `max_length` tokens, or else the usual 2,048."""
         train, max_length = recipe.train, min(recipe.train.max_length or USUAL_LENGTH, limit)
-        batch = train.per_device_train_batch_size * max_length * (2 if recipe.task == "prefer" else 1)
+        batch = train.per_device_train_batch_size * max_length * TASKS[recipe.task or "chat"].rows_per_example
         return cls(batch * train.gradient_accumulation_steps, batch, max_length)
 
     @classmethod
@@ -39,7 +40,7 @@ class Tokens:
         """`data` is what preparing it found. Unless `step` gives the heaviest step, that is estimated."""
         train, longest = recipe.train, min(data["longest"], recipe.train.max_length or data["longest"])
         share = data["trained_tokens"] / data["tokens"] if data.get("trained_tokens") else 1.0
-        sides = 2 if data["task"] == "prefer" else 1
+        sides = TASKS[data["task"]].rows_per_example
         size, accumulation = train.per_device_train_batch_size, train.gradient_accumulation_steps
         if train.packing:
             batch = min(size * pack_length(train, longest), data["train_rows"] * longest)

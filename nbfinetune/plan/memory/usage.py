@@ -4,14 +4,15 @@ It is torch's peak allocation. On a GPU the CUDA context comes on top, and on a 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbfinetune.plan.fast_support import FAST_FAMILIES
-from nbfinetune.plan.memory.budget import MemoryBudget
+from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
 from nbfinetune.plan.memory.projections import Linear
 from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.memory.tokens import Tokens
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import TASKS, objective_of
 
 GIB = 2**30
 CUDA_CONTEXT = int(0.75 * GIB)  # with the libraries' kernels
@@ -20,7 +21,7 @@ HOST_OF_A_CPU_RANK = int(0.6 * GIB)  # torch, Transformers and PEFT
 _WORKSPACES = 2**26  # cuBLAS's, one for the forward and one for the backward pass
 _FOUR_BITS = 0.516  # NF4, with its quantised scales
 _STATE = {"adafactor": 0, "sgd": 0, "lion_32bit": 4, "lion_8bit": 1}
-_TRL_LOGITS = 4096, 32768  # the tokens and words of which TRL makes logits at once
+_TRL_LOGITS = 4096, 32768  # the tokens and vocabulary of which TRL makes logits at once
 
 
 def state_bytes(recipe: Recipe) -> int:
@@ -78,16 +79,23 @@ def memory_of(setting: Setting, free: float) -> Memory:
         lean = setting.engine == "unsloth" and setting.shape.kind in FAST_FAMILIES
         activations = _unsloth(setting) if lean else _autograd(setting)
         return Memory(weights, training, activations, activations, offloaded)
+    if setting.strategy != "ddp":
+        budget = sharded_budget(setting, free)
+        return Memory(
+            weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)), offloaded
+        )
     weights += _fast_buffers(setting)
-    # As FastTrainer._free_memory, which is asked before the optimizer has its state.
-    held, cap = weights + 4 * setting.trainable, setting.recipe.compute.max_memory or math.inf
+    # The engine asks before the optimizer has its state.
+    held = weights + 4 * setting.trainable
+    budget = _fused_budget(setting, _room(setting, free, held) - 8 * setting.trainable)
+    return Memory(weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)))
+
+
+def _room(setting: Setting, free: float, held: int) -> int:
+    free, cap = min(free, 2**50), setting.recipe.compute.max_memory
     if setting.on_gpu:
-        room = (min(free - CUDA_CONTEXT - 2**29, cap, 2**50) - held) * 0.97 - 2**25
-    else:
-        room = (min(free, cap, 2**50) - HOST_OF_A_CPU_RANK - held) * 0.6
-    return Memory(
-        weights, training, _fast(setting, int(max(room - 8 * setting.trainable, 0))), _fast(setting, 0)
-    )
+        return room_for_activations(free - CUDA_CONTEXT - held, held, cap, True)
+    return room_for_activations(free - HOST_OF_A_CPU_RANK - held, HOST_OF_A_CPU_RANK + held, cap, False)
 
 
 def _model(setting: Setting) -> tuple[int, int, int]:
@@ -98,14 +106,13 @@ def _model(setting: Setting) -> tuple[int, int, int]:
         # Experts are one fused tensor and no Linear, so bitsandbytes leaves them as they are.
         quantised = sum(linear.size for linear in shape.projections if linear.copies == 1)
         frozen -= quantised * (setting.number - _FOUR_BITS)
-    if setting.task == "classify" and not shape.tied and recipe.lora:
+    if TASKS[setting.task].classifies and not shape.tied and recipe.lora:
         frozen -= shape.embedding_size * setting.number
-    if setting.task == "prefer" and not recipe.lora:
-        frozen += shape.parameters * 4  # the reference model
+    if objective_of(setting.task, recipe.train).has_reference:
+        frozen += 4 * trained  # a copy of what is trained
     weights, gradients, state = frozen + 4 * trained, 4.0 * trained, float(state_bytes(recipe) * trained)
     if setting.strategy == "ddp":
-        # DDP's buckets are a second copy of the gradients. Unfused, AdamW makes one as it steps.
-        copies = (setting.ranks > 1 and setting.engine != "fast") + (recipe.train.optim == "adamw_torch")
+        copies = recipe.train.optim == "adamw_torch"  # unfused, it copies the gradients as it steps
         return int(weights + _WORKSPACES * setting.on_gpu), int(gradients * (1 + copies) + state), 0
     share, offload = 1 / setting.ranks, recipe.compute.offload and setting.on_gpu
     # The layer at work and the next are whole, and so are the embeddings; each also has a whole gradient.
@@ -174,30 +181,49 @@ def fast_layer_bytes(setting: Setting) -> int:
     return kept + 4 * shape.heads
 
 
-def _fast(setting: Setting, room: int) -> int:
-    shape, tokens, number, full = setting.shape, setting.tokens, setting.number, not setting.recipe.lora
-    head_is_trained = full or "lm_head" in getattr(setting.recipe.lora, "modules_to_save", ())
-    scratch = 0 if _is_folded(setting.recipe) else 8 * max(linear.size for linear in shape.linears)
-    pieces = MemoryBudget(
-        free=room,
+def _head_is_trained(setting: Setting) -> bool:
+    lora = setting.recipe.lora
+    return not TASKS[setting.task].classifies and (not lora or "lm_head" in lora.modules_to_save)
+
+
+def _layer_scratch(setting: Setting) -> int:
+    return 0 if _is_folded(setting.recipe) else 8 * max(linear.size for linear in setting.shape.linears)
+
+
+def _fused_budget(setting: Setting, room: int) -> MemoryBudget:
+    shape, number = setting.shape, setting.number
+    return MemoryBudget(
+        free=max(room, 0),
         on_gpu=setting.on_gpu,
         layers=shape.layers,
         kept=fast_layer_bytes(setting),
-        kept_fixed=2 * shape.layer_size if full and number == 2 else 0,
+        kept_fixed=2 * shape.layer_size if not setting.recipe.lora and number == 2 else 0,
         stream=shape.hidden * number,
-        logits=shape.words * number,
-        scratch=scratch + 8 * shape.embedding_size * head_is_trained,
+        logits=1 if TASKS[setting.task].classifies else shape.vocab_size * number,
+        scratch=_layer_scratch(setting) + 8 * shape.embedding_size * _head_is_trained(setting),
     )
-    count = max(min(tokens.step, pieces.piece_tokens()), tokens.longest)  # a row is never split
+
+
+def sharded_budget(setting: Setting, free: float) -> MemoryBudget:
+    """`fast` cannot try a sharded pass again, so it goes by the estimate, and leaves a margin."""
+    room = int(0.85 * _room(setting, free, sum(_model(setting)[:2])))
+    budget = replace(_fused_budget(setting, room), kept=autograd_layer_bytes(setting), kept_fixed=0)
+    return replace(budget, always_recomputes=bool(setting.recipe.train.gradient_checkpointing))
+
+
+def _fast(setting: Setting, budget: MemoryBudget) -> int:
+    shape, tokens = setting.shape, setting.tokens
+    longest = tokens.longest * TASKS[setting.task].rows_per_example  # an example is never split
+    count = max(min(tokens.step, budget.batch_tokens), longest)
     if count < tokens.step < 2 * count:
-        count = max(count * 19 // 20, tokens.longest)  # few steps come near the limit from below
-    again, layer = pieces.recomputed(count), count * pieces.kept + pieces.kept_fixed
-    held = (shape.layers - again) * layer + (again + 1) * count * pieces.stream
+        count = max(count * 19 // 20, longest)  # few steps come near the limit from below
+    again, layer = budget.recomputed(count), count * budget.kept + budget.kept_fixed
+    held = (shape.layers - again) * layer + (again + 1) * count * budget.stream
     trained = max(int(count * tokens.trained_share), 1)
-    chunk = math.ceil(trained / math.ceil(trained / pieces.head_chunk))
-    # A trained head is cast to 16 bits, and its gradient made in 16 bits before it is added.
-    head = chunk * pieces.logits + 4 * shape.embedding_size * head_is_trained
-    return held + max(head, layer * 2 // 5 + scratch)
+    chunk = math.ceil(trained / math.ceil(trained / budget.head_chunk))
+    # A trained head is cast to 16 bits, and its gradient is made in 16 bits and summed in 32.
+    head = chunk * budget.logits + 8 * shape.embedding_size * _head_is_trained(setting)
+    return held + max(head, layer * 2 // 5 + _layer_scratch(setting))
 
 
 def autograd_layer_bytes(setting: Setting) -> int:
@@ -230,8 +256,12 @@ def _autograd(setting: Setting) -> int:
     backward = layer * 1.5 if setting.checkpointing else layer * 0.4
     trained = count * setting.tokens.trained_share
     # On a CPU TRL's loss is plain torch, whose many copies the heap keeps: that figure is a measured one.
-    logits = min(trained, _TRL_LOGITS[0]) * min(shape.words, _TRL_LOGITS[1]) * (6 if setting.on_gpu else 48)
-    head = 0 if setting.task == "classify" else logits + 4 * shape.embedding_size * full
+    logits = (
+        min(trained, _TRL_LOGITS[0]) * min(shape.vocab_size, _TRL_LOGITS[1]) * (6 if setting.on_gpu else 48)
+    )
+    if not objective_of(setting.task, setting.recipe.train).trl_config:  # whole logits, and their gradient
+        logits = 2 * (count + trained) * shape.vocab_size * setting.number
+    head = 0 if TASKS[setting.task].classifies else logits + 4 * shape.embedding_size * full
     unpacked = setting.recipe.load_in_4bit * setting.number * max(linear.size for linear in shape.linears)
     return int(held + casts + max(head, backward) + unpacked)
 

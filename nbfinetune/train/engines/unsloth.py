@@ -1,4 +1,4 @@
-"""The `unsloth` engine: Unsloth's model in the `trl` engine's trainer, which Unsloth patches on import."""
+"""The `unsloth` engine: Unsloth's model, and TRL's loss, which Unsloth patches on import."""
 
 import contextlib
 from collections.abc import Iterable
@@ -12,18 +12,16 @@ from peft import LoraConfig, set_peft_model_state_dict
 from peft.utils import load_peft_weights
 # isort: on
 
-from nbfinetune.compat import tell_unsloth_rows_are_cut
 from nbfinetune.errors import InputError
 from nbfinetune.model.loading import DTYPES, freeze_towers, lora_settings, with_full_names
 from nbfinetune.model.lora_targets import Targets, tower_modules
 from nbfinetune.recipe import Lora
-from nbfinetune.train.engines.trl import sft_trainer, trainer_inputs
 from nbfinetune.train.job import Job
 
 _LLAMAS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
-def build_trainer(job: Job) -> Any:
+def load(job: Job) -> Any:
     folder, recipe, plan = job.folder, job.recipe, job.plan
     goes_on = folder.first_adapter.is_dir()
     checkpointing = "unsloth" if plan.gradient_checkpointing else False
@@ -37,7 +35,7 @@ def build_trainer(job: Job) -> Any:
             dtype=DTYPES[plan.precision],
             load_in_4bit=recipe.load_in_4bit,
             full_finetuning=not recipe.lora,
-            device_map={"": job.group.device.index},
+            device_map={"": job.device.torch_device.index},
             trust_remote_code=recipe.trust_remote_code,
             use_gradient_checkpointing=checkpointing,
             random_state=recipe.train.seed,
@@ -48,9 +46,8 @@ def build_trainer(job: Job) -> Any:
             freeze_towers(model)
     if goes_on:
         set_peft_model_state_dict(model, load_peft_weights(str(folder.first_adapter), "cpu"))
-    inputs = trainer_inputs(job, model)
-    tell_unsloth_rows_are_cut(inputs["train_dataset"], plan.pack_length(recipe.train))
-    return sft_trainer(job, inputs)
+    FastLanguageModel.for_training(model, use_gradient_checkpointing=checkpointing)
+    return model
 
 
 def _with_adapter(model: Any, job: Job, lora: Lora, checkpointing: str | bool) -> Any:

@@ -1,72 +1,60 @@
 """`strategy: fsdp`: torch's FSDP2. Each rank keeps a slice of every weight, gradient and optimizer state."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import GradientCheckpointingLayer
 
-from nbfinetune.errors import InputError
-from nbfinetune.model.loading import DTYPES, empty_trainable, load_trainable
-from nbfinetune.train.job import Job
-
-
-class _Autocast(torch.nn.Module):
-    def __init__(self, module: torch.nn.Module, device: str, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.module, self._device, self._dtype = module, device, dtype
-
-    def forward(self, **inputs: Any) -> Any:
-        with torch.autocast(self._device, self._dtype, enabled=self._dtype != torch.float32):
-            return self.module(**inputs)
+from nbfinetune.model.loading import empty_trainable, load_trainable
+from nbfinetune.train.strategies.base import MakeOptimizer
+from nbfinetune.train.strategies.sharded import SHARDS, Sharded
 
 
-class FullShards:
-    optimizer: torch.optim.Optimizer
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The layers that are gathered one at a time. A model that does not mark them has them in a list."""
+    if marked := [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]:
+        return marked
+    return list(
+        max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=len, default=[])
+    )
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+
+class Fsdp(Sharded):
+    def load(self) -> Any:
+        return empty_trainable(self.job.folder, self.job.recipe, self.job.plan)
+
+    def start(self, model: Any, module: nn.Module, make_optimizer: MakeOptimizer) -> nn.Module:
+        job, self.model = self.job, model
         self._scaler = torch.amp.GradScaler(job.plan.device, enabled=job.plan.precision == "fp16")
-        self.model = empty_trainable(job.folder, job.recipe, job.plan)
-
-    def start(self, make_optimizer: Callable[[], torch.optim.Optimizer]) -> torch.nn.Module:
-        plan, dtype = self._job.plan, DTYPES[self._job.plan.precision]
-        mesh = init_device_mesh(plan.device, (self._job.group.size,))
-        policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        mesh = init_device_mesh(job.plan.device, (job.group.size,))
+        policy = MixedPrecisionPolicy(param_dtype=job.dtype, reduce_dtype=torch.float32)
         # Inner blocks first. The root keeps the embeddings and the head, which may be one tensor.
-        for module in [*reversed(self._blocks()), self.model]:
-            fully_shard(module, mesh=mesh, mp_policy=policy)
-        self.model.to_empty(device=self._job.group.device)
+        self._units = [*reversed(_blocks(model)), module]
+        for unit in self._units:
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
+        module.to_empty(device=job.device.torch_device)
         self._fill()
         self.optimizer = make_optimizer()
-        return _Autocast(self.model, plan.device, dtype)
-
-    def _blocks(self) -> list[torch.nn.Module]:
-        """The layers that are gathered one at a time."""
-        kinds = getattr(self.model, "_no_split_modules", None) or ()
-        if blocks := [module for module in self.model.modules() if type(module).__name__ in kinds]:
-            return blocks
-        raise InputError(
-            f"compute.strategy: {self._job.plan.model_name} does not name its layers (_no_split_modules), "
-            "so fsdp would gather all of it at once. Use `strategy: zero3` or ddp."
-        )
+        return module
 
     @torch.no_grad()
     def _fill(self) -> None:
         """Rank 0 alone reads the model, into host memory, and deals it out one tensor at a time."""
-        job, source = self._job, {}
+        job, source = self.job, {}
         if job.group.rank == 0:
             loaded = load_trainable(job.folder, job.recipe, job.plan, torch.device("cpu"))
             source = dict(loaded.named_parameters(remove_duplicate=False))
             source |= dict(loaded.named_buffers(remove_duplicate=False))
         for name, own in [*self.model.named_parameters(), *self.model.named_buffers()]:
-            whole = torch.empty(own.shape, dtype=own.dtype, device=job.group.device)
+            whole = torch.empty(own.shape, dtype=own.dtype, device=job.device.torch_device)
             if source:
                 whole.copy_(source[name])
             if isinstance(own, DTensor):
@@ -75,45 +63,53 @@ class FullShards:
                 dist.broadcast(whole, src=0)
                 own.copy_(whole)
 
-    def backward(self, loss: torch.Tensor, last: bool) -> None:
+    def backward(self, loss: Tensor, last: bool) -> None:
         # Gradients are scattered after every batch: to wait for the last, a rank would hold them whole.
-        self._scaler.scale(loss).backward()
+        self._scaler.scale(loss * self.job.group.size).backward()  # FSDP takes the ranks' mean
 
-    def step(self) -> float:
-        for parameter in self.model.parameters():
-            if parameter.requires_grad and parameter.grad is None:
+    def _update(self) -> Tensor:
+        for parameter in self.trained():
+            if parameter.grad is None:
                 # An unused weight needs an optimizer state too, or a resume would miss it in the checkpoint.
                 parameter.grad = torch.zeros_like(parameter)
         self._scaler.unscale_(self.optimizer)
-        limit = self._job.recipe.train.max_grad_norm or torch.inf
+        limit = self.job.recipe.train.max_grad_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit)
         self._scaler.step(self.optimizer)
         self._scaler.update()
         self.optimizer.zero_grad()
-        return float(self.whole(norm))
+        return self.whole(norm).float()
+
+    def own_weights(self) -> list[Tensor]:
+        self._reshard()
+        return [parameter.detach().to_local() for parameter in self.trained()]
+
+    def _reshard(self) -> None:
+        """A pass with no gradient leaves the root gathered."""
+        for unit in self._units:
+            assert isinstance(unit, FSDPModule)
+            unit.reshard()
 
     def _state(self) -> dict[str, Any]:
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # an evaluation leaves the root gathered
+        self._reshard()
         return {
             "model": {name: own.detach() for name, own in self.model.named_parameters() if own.requires_grad},
             "optimizer": get_optimizer_state_dict(self.model, self.optimizer),
             "scaler": self._scaler.state_dict(),
         }
 
-    def save(self, path: Path) -> None:
-        dcp.save(self._state(), checkpoint_id=path)
+    def save(self, checkpoint: Path) -> None:
+        dcp.save(self._state(), checkpoint_id=checkpoint / SHARDS)
 
-    def restore(self, path: Path) -> None:
+    def restore(self, checkpoint: Path) -> None:
         """From any number of ranks."""
         state = self._state()
-        dcp.load(state, checkpoint_id=path)
+        dcp.load(state, checkpoint_id=checkpoint / SHARDS)
         set_optimizer_state_dict(self.model, self.optimizer, state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
 
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+    def whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def sizes(self, tensor: torch.Tensor) -> tuple[int, int]:
+    def sizes(self, tensor: Tensor) -> tuple[int, int]:
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel(), tensor.numel()

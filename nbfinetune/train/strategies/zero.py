@@ -1,19 +1,21 @@
 """`strategy: zero2` and `zero3`: DeepSpeed shards gradients and optimizer, and at stage 3 weights too."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers import set_seed
 from transformers.integrations import HfDeepSpeedConfig
 
 from nbfinetune.compat import skip_deepspeed_cpu_build
 from nbfinetune.errors import InputError
-from nbfinetune.model.loading import DTYPES, load_base, with_adapter
+from nbfinetune.model.loading import load_base, with_adapter
 from nbfinetune.runs.files import read_json
 from nbfinetune.train.job import Job
+from nbfinetune.train.strategies.base import MakeOptimizer
+from nbfinetune.train.strategies.sharded import SHARDS, Sharded
 
 _TAG = "zero"
 
@@ -53,31 +55,33 @@ def engine_config(job: Job) -> dict[str, Any]:
     }
 
 
-class ZeroShards:
-    optimizer: torch.optim.Optimizer
-
+class Zero(Sharded):
     def __init__(self, job: Job) -> None:
+        super().__init__(job)
         os.environ["DS_ACCELERATOR"] = job.plan.device
         os.environ.setdefault("LOCAL_RANK", "0")
         import deepspeed
 
-        self._job, self._deepspeed, self._config = job, deepspeed, engine_config(job)
+        self._deepspeed, self._config = deepspeed, engine_config(job)
         skip_deepspeed_cpu_build(deepspeed)
         deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
         self._check_config()
+
+    def load(self) -> Any:
         # While this object lives, Transformers shards a model for ZeRO-3 as it loads it.
         self._announced = HfDeepSpeedConfig(self._config)
-        folder, recipe, plan = job.folder, job.recipe, job.plan
-        options: dict[str, Any] = {"dtype": DTYPES[plan.precision]}
-        if plan.strategy == "zero2" and plan.device == "cuda":
-            options["device_map"] = {"": job.group.device}
+        job, recipe, plan = self.job, self.job.recipe, self.job.plan
+        options: dict[str, Any] = {"dtype": job.dtype}
+        if plan.strategy == "zero2" and job.device.on_gpu:
+            options["device_map"] = {"": job.device.torch_device}
         set_seed(recipe.train.seed)
-        base = load_base(plan.base_dir(folder), recipe, plan, **options)
+        base = load_base(plan.base_dir(job.folder), recipe, plan, **options)
         set_seed(recipe.train.seed)
-        self.model = with_adapter(base, folder, recipe, plan).train()
-        for parameter in self.model.parameters():
+        model = with_adapter(base, job.folder, recipe, plan).train()
+        for parameter in model.parameters():
             # ZeRO wants one type throughout, and keeps its own fp32 copy of what is trained.
-            parameter.data = parameter.data.to(options["dtype"])
+            parameter.data = parameter.data.to(job.dtype)
+        return model
 
     def _check_config(self) -> None:
         try:
@@ -85,34 +89,41 @@ class ZeroShards:
         except (ValueError, TypeError, AssertionError) as error:
             raise InputError(f"compute.deepspeed: DeepSpeed refuses the JSON: {error}") from None
 
-    def start(self, make_optimizer: Callable[[], torch.optim.Optimizer]) -> torch.nn.Module:
-        self.optimizer = make_optimizer()
-        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+    def start(self, model: Any, module: nn.Module, make_optimizer: MakeOptimizer) -> nn.Module:
+        self.model, self.optimizer = model, make_optimizer()
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
         self._engine = self._deepspeed.initialize(
-            model=self.model, optimizer=self.optimizer, config=self._config
+            model=module, optimizer=self.optimizer, config=self._config
         )[0]
         for name, buffer in self.model.named_buffers():
             buffer.data = buffers[name].to(buffer.device)  # rotary frequencies must not be rounded to 16 bits
         return self._engine
 
-    def backward(self, loss: torch.Tensor, last: bool) -> None:
+    def backward(self, loss: Tensor, last: bool) -> None:
         self._engine.set_gradient_accumulation_boundary(last)
-        self._engine.backward(loss, scale_wrt_gas=False)
+        self._engine.backward(loss * self.job.group.size, scale_wrt_gas=False)  # ZeRO takes the ranks' mean
 
-    def step(self) -> float:
+    def _update(self) -> Tensor:
         self._engine.step()
         norm = self._engine.get_global_grad_norm()
-        return torch.nan if norm is None else float(norm)  # none yet if fp16 has overflowed at every step
+        # There is none yet if fp16 has overflowed at every step.
+        return torch.tensor(torch.nan if norm is None else float(norm), device=self.job.device.torch_device)
 
-    def save(self, path: Path) -> None:
-        self._engine.save_checkpoint(str(path), _TAG, save_latest=False, exclude_frozen_parameters=True)
+    def own_weights(self) -> list[Tensor]:
+        self._engine.empty_partition_cache()  # at stage 3, small weights would stay gathered
+        return [getattr(parameter, "ds_tensor", parameter).data for parameter in self.trained()]
 
-    def restore(self, path: Path) -> None:
-        strict = not self._job.recipe.lora
-        if self._engine.load_checkpoint(str(path), _TAG, load_module_strict=strict)[0] is None:
-            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {path}.")
+    def save(self, checkpoint: Path) -> None:
+        self._engine.save_checkpoint(
+            str(checkpoint / SHARDS), _TAG, save_latest=False, exclude_frozen_parameters=True
+        )
 
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+    def restore(self, checkpoint: Path) -> None:
+        strict = not self.job.recipe.lora
+        if self._engine.load_checkpoint(str(checkpoint / SHARDS), _TAG, load_module_strict=strict)[0] is None:
+            raise FileNotFoundError(f"DeepSpeed found no checkpoint in {checkpoint}.")
+
+    def whole(self, tensor: Tensor) -> Tensor:
         with self._deepspeed.zero.GatheredParameters([tensor]):
             return tensor.detach().clone()
 

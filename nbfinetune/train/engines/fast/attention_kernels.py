@@ -184,10 +184,10 @@ def _query_options(device: torch.device) -> dict[str, int]:
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, piece: PackedBatch, head_dim: int, window: int | None, out: Tensor
+    q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, head_dim: int, window: int | None, out: Tensor
 ) -> Any:
     """`q` and `k` share a stride."""
-    heads, tiles = q.shape[1] // head_dim, piece.query_tiles
+    heads, tiles = q.shape[1] // head_dim, batch.query_tiles
     padded_dim = max(1 << (head_dim - 1).bit_length(), 16)
     settings = head_dim**-0.5, heads, q.shape[1] // k.shape[1], head_dim, padded_dim, window or 0
     log_sums = q.new_empty(q.shape[0] * heads, dtype=torch.float32)
@@ -199,18 +199,18 @@ def attention(
 
 
 def attention_backward(
-    grad: Tensor, saved: Any, piece: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
+    grad: Tensor, saved: Any, batch: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
 ) -> None:
     """`outs`, for the gradients of Q, K and V, share a stride."""
     (q, k, v, out, log_sums, settings), (dq, dk, dv) = saved, outs
     heads, group = settings[1:3]
     means, inputs = torch.empty_like(log_sums), (q, k, v)
     strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
-    tiles, rest = piece.query_tiles, (*strides, *settings, QUERY_TILE, _TURN)
+    tiles, rest = batch.query_tiles, (*strides, *settings, QUERY_TILE, _TURN)
     _query_gradients[(heads, tiles.shape[0] // 3)](
         *inputs, out, grad, log_sums, means, dq, tiles, *rest, **_query_options(tiles.device)
     )
-    tiles, rest = piece.key_tiles, (*strides[:2], *strides[3:], *settings)
+    tiles, rest = batch.key_tiles, (*strides[:2], *strides[3:], *settings)
     _key_gradients[(heads // group, tiles.shape[0] // 3)](
         *inputs, grad, log_sums, means, dk, dv, tiles, *rest, KEY_TILE, _TURN, **_OPTIONS
     )

@@ -1,4 +1,4 @@
-"""A piece of an optimizer step: some of its rows, end to end, with no padding."""
+"""A micro-batch: rows end to end, with no padding."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -6,13 +6,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from nbfinetune.data.store.rows import IGNORED
+from nbfinetune.data.store.rows import IGNORED, Row
+from nbfinetune.train.device import Device
 
 QUERY_TILE, KEY_TILE = 128, 64
 """The tokens that one program of an attention kernel is responsible for."""
 
 
-def useful_length(row: dict[str, Any]) -> int:
+def useful_length(row: Row) -> int:
     """Tokens from the last trained one on predict nothing, and so need no pass."""
     return int(np.flatnonzero(row["labels"] != IGNORED)[-1])
 
@@ -38,7 +39,7 @@ class PackedBatch:
     """From the row's start, those that the most queries look at first. Long programs must not start last."""
 
     @classmethod
-    def of(cls, rows: list[dict[str, Any]], device: torch.device) -> Self:
+    def of(cls, rows: list[Row], device: Device) -> Self:
         lengths = [useful_length(row) for row in rows]
         following = np.concatenate([row["labels"][1 : n + 1] for row, n in zip(rows, lengths, strict=True)])
         predicting = np.flatnonzero(following != IGNORED)
@@ -53,14 +54,19 @@ class PackedBatch:
             queries[np.argsort(-queries[:, 2], kind="stable")].ravel(),
             keys[np.argsort(keys[:, 2] - keys[:, 1], kind="stable")].ravel(),
         ]
-        return cls(lengths, [len(row["input_ids"]) for row in rows], *_upload(parts, device))
+        return cls(lengths, [len(row["input_ids"]) for row in rows], *device.upload(parts))
 
-
-def _upload(parts: list[np.ndarray], device: torch.device) -> list[torch.Tensor]:
-    """In one copy that the host does not wait for. Each part starts on 16 bytes, or Triton compiles again."""
-    starts = np.cumsum([0, *(len(part) + len(part) % 2 for part in parts)]).tolist()
-    staged = torch.empty(starts[-1], dtype=torch.int64, pin_memory=device.type == "cuda")
-    for start, part in zip(starts, parts, strict=False):
-        staged.numpy()[start : start + len(part)] = part
-    uploaded = staged.to(device, non_blocking=True)
-    return [uploaded[start : start + len(part)] for start, part in zip(starts, parts, strict=False)]
+    @torch.no_grad()
+    def angles(
+        self, rotary: Any, rope_switch: float, like: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The cosines and sines of the model's rotary embedding, in the dtype of `like`."""
+        if max(self.whole_lengths) <= rope_switch:
+            return rotary(like, self.positions[None])
+        # Longrope chooses its factors by the longest row that it is given, so each row asks alone.
+        rows = [rotary(like, torch.arange(n, device=like.device)[None]) for n in self.whole_lengths]
+        cos, sin = (
+            torch.cat([row[:, :n] for row, n in zip(angles, self.lengths, strict=True)], dim=1)
+            for angles in zip(*rows, strict=True)
+        )
+        return cos, sin

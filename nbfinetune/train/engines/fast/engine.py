@@ -1,126 +1,164 @@
-"""The `fast` engine: our own step (see worker/fast), in the Transformers training loop."""
+"""The `fast` engine: rows end to end with no padding, in micro-batches that are as large as memory allows."""
 
-import gc
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
-import psutil
+import numpy as np
 import torch
-import torch.distributed as dist
-from transformers import Trainer, TrainingArguments
+from torch import Tensor, nn
 
-from nbfinetune.data.store.rows import Rows
-from nbfinetune.model.loading import DTYPES, load_trainable
-from nbfinetune.system import free_host_memory
-from nbfinetune.train.arguments import trainer_settings
+from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
+from nbfinetune.plan.hardware.compiler import triton_obstacle
+from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
+from nbfinetune.plan.memory.usage import sharded_budget
+from nbfinetune.runs.checkpoints import whole_checkpoints
+from nbfinetune.train.device import Device
+from nbfinetune.train.engines.base import Engine, MicroBatch, micro_batches, token_count
+from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch, useful_length
-from nbfinetune.train.engines.fast.budget import Budget, cut
-from nbfinetune.train.engines.fast.late_log import LateLog
-from nbfinetune.train.engines.fast.model import FlatModel, choose_ops
+from nbfinetune.train.engines.fast.fused import FusedDecoder
+from nbfinetune.train.engines.fast.head import Head
+from nbfinetune.train.engines.fast.stock import StockDecoder
 from nbfinetune.train.job import Job
-from nbfinetune.train.schedule import balance, loss_terms
-from nbfinetune.train.steps import WholeSteps
+from nbfinetune.train.schedule import balance, cut
 
 _RETRIES = 8
-_EVAL_ROWS_AT_ONCE = 256
 
 
-def build_trainer(job: Job) -> Any:
-    dtype, device = DTYPES[job.plan.precision], job.group.device
-    model = load_trainable(job.folder, job.recipe, job.plan, device)
-    ops, why_plain = choose_ops(model, dtype, device)
-    if why_plain:
-        job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why_plain}.")
-    arguments = TrainingArguments(**trainer_settings(job.folder, job.recipe, job.plan))
-    trainer = FastTrainer(model=model, args=arguments, train_dataset=job.train_rows)
-    # The Trainer runs the wrapped model and saves the inner one. Finding it wrapped, it adds no DDP.
-    trainer.model_wrapped = FlatModel(model, ops, dtype, device)
-    if job.group.size > 1:
-        for parameter in trainer.model_wrapped.parameters():
-            dist.broadcast(parameter.data, 0)
-    return trainer
+def choose_ops(model: Any, dtype: torch.dtype, device: Device) -> tuple[ModuleType, str | None]:
+    """The Triton kernels where they can run; on a GPU where they cannot, also the reason."""
+    if not device.on_gpu:
+        return plain, None
+    if dtype != torch.bfloat16:
+        return plain, "they compute in bf16 only"
+    if obstacle := triton_obstacle():
+        return plain, obstacle
+    head_dim = model.get_decoder().layers[0].self_attn.head_dim
+    if head_dim > import_module("nbfinetune.train.engines.fast.attention_kernels").LARGEST_HEAD:
+        return plain, f"they do not take attention heads of {head_dim}"
+    return import_module("nbfinetune.train.engines.fast.kernels"), None
 
 
-class FastTrainer(WholeSteps, Trainer):
-    model_wrapped: FlatModel
-    _budget: Budget | None = None
-    _piece_tokens = 0
+class _Root(nn.Module):
+    """The model's layers, and a pass over them as one call: a strategy gathers the head's weights for it."""
 
-    def train(self, **options: Any) -> Any:
-        self._late_log = LateLog(self)
-        self.add_callback(self._late_log)
-        return super().train(**options)
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        for name, child in model.named_children():
+            self.add_module(name, child)
 
-    def accumulate(self, model: Any, rows: list[int]) -> torch.Tensor:
-        job, flat = self.job, self.model_wrapped
-        every = [job.train_rows[index] for index in rows]
-        weight = 1 / sum(map(loss_terms, every))
-        for tries_left in range(_RETRIES, -1, -1):
-            try:
-                loss = self._passes(self._own_share(every), weight)
-                break
-            except torch.OutOfMemoryError:
-                if not (tries_left and self._budget):
-                    raise
-            # Something else has taken memory. No rank has waited for another yet, so just start again.
-            flat.zero_grad()
-            gc.collect()
-            self._set_budget(self._budget.smaller())
-        if job.group.size > 1:
-            # Data parallelism in one call. The ranks may have made different numbers of passes, or none.
-            dist.all_reduce(flat.gradients)
-            dist.all_reduce(loss)
-        loss *= weight
-        self._late_log.note(loss, flat.gradient_norm())
-        return loss
+    def forward(self, one_pass: Callable[[], Tensor]) -> Tensor:
+        return one_pass()
 
-    def eval_metrics(self, rows: Rows) -> dict[str, Any]:
-        total = terms = 0.0
-        for start in range(0, len(rows), _EVAL_ROWS_AT_ONCE):
-            own = self._own_share(
-                [rows[index] for index in range(start, min(start + _EVAL_ROWS_AT_ONCE, len(rows)))]
-            )
-            total, terms = total + self._passes(own, None).item(), terms + sum(map(loss_terms, own))
-        total, terms = self.job.group.sum(total, terms)
-        return {"eval_loss": total / terms}
 
-    def _own_share(self, rows: list[dict]) -> list[dict]:
-        """The ranks get equal numbers of tokens, not of rows."""
+class FastEngine(Engine):
+    def __init__(self, job: Job, model: Any) -> None:
+        super().__init__(job, model)
+        self._ops, why_plain = choose_ops(model, job.dtype, job.device)
+        if why_plain:
+            job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why_plain}.")
+        self.module, self._sharded = _Root(model), job.plan.strategy != "ddp"
+        self._decoder: Any = (
+            StockDecoder(model) if self._sharded else FusedDecoder(model, self._ops, job.dtype, job.device)
+        )
+        self._budget = self._estimated_budget() if self._sharded else None
+        self._retries = self._longest_pass = self._rounds = 0
+
+    def deal(self, examples: list[Example]) -> list[MicroBatch]:
         group = self.job.group
-        return [
-            rows[index] for index in balance([len(row["input_ids"]) for row in rows], group.size)[group.rank]
-        ]
+        self._announce_compiling()
+        self._decoder.take_adapters()
+        self._budget = self._budget or self._measured_budget()
+        lengths = [sum(useful_length(self._with_labels(row)) for row in rows_of(one)) for one in examples]
+        # The ranks get equal numbers of tokens, not of rows.
+        shares = balance([token_count(example) for example in examples], group.size)
 
-    def _passes(self, rows: list[dict], weight: float | None) -> torch.Tensor:
-        flat, first = self.model_wrapped, self._budget is None
-        if first and self.job.plan.device == "cuda":
-            self.job.log.phase("compiling")
-        flat.take_adapters()
-        if first:
-            # Measuring runs dropout, which must not shift what a resumed run draws.
-            with torch.random.fork_rng([flat.shop.device] if self.job.plan.device == "cuda" else []):
-                self._set_budget(Budget.measure(flat, self._free_memory))
-        assert self._budget
-        loss = torch.zeros((), device=flat.shop.device)
-        for chosen in cut([useful_length(row) for row in rows], self._piece_tokens):
-            piece = PackedBatch.of([rows[index] for index in chosen], flat.shop.device)
-            loss += flat(piece, self._budget.head_chunk, weight, self._budget.recomputed(sum(piece.lengths)))
-        if first and weight is not None:
-            self.job.log.phase("training")
-        return loss
+        def groups_of(share: list[int]) -> list[list[int]]:
+            assert self._budget
+            parts = cut([lengths[place] for place in share], self._budget.batch_tokens)
+            return [[share[index] for index in part] for part in parts]
 
-    def _set_budget(self, budget: Budget) -> None:
-        self._budget, self._piece_tokens = budget, budget.piece_tokens()
+        if not self._sharded:
+            return micro_batches(examples, groups_of(shares[group.rank]), 1)
+        # Sharded ranks run each pass together, and so must make as many, and recompute the same layers.
+        every = [groups_of(share) for share in shares]
+        self._longest_pass = max(sum(lengths[place] for place in some) for groups in every for some in groups)
+        return micro_batches(examples, every[group.rank], max(map(len, every)))
 
-    def _free_memory(self) -> int:
-        """What is left for activations, once the optimizer has made its state."""
-        job, flat = self.job, self.model_wrapped
-        cap = job.recipe.compute.max_memory or 2**62
-        if job.plan.device == "cuda":
-            torch.cuda.empty_cache()
-            room = min(torch.cuda.mem_get_info()[0] - 2**29, cap - torch.cuda.memory_allocated())
-            room = int(room * 0.97) - 2**25  # for gaps between allocations
-        else:
-            room = int(
-                min(free_host_memory() // job.group.size, cap - psutil.Process().memory_info().rss) * 0.6
-            )
-        return max(room - (0 if self.optimizer.state else 2 * flat.gradients.nbytes), 0)
+    def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
+        return self._pass(rows, lambda hidden, head: head.cross_entropy(hidden, self._matrix(), weight))
+
+    def log_probs(self, rows: list[Row]) -> list[Tensor]:
+        found = self._pass(rows, lambda hidden, head: head.log_probs(hidden, self._matrix()))
+        return list(found.split([int((row["labels"][1:] != IGNORED).sum()) for row in rows]))
+
+    def class_logits(self, rows: list[Row]) -> Tensor:
+        def classify(hidden: Tensor, _: Head) -> Tensor:
+            with self.job.autocast():
+                return self.model.score(hidden).float()
+
+        return self._pass([self._with_labels(row) for row in rows], classify)
+
+    def use_less_memory(self) -> bool:
+        if self._sharded or not self._budget or self._retries == _RETRIES:
+            return False
+        self._budget, self._retries = self._budget.smaller(), self._retries + 1
+        return True
+
+    def _pass(self, rows: list[Row], finish: Callable[[Tensor, Head], Tensor]) -> Tensor:
+        budget, batch = self._budget, PackedBatch.of(rows, self.job.device)
+        assert budget
+        recomputed = budget.recomputed(self._longest_pass or sum(batch.lengths))
+
+        def one_pass() -> Tensor:
+            with self.job.autocast() if self._sharded else nullcontext():
+                hidden = self._decoder(batch, recomputed).to(self.job.dtype)
+            return finish(hidden, Head(self._ops, batch.targets, budget.head_chunk))
+
+        return self.module(one_pass)
+
+    def _matrix(self) -> Tensor:
+        return self.model.get_output_embeddings().weight
+
+    def _with_labels(self, row: Row) -> Row:
+        """A classifier reads a row's last token that is not padding, as if that one predicted the class."""
+        if "labels" in row:
+            return row
+        places = np.flatnonzero(row["input_ids"] != self.job.plan.data["pad_token_id"])
+        return row | {"labels": np.append(np.full(places.max(initial=0) + 1, IGNORED), 0)}
+
+    def _announce_compiling(self) -> None:
+        """The kernels are compiled in the first round."""
+        self._rounds += 1
+        if self._ops is not plain and self._rounds <= 2:
+            self.job.log.phase("compiling" if self._rounds == 1 else "training")
+
+    def _measured_budget(self) -> MemoryBudget:
+        job, config, number = self.job, self.model.config, self.job.dtype.itemsize
+        layers = self._decoder.measure()
+        head = self.model.get_output_embeddings()
+        if head is not None and head.weight.requires_grad:
+            layers["scratch"] += 8 * head.weight.numel()
+        free, held = job.device.memory(job.group.size)  # only now has cuBLAS taken its workspace
+        room = room_for_activations(free, held, job.recipe.compute.max_memory, job.device.on_gpu)
+        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        # A resumed run has loaded its optimizer's state. A new one makes it at the first update.
+        room -= 0 if whole_checkpoints(job.folder) else 8 * trained
+        exact_copy = 4 if self._ops is plain and number < 4 else 0
+        logits = config.vocab_size * (number + exact_copy) if head is not None else 1
+        stream = config.hidden_size * number
+        return MemoryBudget(
+            max(room, 0), job.device.on_gpu, config.num_hidden_layers, stream=stream, logits=logits, **layers
+        )
+
+    def _estimated_budget(self) -> MemoryBudget:
+        """The same on all ranks, since a rank cannot start a pass again alone."""
+        job = self.job
+        free = min(job.group.gather(sum(job.device.memory(job.group.size))))
+        setting = job.plan.memory_setting(job.recipe, self.model.config.to_dict())
+        assert setting  # every family of `fast` tells its size
+        return sharded_budget(replace(setting, ranks=job.group.size), free)

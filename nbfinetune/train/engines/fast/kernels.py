@@ -133,30 +133,30 @@ def add_and_rotate(
 
 
 @triton.jit
-def _cross_entropy(logits, targets, losses, weight, WORDS: tl.constexpr, BLOCK: tl.constexpr):
+def _cross_entropy(logits, targets, losses, weight, VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
-    row, target = logits + token * WORDS, tl.load(targets + token)
+    row, target = logits + token * VOCAB_SIZE, tl.load(targets + token)
     chosen = tl.load(row + target).to(tl.float32)
     top, total = -float("inf"), 0.0
-    for start in range(0, WORDS, BLOCK):
-        word = start + tl.arange(0, BLOCK)
-        values = tl.load(row + word, word < WORDS, -float("inf")).to(tl.float32)
+    for start in range(0, VOCAB_SIZE, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        values = tl.load(row + column, column < VOCAB_SIZE, -float("inf")).to(tl.float32)
         new_top = tl.maximum(top, tl.max(values))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
         top = new_top
     log_total = top + tl.log(total)
     tl.store(losses + token, log_total - chosen)
     tl.debug_barrier()  # every thread has read the target's logit before any writes over it
-    for start in range(0, WORDS, BLOCK):
-        word = start + tl.arange(0, BLOCK)
-        chance = tl.exp(tl.load(row + word, word < WORDS).to(tl.float32) - log_total)
-        tl.store(row + word, tl.where(word == target, chance - 1, chance) * weight, word < WORDS)
+    for start in range(0, VOCAB_SIZE, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        chance = tl.exp(tl.load(row + column, column < VOCAB_SIZE).to(tl.float32) - log_total)
+        tl.store(row + column, tl.where(column == target, chance - 1, chance) * weight, column < VOCAB_SIZE)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> Tensor:
-    tokens, words = logits.shape
+    tokens, vocab_size = logits.shape
     losses = logits.new_empty(tokens, dtype=torch.float32)
-    _cross_entropy[(tokens,)](logits, targets, losses, weight, words, 8192, num_warps=16)
+    _cross_entropy[(tokens,)](logits, targets, losses, weight, vocab_size, 8192, num_warps=16)
     return losses
 
 

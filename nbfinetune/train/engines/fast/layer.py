@@ -11,7 +11,7 @@ from nbfinetune.train.engines.fast.projections import Buffers, projection
 
 @dataclass(frozen=True)
 class Positions:
-    piece: PackedBatch
+    batch: PackedBatch
     cos: Tensor
     sin: Tensor
 
@@ -29,14 +29,14 @@ def linear_groups(layer: Any) -> list[list[nn.Module]]:
 
 
 class Norm:
-    def __init__(self, module: Any, shop: Buffers) -> None:
-        self._weight, self._eps, self._shop = module.weight, module.variance_epsilon, shop
+    def __init__(self, module: Any, buffers: Buffers) -> None:
+        self._weight, self._eps, self._buffers = module.weight, module.variance_epsilon, buffers
         self.trained = self._weight.requires_grad
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """The norm of `x`, and what `backward` needs."""
-        out = self._shop.new(*x.shape) if out is None else out
-        return out, (x, self._shop.ops.norm(x, self._weight, self._eps, out))
+        out = self._buffers.new(*x.shape) if out is None else out
+        return out, (x, self._buffers.ops.norm(x, self._weight, self._eps, out))
 
     def backward(
         self, grad: Tensor, saved: tuple[Tensor, Tensor], residual: Tensor | None, out: Tensor | None = None
@@ -45,25 +45,27 @@ class Norm:
         if self.trained:
             groups = (-1, len(self._weight))
             self._weight.grad += (x.unflatten(1, groups) * scale).mul_(grad.unflatten(1, groups)).sum((0, 1))
-        out = self._shop.new(*grad.shape) if out is None else out
-        self._shop.ops.norm_backward(grad, x, scale, self._weight, residual, out)
+        out = self._buffers.new(*grad.shape) if out is None else out
+        self._buffers.ops.norm_backward(grad, x, scale, self._weight, residual, out)
         return out
 
 
 class Layer:
-    def __init__(self, layer: Any, config: Any, shop: Buffers, is_last: bool) -> None:
+    def __init__(self, layer: Any, config: Any, buffers: Buffers, is_last: bool) -> None:
         """After the last layer's attention only the tokens that predict something matter, and go on."""
         self._is_last = is_last
-        attention, self._shop, self.module = layer.self_attn, shop, layer
-        self.projections = [projection(group, shop) for group in linear_groups(layer)]
+        attention, self._buffers, self.module = layer.self_attn, buffers, layer
+        self.projections = [projection(group, buffers) for group in linear_groups(layer)]
         self._qkv, self._out, self._gate_up, self._down = self.projections
         self._mlp_as_one = self._gate_up.has_adapter and self._down.has_adapter
         self._first_norm, self._second_norm = (
-            Norm(layer.input_layernorm, shop),
-            Norm(layer.post_attention_layernorm, shop),
+            Norm(layer.input_layernorm, buffers),
+            Norm(layer.post_attention_layernorm, buffers),
         )
         self._head_norms = [
-            Norm(getattr(attention, name), shop) for name in ("q_norm", "k_norm") if hasattr(attention, name)
+            Norm(getattr(attention, name), buffers)
+            for name in ("q_norm", "k_norm")
+            if hasattr(attention, name)
         ]
         self._head_dim = attention.head_dim
         self._q, self._k = (
@@ -76,7 +78,7 @@ class Layer:
 
     def forward(self, stream: Tensor, at: Positions, need_output: bool = True) -> tuple[Any, dict[str, Any]]:
         """Returns the residual stream after this layer, and what `backward` needs."""
-        ops, new, tokens = self._shop.ops, self._shop.new, stream.shape[0]
+        ops, new, tokens = self._buffers.ops, self._buffers.new, stream.shape[0]
         saved: dict[str, Any] = {}
         x, saved["first_norm"] = self._first_norm.forward(stream)
         qkv, term, saved["qkv"] = self._qkv.forward(x)
@@ -91,11 +93,11 @@ class Layer:
             ops.add_and_rotate(qkv, term, at.cos, at.sin, self._head_dim, self._q + self._k)
         attended = new(tokens, self._q)
         saved["attention"] = ops.attention(
-            *self._q_and_k(qk), v, at.piece, self._head_dim, self._window, attended
+            *self._q_and_k(qk), v, at.batch, self._head_dim, self._window, attended
         )
         if self._is_last:
-            stream, tokens = stream[at.piece.predicting], len(at.piece.predicting)
-            attended = new(tokens, self._q).copy_(attended[at.piece.predicting])
+            stream, tokens = stream[at.batch.predicting], len(at.batch.predicting)
+            attended = new(tokens, self._q).copy_(attended[at.batch.predicting])
         delta, term, saved["out"] = self._out.forward(attended)
         stream = ops.add(delta, term, stream)
 
@@ -109,15 +111,15 @@ class Layer:
             delta, term, saved["down"] = self._down.forward(active, need_output)
         return ops.add(delta, term, stream) if need_output else None, saved
 
-    def _among_zeros(self, grad: Tensor, piece: PackedBatch) -> Tensor:
-        return self._shop.new(len(piece.ids), grad.shape[1]).zero_().index_copy_(0, piece.predicting, grad)
+    def _among_zeros(self, grad: Tensor, batch: PackedBatch) -> Tensor:
+        return self._buffers.new(len(batch.ids), grad.shape[1]).zero_().index_copy_(0, batch.predicting, grad)
 
     def _q_and_k(self, qk: Tensor) -> tuple[Tensor, ...]:
         return qk.split_with_sizes([self._q, self._k], 1)
 
     def backward(self, grad: Tensor, saved: dict[str, Any], at: Positions, need_input: bool = True) -> Any:
         """Empties `saved` as it goes, so that each activation is freed after its last use."""
-        ops = self._shop.ops
+        ops = self._buffers.ops
         if self._mlp_as_one:
             x_grad = self._gate_up.mlp_backward(self._down, grad, saved.pop("mlp"))
         else:
@@ -127,10 +129,10 @@ class Layer:
 
         attended_grad = self._out.backward(grad, saved.pop("out"))
         if self._is_last:
-            grad, attended_grad = (self._among_zeros(part, at.piece) for part in (grad, attended_grad))
-        qkv_grad = self._shop.new(grad.shape[0], self._q + 2 * self._k)
+            grad, attended_grad = (self._among_zeros(part, at.batch) for part in (grad, attended_grad))
+        qkv_grad = self._buffers.new(grad.shape[0], self._q + 2 * self._k)
         parts = qkv_grad.split_with_sizes([self._q, self._k, self._k], 1)
-        ops.attention_backward(attended_grad, saved.pop("attention"), at.piece, parts)
+        ops.attention_backward(attended_grad, saved.pop("attention"), at.batch, parts)
         ops.rotate(qkv_grad.narrow(1, 0, self._q + self._k), at.cos, at.sin, self._head_dim, True)
         for norm, part, kept in zip(self._head_norms, parts, saved.pop("head_norms", []), strict=False):
             norm.backward(part, kept, None, part)

@@ -119,30 +119,33 @@ def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAd
     swiglu_adapter_gradients(active, gate_up, adapters)
 
 
+def attend_to_row(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    """Causal attention, on tensors of (1, heads, tokens, head_dim)."""
+    mask, length = None, q.shape[2]
+    if window and length > window:
+        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+
+
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, piece: PackedBatch, head_dim: int, window: int | None, out: Tensor
+    q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, head_dim: int, window: int | None, out: Tensor
 ) -> Any:
     """Causal attention within each row. Returns what `attention_backward` needs."""
     graphs = []
-    for *row, row_out in zip(*(x.split(piece.lengths) for x in (q, k, v, out)), strict=True):
+    for *row, row_out in zip(*(x.split(batch.lengths) for x in (q, k, v, out)), strict=True):
         inputs = [_split(x, head_dim).transpose(0, 1)[None].detach().requires_grad_() for x in row]
-        mask, length = None, len(row_out)
-        if window and length > window:
-            mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
         with torch.enable_grad():
-            result = functional.scaled_dot_product_attention(
-                inputs[0], inputs[1], inputs[2], mask, is_causal=mask is None, enable_gqa=True
-            )
+            result = attend_to_row(inputs[0], inputs[1], inputs[2], window)
         _split(row_out, head_dim).copy_(result.detach()[0].transpose(0, 1))
         graphs.append((result, inputs))
     return graphs
 
 
 def attention_backward(
-    grad: Tensor, saved: Any, piece: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
+    grad: Tensor, saved: Any, batch: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
 ) -> None:
     for (result, inputs), row_grad, *row_outs in zip(
-        saved, *(x.split(piece.lengths) for x in (grad, *outs)), strict=True
+        saved, *(x.split(batch.lengths) for x in (grad, *outs)), strict=True
     ):
         head_dim = result.shape[-1]
         grads = torch.autograd.grad(result, inputs, _split(row_grad, head_dim).transpose(0, 1)[None])

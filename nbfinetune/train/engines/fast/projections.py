@@ -75,11 +75,11 @@ def _can_fold(module: nn.Module) -> bool:
     )
 
 
-def projection(modules: list[nn.Module], shop: Buffers) -> Any:
+def projection(modules: list[nn.Module], buffers: Buffers) -> Any:
     foldable = (
         all(map(_can_fold, modules)) and len({(_is_4bit(m), _base(m).bias is None) for m in modules}) == 1
     )
-    return Folded(modules, shop) if foldable else Stock(modules, shop)
+    return Folded(modules, buffers) if foldable else Stock(modules, buffers)
 
 
 class Folded:
@@ -98,20 +98,20 @@ class Folded:
 
     scratch_bytes = 0
 
-    def __init__(self, modules: list[nn.Module], shop: Buffers) -> None:
-        self._shop, self._modules = shop, modules
+    def __init__(self, modules: list[nn.Module], buffers: Buffers) -> None:
+        self._buffers, self._modules = buffers, modules
         bases = [_base(module) for module in modules]
         self._widths = [base.out_features for base in bases]
         self._in, self._out, self._rank = bases[0].in_features, sum(self._widths), _joint_rank(modules)
         self._bias = (
-            None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(shop.dtype)
+            None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(buffers.dtype)
         )
-        self._a_grad = shop.unpacked.new_empty((self._rank, self._in))
-        self._b_grad = shop.unpacked.new_empty((self._out, self._rank))
+        self._a_grad = buffers.unpacked.new_empty((self._rank, self._in))
+        self._b_grad = buffers.unpacked.new_empty((self._out, self._rank))
         shape = self._out + self._rank, self._in
         packed = _is_4bit(modules[0])
         stride = _stride(self._in)
-        room = shop.unpacked if packed else shop.unpacked.new_empty(shape[0] * stride)
+        room = buffers.unpacked if packed else buffers.unpacked.new_empty(shape[0] * stride)
         self._tall = room.as_strided(shape, (stride, 1))
         weights = list(
             zip((base.weight for base in bases), self._tall[: self._out].split(self._widths), strict=True)
@@ -146,11 +146,11 @@ class Folded:
 
     def _unpack(self) -> None:
         for weight, rows in self._packed:
-            self._shop.ops.dequantize(weight, rows)
+            self._buffers.ops.dequantize(weight, rows)
 
     def _product(self, x: Tensor) -> Tensor:
         self._unpack()
-        y = self._shop.new(x.shape[0], self._out)
+        y = self._buffers.new(x.shape[0], self._out)
         if self._bias is None:
             return torch.mm(x, self._w_t, out=y)
         return torch.addmm(self._bias, x, self._w_t, out=y)
@@ -163,8 +163,8 @@ class Folded:
     def mlp_forward(self, down: Self, x: Tensor, need_output: bool) -> tuple[Any, Term, Any]:
         """For gate and up: the whole MLP. `mlp_backward` makes SwiGLU's result again, so it is not kept."""
         gated, term, saved = self.forward(x)
-        active = self._shop.new(x.shape[0], down._in)
-        down_thin = self._shop.ops.swiglu_with_adapters(gated, term, down._a, active)
+        active = self._buffers.new(x.shape[0], down._in)
+        down_thin = self._buffers.ops.swiglu_with_adapters(gated, term, down._a, active)
         y = down._product(active) if need_output else None
         return y, Term(down_thin, down._b), (gated, *saved, down_thin)
 
@@ -196,7 +196,7 @@ class Folded:
         gated, x, thin, down_thin = saved
         thin_grad, down_thin_grad = self._thin_part(gated), down._through_b(grad, down_thin)
         adapters = MlpAdapters(thin, self._b, down_thin_grad, thin_grad, self._b_grad, down._a_grad)
-        self._shop.ops.swiglu_backward_with_adapters(down._input_gradient(grad), gated, adapters)
+        self._buffers.ops.swiglu_backward_with_adapters(down._input_gradient(grad), gated, adapters)
         torch.mm(thin_grad.T, x, out=self._a_grad)
         return self._input_gradient(gated)
 
@@ -206,8 +206,8 @@ class Stock:
 
     has_adapter = False  # none that the step handles itself
 
-    def __init__(self, modules: list[nn.Module], shop: Buffers) -> None:
-        self._shop, self._modules = shop, modules
+    def __init__(self, modules: list[nn.Module], buffers: Buffers) -> None:
+        self._buffers, self._modules = buffers, modules
         # A 16-bit gradient and its fp32 copy, or DoRA's whole adapted weight.
         self.scratch_bytes = (
             max(_base(module).in_features * _base(module).out_features for module in modules) * 8
@@ -217,14 +217,14 @@ class Stock:
         return [], []
 
     def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, None, Any]:
-        shop, leaf = self._shop, x.detach().requires_grad_()
+        buffers, leaf = self._buffers, x.detach().requires_grad_()
         with (
             torch.enable_grad(),
-            torch.autocast(shop.device.type, shop.dtype, enabled=shop.dtype != torch.float32),
+            torch.autocast(buffers.device.type, buffers.dtype, enabled=buffers.dtype != torch.float32),
         ):
             outputs = [module(leaf) for module in self._modules]
         widths = [output.shape[1] for output in outputs]
-        y = shop.new(x.shape[0], sum(widths))
+        y = buffers.new(x.shape[0], sum(widths))
         for columns, output in zip(y.split(widths, dim=1), outputs, strict=True):
             columns.copy_(output)
         # The edges, not the outputs, so that the outputs' memory is free again.

@@ -7,10 +7,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, pipeline
 
-import nbfinetune
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.train.objectives.classify import scores
+from nbfinetune.train.objectives.classify import macro_f1
 from tests import tiny
 from tests.training import notes
 
@@ -37,39 +36,38 @@ def save_encoder(folder):
 
 
 def test_macro_f1_is_the_mean_over_the_labels_that_occur():
-    found = scores(true=np.array([3, 1, 0]), predicted=np.array([4, 0, 0]), right=np.array([3, 0, 0]))
-    assert found == pytest.approx({"eval_accuracy": 0.75, "eval_macro_f1": (6 / 7 + 0) / 2})
+    found = macro_f1(true=np.array([3, 1, 0]), predicted=np.array([4, 0, 0]), right=np.array([3, 0, 0]))
+    assert found == pytest.approx((6 / 7 + 0) / 2)
 
 
 @pytest.mark.slow
-def test_a_classifier_with_no_eval_data_shows_its_accuracy_on_the_training_rows(no_mlflow, tiny_model):
+def test_a_classifier_with_no_eval_data_shows_its_accuracy_on_the_training_rows(ranks, no_mlflow, tiny_model):
     """With no update, and every row in each step, that is the accuracy which an evaluation finds."""
     rows = labelled_rows(25)
     train = {"max_steps": 1, "learning_rate": 1e-30, "per_device_train_batch_size": 2}
     train |= {"gradient_accumulation_steps": 7}
     recipe = {"model": tiny_model, "data": rows, "train": train, "compute": {"gpus": 0, "processes": 2}}
-    run = nbfinetune.finetune(recipe).wait()
+    run = ranks.train(recipe)
     expected = run.evaluate(rows).scores["tuned"]["accuracy"]
     assert list(run.metrics.accuracy) == [pytest.approx(expected)] and 0 < expected < 1
     assert "No rows are held out" in notes(run)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "lora", "ranks"), [("decoder", False, 2), ("encoder", True, 1)])
+@pytest.mark.parametrize(("kind", "lora", "processes"), [("decoder", False, 2), ("encoder", True, 1)])
 def test_a_classifier_learns_and_its_export_names_the_labels(
-    no_mlflow, tiny_model, tmp_path, kind, lora, ranks
+    ranks, no_mlflow, tiny_model, tmp_path, kind, lora, processes
 ):
     model = tiny_model if kind == "decoder" else save_encoder(tmp_path / "encoder")
-    run = nbfinetune.finetune(
+    run = ranks.train(
         {
             "model": model,
             "data": {"source": labelled_rows(), "eval": 17},
             "lora": lora,
             "train": {"max_steps": 40, "learning_rate": 5e-3 if lora else 2e-3, "eval_steps": 40},
-            "compute": {"gpus": 0, "processes": ranks},
+            "compute": {"gpus": 0, "processes": processes},
         }
     )
-    run.wait()
     last = run.metrics.dropna(subset="eval_accuracy").iloc[-1]
     assert min(last.eval_accuracy, last.eval_macro_f1) > 0.9
     assert last.eval_confusion["labels"] == sorted(LETTERS)
@@ -86,7 +84,7 @@ def test_a_classifier_learns_and_its_export_names_the_labels(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
-def test_a_base_model_learns_to_stop_at_a_token_that_was_never_trained(no_mlflow, tmp_path, tied):
+def test_a_base_model_learns_to_stop_at_a_token_that_was_never_trained(ranks, no_mlflow, tmp_path, tied):
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=tied)
     model = tiny.build_model(tie_word_embeddings=tied)
     with torch.no_grad():
@@ -95,7 +93,7 @@ def test_a_base_model_learns_to_stop_at_a_token_that_was_never_trained(no_mlflow
     model.save_pretrained(base)
     rows = [{"prompt": f"Say {number}", "completion": "ok"} for number in range(16)]
     train = {"max_steps": 40, "learning_rate": 1e-2}
-    run = nbfinetune.finetune({"model": base, "data": rows, "train": train, "compute": {"gpus": 0}})
+    run = ranks.train({"model": base, "data": rows, "train": train, "compute": {"gpus": 0}})
     merged = run.merge()
     assert Plan.of(RunFolder(run.folder)).trained_token_ids == [2]
     tokenizer = AutoTokenizer.from_pretrained(merged)

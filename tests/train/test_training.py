@@ -1,4 +1,4 @@
-"""Real runs on CPU ranks, against a training loop written out in plain torch."""
+"""Runs on CPU ranks, against a training loop written out in plain torch."""
 
 import re
 
@@ -71,7 +71,7 @@ def load(run):
 
 
 @pytest.mark.parametrize(
-    ("engine", "ranks"),
+    ("engine", "processes"),
     [
         ("fast", 1),
         ("trl", 1),
@@ -79,28 +79,32 @@ def load(run):
         pytest.param("trl", 2, marks=pytest.mark.smoke),
     ],
 )
-def test_any_engine_on_any_number_of_ranks_trains_as_plain_torch_does(tiny_model, chats, engine, ranks):
+def test_any_engine_on_any_number_of_ranks_trains_as_plain_torch_does(
+    ranks, tiny_model, chats, engine, processes
+):
     # 17 rows of uneven length in steps of 8: an epoch's last step has one row, and so one rank has none.
-    settings = {"data__eval": 5, "train__max_steps": 7, "train__gradient_accumulation_steps": 4 // ranks}
-    run = start(tiny_model, chats, engine=engine, compute__processes=ranks, **settings).wait()
+    settings = {"data__eval": 5, "train__max_steps": 7, "train__gradient_accumulation_steps": 4 // processes}
+    run = ranks.start(tiny_model, chats, engine=engine, compute__processes=processes, **settings)
     assert_trained_as_plain_torch_does(run, global_batch=8)
     assert f"Engine: {engine}" in notes(run)
-    assert ("All 2 ranks ended with the same weights" in notes(run)) == (ranks == 2)
+    assert ("All 2 ranks ended with the same weights" in notes(run)) == (processes == 2)
     assert curve(run, "epoch")[3] == 1
 
 
 @pytest.mark.parametrize("engine", ["fast", "trl"])
-def test_a_packed_full_fine_tune_gives_each_row_the_loss_that_it_has_alone(tiny_model, chats, engine):
+def test_a_packed_full_fine_tune_gives_each_row_the_loss_that_it_has_alone(ranks, tiny_model, chats, engine):
     settings = {"lora": False, "train__packing": True, "train__max_length": 300, "train__learning_rate": 1e-3}
     settings |= {"data__eval": 5, "train__per_device_train_batch_size": 1, "train__warmup_steps": 2}
-    run = start(
+    run = ranks.start(
         tiny_model, chats, engine=engine, compute__processes=2, train__gradient_checkpointing=True, **settings
-    ).wait()
+    )
     assert_trained_as_plain_torch_does(run, global_batch=2)
     assert max(curve(run, "tokens").values()) > 500
 
 
-def test_early_stopping_keeps_the_best_checkpoint_and_reports_to_tensorboard(tmp_path, tiny_model, chats):
+def test_early_stopping_keeps_the_best_checkpoint_and_reports_to_tensorboard(
+    ranks, tmp_path, tiny_model, chats
+):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     # The model learns to count, and is evaluated on other answers, so its eval loss soon rises.
@@ -114,7 +118,7 @@ def test_early_stopping_keeps_the_best_checkpoint_and_reports_to_tensorboard(tmp
         "train__load_best_model_at_end": True,
     }
     settings |= {"train__max_steps": 200, "train__save_total_limit": 1, "train__report_to": "tensorboard"}
-    run = start(tiny_model, chats, data__eval=str(other), **settings).wait()
+    run = ranks.start(tiny_model, chats, data__eval=str(other), **settings)
     losses = {step: loss for step, loss in curve(run, "eval_loss").items() if step}
     best = min(losses, key=losses.get)
     assert run.status == "finished"
@@ -140,13 +144,13 @@ def test_a_run_goes_on_from_an_earlier_runs_adapter_with_new_data(tmp_path, tiny
         start(first, chats, lora__r=8).wait()
 
 
-def test_qlora_from_a_loftq_start_begins_nearer_the_16_bit_model_and_learns(tmp_path, chats, capsys):
+def test_qlora_from_a_loftq_start_begins_nearer_the_16_bit_model_and_learns(ranks, tmp_path, chats, capsys):
     model = tiny.save_model(tmp_path / "model", intermediate_size=128)
     settings = {
         "lora": {"r": 32, "lora_alpha": 64, "init_lora_weights": "loftq"},
         "train__optim": "adamw_8bit",
     }
-    run = start(model, chats, load_in_4bit=True, data__eval=5, train__learning_rate=2e-3, **settings).wait()
+    run = ranks.start(model, chats, load_in_4bit=True, data__eval=5, train__learning_rate=2e-3, **settings)
     assert curve(run, "eval_loss")[6] < curve(run, "eval_loss")[0] - 0.3
     ids = torch.arange(3, 40)[None]
     exact, rounded = (AutoModelForCausalLM.from_pretrained(folder) for folder in (model, run.folder / "base"))
@@ -167,44 +171,49 @@ def test_qlora_from_a_loftq_start_begins_nearer_the_16_bit_model_and_learns(tmp_
         run.register("adapter", adapter=True)
 
 
-def test_a_model_that_fast_does_not_know_trains_under_trl_and_says_so(tmp_path, chats):
+def test_a_model_that_fast_does_not_know_trains_under_trl_and_says_so(ranks, tmp_path, chats):
     model = tiny.save_model(tmp_path / "model", "gpt2")
-    run = start(model, chats, engine="fast", data__eval=5, train__adam_beta2=0.95).wait()
+    run = ranks.start(model, chats, engine="fast", data__eval=5, train__adam_beta2=0.95)
     assert "Engine: trl, because `fast` is out" in notes(run)
     assert curve(run, "eval_loss")[6] < curve(run, "eval_loss")[0]
     assert any("c_attn" in name for name in weights(run.output))
 
 
-def test_a_short_row_keeps_its_longrope_factors_when_it_is_batched_with_a_long_one(tmp_path, chats):
+def test_a_short_row_keeps_its_longrope_factors_when_it_is_batched_with_a_long_one(ranks, tmp_path, chats):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     model = tiny.save_model(
         tmp_path / "model", "phi3", original_max_position_embeddings=80, rope_parameters=rope
     )
-    run = start(model, chats, engine="trl", data__eval=5, train__per_device_train_batch_size=4).wait()
+    run = ranks.start(model, chats, engine="trl", data__eval=5, train__per_device_train_batch_size=4)
     assert_trained_as_plain_torch_does(run, global_batch=4)
 
 
-def test_noise_on_the_embeddings_and_a_continued_adapter_on_the_head_are_trained(tmp_path, tiny_model, chats):
+def test_noise_on_the_embeddings_and_a_continued_adapter_on_the_head_are_trained(
+    ranks, tmp_path, tiny_model, chats
+):
     config = LoraConfig(target_modules=["q_proj", "lm_head"])
     get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), config).save_pretrained(
         tmp_path / "head"
     )
-    on_the_head = start(tmp_path / "head", chats, data__eval=5, compute__processes=2).wait()
+    on_the_head = ranks.start(tmp_path / "head", chats, data__eval=5, compute__processes=2)
     held_out = all_rows(on_the_head.folder / "data" / "eval.arrow")
     plain_loss = stock_gradients(AutoModelForCausalLM.from_pretrained(on_the_head.merge()), held_out)[0]
     assert curve(on_the_head, "eval_loss")[6] == pytest.approx(plain_loss, abs=1e-4)
     assert weights(on_the_head.output)["base_model.model.lm_head.lora_B.weight"].any()
     settings = {"data__eval": 5, "train__per_device_train_batch_size": 4, "train__neftune_noise_alpha": 50}
-    noisy = start(tiny_model, chats, **settings).wait()
+    noisy = ranks.start(tiny_model, chats, **settings)
     assert abs(curve(noisy)[1] - curve(on_the_head)[1]) > 1e-3  # without it both start as the base model
 
 
-def test_an_untrained_stop_token_decides_the_engine_before_the_forecast(tmp_path, chats):
+def test_an_untrained_stop_token_decides_the_engine_before_the_forecast(ranks, tmp_path, chats):
     model = tiny.build_model()
     model.lm_head.weight.data[2] = 0
     model.save_pretrained(tiny.save_model(tmp_path / "model"))
-    runs = [start(tmp_path / "model", chats, engine=engine, train__max_steps=1) for engine in ("fast", "trl")]
-    asked_fast, trl = (Plan.of(RunFolder(run.wait().folder)) for run in runs)
+    runs = [
+        ranks.start(tmp_path / "model", chats, engine=engine, train__max_steps=1)
+        for engine in ("fast", "trl")
+    ]
+    asked_fast, trl = (Plan.of(RunFolder(run.folder)) for run in runs)
     assert (asked_fast.engine, asked_fast.trained_token_ids) == ("trl", [2])
     assert asked_fast.memory_gib["peak"] == trl.memory_gib["peak"]
     assert "stop token is untrained" in asked_fast.reasons["engine"]

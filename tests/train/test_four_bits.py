@@ -8,7 +8,7 @@ import torch
 from nbfinetune.model.loading import four_bits, load_base
 from tests import tiny
 from tests.fast.reference import adapted, assert_same_gradients, random_rows, stock_gradients
-from tests.training import curve, notes, recipe, start
+from tests.training import curve, notes, recipe
 
 
 @pytest.fixture(scope="module")
@@ -36,12 +36,14 @@ def test_a_forward_pass_in_eval_mode_changes_no_gradient(model, tmp_path, monkey
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["fast", "trl"])
-def test_evaluations_and_samples_change_no_loss_of_a_qlora_run(tmp_path, no_mlflow, model, chats, engine):
+def test_evaluations_and_samples_change_no_loss_of_a_qlora_run(
+    ranks, tmp_path, no_mlflow, model, chats, engine
+):
     common = {"engine": engine, "load_in_4bit": True}
-    plain = start(model, chats, data__eval=0, **common).wait()
+    plain = ranks.start(model, chats, data__eval=0, **common)
     samples = {"prompts": ["hello"], "max_new_tokens": 2}
     other = tiny.write_chats(tmp_path / "other.jsonl", seed=1)
-    watched = start(model, chats, data__eval=str(other), samples=samples, **common).wait()
+    watched = ranks.start(model, chats, data__eval=str(other), samples=samples, **common)
     assert 0 in curve(watched, "eval_loss") and "unanswered" not in notes(watched)
     assert curve(watched) == curve(plain)
     assert curve(watched, "grad_norm") == curve(plain, "grad_norm")

@@ -17,8 +17,8 @@ from nbfinetune.runs.files import read_json, write_json
 from tests import families, tiny
 from tests.fast.reference import stock_gradients
 from tests.notebook.kernel import Kernel
-from tests.test_training import all_rows
-from tests.training import curve, recipe, start
+from tests.train.test_training import all_rows
+from tests.training import curve, recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
 IDS = torch.arange(3, 60)[None]
@@ -80,10 +80,12 @@ def test_a_family_goes_from_the_cell_to_a_merged_folder_like_its_base(tmp_path, 
 
 
 @pytest.mark.parametrize(("family", "strategy"), [("qwen3_5", "ddp"), ("gemma3", "fsdp"), ("gpt_oss", "ddp")])
-def test_a_full_fine_tune_on_two_ranks_keeps_what_text_does_not_reach(tmp_path, chats, family, strategy):
+def test_a_full_fine_tune_on_two_ranks_keeps_what_text_does_not_reach(
+    ranks, tmp_path, chats, family, strategy
+):
     base = families.save(family, tmp_path / "base")
     settings = {"lora": False, "train__weight_decay": 0.5, "train__max_steps": 2, "data__eval": 4}
-    run = start(base, chats, compute__processes=2, compute__strategy=strategy, **settings).wait()
+    run = ranks.start(base, chats, compute__processes=2, compute__strategy=strategy, **settings)
     for merged in (run.merge(dtype="fp32"), run.merge(checkpoint=2, dtype="fp32")):
         assert_is_whole(merged, base, r"vis(ual|ion)|multi_modal|mtp\.")
         # Here the routers learn, so training adds their loss. Evaluation does not.
@@ -92,12 +94,12 @@ def test_a_full_fine_tune_on_two_ranks_keeps_what_text_does_not_reach(tmp_path, 
     assert (curve(run)[1] > curve(run, "eval_loss")[0] + 1) == (family == "gpt_oss")
 
 
-def test_experts_give_the_same_losses_however_they_are_batched_and_can_be_trained_on(tmp_path, chats):
+def test_experts_give_the_same_losses_however_they_are_batched_and_can_be_trained_on(ranks, tmp_path, chats):
     base, common = families.save("qwen3_moe", tmp_path / "base"), {"train__max_steps": 3, "data__eval": 4}
-    one = start(base, chats, train__per_device_train_batch_size=4, **common)
-    two = start(base, chats, compute__processes=2, **common).wait()
-    assert curve(two) == pytest.approx(curve(one.wait()), abs=1e-4)
-    more = start(two, chats, **common).wait()
+    one = ranks.start(base, chats, train__per_device_train_batch_size=4, **common)
+    two = ranks.start(base, chats, compute__processes=2, **common)
+    assert curve(two) == pytest.approx(curve(one), abs=1e-4)
+    more = ranks.start(two, chats, **common)
     assert curve(more, "eval_loss")[0] == pytest.approx(curve(two, "eval_loss")[3], abs=1e-5)
     tuned = PeftModel.from_pretrained(families.load(base), more.output)
     torch.testing.assert_close(logits(families.load(more.merge())), logits(tuned), atol=2e-4, rtol=0)
@@ -114,10 +116,12 @@ def text_only_adapter(base, folder):
     return model
 
 
-def test_an_adapter_of_the_language_model_alone_is_trained_on_with_the_published_names(tmp_path, chats):
+def test_an_adapter_of_the_language_model_alone_is_trained_on_with_the_published_names(
+    ranks, tmp_path, chats
+):
     base = families.save("qwen3_5", tmp_path / "base")
     earlier = text_only_adapter(base, tmp_path / "adapter")
-    run = start(tmp_path / "adapter", chats, train__max_steps=1, train__learning_rate=0).wait()
+    run = ranks.start(tmp_path / "adapter", chats, train__max_steps=1, train__learning_rate=0)
     tuned = PeftModel.from_pretrained(families.load(base), run.output)
     assert all(".language_model." in name for name in stored(run.output, "adapter_model"))
     torch.testing.assert_close(logits(tuned), logits(earlier), atol=1e-5, rtol=0)
@@ -125,13 +129,13 @@ def test_an_adapter_of_the_language_model_alone_is_trained_on_with_the_published
     weights = stored(tmp_path / "adapter", "adapter_model")
     save_file(dict(list(weights.items())[1:]), tmp_path / "adapter" / "adapter_model.safetensors")
     with pytest.raises(InputError, match="does not fit its base model"):
-        start(tmp_path / "adapter", chats).wait()
+        ranks.start(tmp_path / "adapter", chats)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe"])
-def test_a_run_with_a_plan_of_version_1_goes_on_by_its_rules_and_merges_whole(tmp_path, chats, family):
+def test_a_run_with_a_plan_of_version_1_goes_on_by_its_rules_and_merges_whole(ranks, tmp_path, chats, family):
     base = families.save(family, tmp_path / "base")
-    run = start(base, chats, train__max_steps=2, train__save_steps=1).wait()
+    run = ranks.start(base, chats, train__max_steps=2, train__save_steps=1)
 
     def again(kept):
         for path in (run.folder / "checkpoints").glob("checkpoint-*"):
@@ -139,7 +143,7 @@ def test_a_run_with_a_plan_of_version_1_goes_on_by_its_rules_and_merges_whole(tm
                 shutil.rmtree(path)
         last = max((run.folder / "attempts").iterdir()) / "exit.json"
         write_json(last, read_json(last) | {"state": "stopped"})
-        return stored(run.resume().wait().output, "adapter_model")
+        return stored(ranks.resume(run).output, "adapter_model")
 
     plan = read_json(run.folder / "plan.json")
     write_json(
@@ -157,13 +161,13 @@ def test_a_run_with_a_plan_of_version_1_goes_on_by_its_rules_and_merges_whole(tm
     torch.testing.assert_close(logits(families.load(run.merge())), logits(tuned), atol=2e-4, rtol=0)
 
 
-def test_a_model_with_towers_classifies_chats_and_serves(tmp_path, chats):
+def test_a_model_with_towers_classifies_chats_and_serves(ranks, tmp_path, chats):
     base = families.save("qwen3_5", tmp_path / "base")
     (table := tmp_path / "moods.csv").write_text(
         "text,label\n" + "".join(f"day {n},{'ab'[n % 2]}\n" for n in range(12))
     )
-    classifier = start(base, table, train__max_steps=2)
-    run = start(base, chats, load_in_4bit=True, lora__target_modules=["q_proj", "down_proj"]).wait()
+    classifier = ranks.start(base, table, train__max_steps=2)
+    run = ranks.start(base, chats, load_in_4bit=True, lora__target_modules=["q_proj", "down_proj"])
     assert read_json(classifier.merge() / "config.json")["id2label"] == {"0": "a", "1": "b"}
     assert_is_whole(run.merge(), base)
     answer = run.chat("Count to 3, 5.", max_new_tokens=6)
@@ -181,17 +185,17 @@ def test_a_model_with_towers_classifies_chats_and_serves(tmp_path, chats):
     ],
 )
 def test_quantised_files_that_cannot_be_trained_so_are_refused_before_they_load(
-    tmp_path, chats, quantisation, settings, message
+    ranks, tmp_path, chats, quantisation, settings, message
 ):
     base = tiny.save_model(tmp_path / "base")
     config = AutoConfig.from_pretrained(base).to_dict() | {"quantization_config": quantisation}
     (base / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
-        start(base, chats, **settings).wait()
+        ranks.start(base, chats, **settings)
 
 
 @pytest.mark.parametrize("engine", ["fast", "trl"])
-def test_a_pad_token_that_the_model_lacks_is_not_used(tmp_path, chats, engine):
+def test_a_pad_token_that_the_model_lacks_is_not_used(ranks, tmp_path, chats, engine):
     from transformers import AutoTokenizer
 
     base = tiny.save_model(tmp_path / "base", vocab_size=259)
@@ -199,6 +203,6 @@ def test_a_pad_token_that_the_model_lacks_is_not_used(tmp_path, chats, engine):
     tokenizer.add_special_tokens({"pad_token": "[PAD]"})
     tokenizer.save_pretrained(base)
     (base / "special_tokens_map.json").write_text('{"pad_token": "[PAD]"}')
-    run = start(base, chats, engine=engine, data__eval=4).wait()
+    run = ranks.start(base, chats, engine=engine, data__eval=4)
     assert curve(run, "eval_loss")[6] < curve(run, "eval_loss")[0]
     assert AutoTokenizer.from_pretrained(run.merge()).pad_token_id < 259

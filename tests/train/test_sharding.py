@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from nbfinetune import InputError
 from tests import tiny
-from tests.test_training import assert_trained_as_plain_torch_does, load
-from tests.training import HAS_DEEPSPEED, curve, notes, start, wait_for_step, weights
+from tests.train.test_training import assert_trained_as_plain_torch_does, load
+from tests.training import HAS_DEEPSPEED, curve, notes, recipe, start, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
 needs_deepspeed = pytest.mark.skipif(
@@ -19,15 +19,11 @@ needs_deepspeed = pytest.mark.skipif(
 )
 # 17 rows in steps of 8: a rank makes two passes a step, but has no row in an epoch's last step.
 TWO_RANKS = {"compute__processes": 2, "data__eval": 5, "train__gradient_accumulation_steps": 2}
-STEPS = 36
 
 
-def stopped_early(model, chats, **settings):
-    run = start(model, chats, **TWO_RANKS, train__max_steps=STEPS, **settings)
-    wait_for_step(run, 1)
-    run.stop()
-    assert run.status == "stopped"
-    assert max(curve(run)) < STEPS
+def stopped_early(ranks, model, chats, **settings):
+    run = ranks.train(recipe(model, chats, **TWO_RANKS, **settings), stop_after=2)
+    assert (run.status, max(curve(run))) == ("stopped", 2)
     return run
 
 
@@ -45,11 +41,11 @@ def assert_merges(run):
 
 
 @pytest.mark.smoke
-def test_a_mixtral_with_lora_trains_resumes_and_merges_under_fsdp(tmp_path, chats):
+def test_a_mixtral_with_lora_trains_resumes_and_merges_under_fsdp(ranks, tmp_path, chats):
     # With no load-balancing loss, which depends on how rows are batched and so has no plain counterpart.
     model = tiny.save_model(tmp_path / "model", "mixtral", num_local_experts=4, router_aux_loss_coef=0.0)
     settings = {"train__learning_rate": 1e-3, "train__gradient_checkpointing": True}
-    run = stopped_early(model, chats, compute__strategy="fsdp", **settings).resume().wait()
+    run = ranks.resume(stopped_early(ranks, model, chats, compute__strategy="fsdp", **settings))
     assert_trained_as_plain_torch_does(run, global_batch=8)
     assert held(run) == [(50, 50)] * 2
     experts = [array for name, array in weights(run.output).items() if re.search("experts.*lora_B", name)]
@@ -58,9 +54,11 @@ def test_a_mixtral_with_lora_trains_resumes_and_merges_under_fsdp(tmp_path, chat
     assert_merges(run)
 
 
-def test_auto_shards_a_full_fine_tune_whose_checkpoint_three_ranks_can_resume(tmp_path, chats):
+def test_auto_shards_a_full_fine_tune_whose_checkpoint_three_ranks_can_resume(ranks, tmp_path, chats):
     model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True)
-    run = stopped_early(model, chats, lora=False, compute__max_memory="1MiB", train__learning_rate=1e-3)
+    run = stopped_early(
+        ranks, model, chats, lora=False, compute__max_memory="1MiB", train__learning_rate=1e-3
+    )
     assert "Strategy: fsdp, because the whole model takes" in notes(run)
     first, second = (path.stat().st_size for path in run.folder.glob("checkpoints/*/shards/*.distcp"))
     assert first == pytest.approx(second, rel=0.1)
@@ -71,23 +69,25 @@ def test_auto_shards_a_full_fine_tune_whose_checkpoint_three_ranks_can_resume(tm
 
 @needs_deepspeed
 @pytest.mark.parametrize(("strategy", "of_weights"), [("zero2", 100), ("zero3", 50)])
-def test_a_full_fine_tune_trains_resumes_and_merges_under_zero(tiny_model, chats, strategy, of_weights):
+def test_a_full_fine_tune_trains_resumes_and_merges_under_zero(
+    ranks, tiny_model, chats, strategy, of_weights
+):
     settings = {"lora": False, "train__learning_rate": 1e-3, "compute__offload": strategy == "zero2"}
-    run = stopped_early(tiny_model, chats, compute__strategy=strategy, **settings)
+    run = stopped_early(ranks, tiny_model, chats, compute__strategy=strategy, **settings)
     with pytest.raises(InputError, match="DeepSpeed cannot resume on 3"):
         run.resume(processes=3)
-    assert_trained_as_plain_torch_does(run.resume().wait(), global_batch=8)
+    assert_trained_as_plain_torch_does(ranks.resume(run), global_batch=8)
     assert held(run) == [(of_weights, 50)] * 2
     assert_merges(run)
 
 
 @needs_deepspeed
-def test_zero3_refuses_a_stop_token_that_it_could_not_train(tmp_path, chats):
+def test_zero3_refuses_a_stop_token_that_it_could_not_train(ranks, tmp_path, chats):
     folder, model = tiny.save_model(tmp_path / "model"), tiny.build_model()
     model.lm_head.weight.data[2] = 0
     model.save_pretrained(folder)
     with pytest.raises(InputError, match=r"stop token is untrained.*Use fsdp or zero2"):
-        start(folder, chats, compute__strategy="zero3").wait()
+        ranks.start(folder, chats, compute__strategy="zero3")
 
 
 @needs_deepspeed

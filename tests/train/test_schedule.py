@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbfinetune.train.engines.fast.budget import Budget, cut
-from nbfinetune.train.schedule import Schedule, balance, epoch_units
+from nbfinetune.plan.memory.budget import MemoryBudget
+from nbfinetune.train.schedule import Schedule, balance, cut, epoch_units
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 seeded = settings.get_profile("seeded")
@@ -56,12 +56,12 @@ def test_a_piece_is_within_the_limit_or_is_one_row(sizes, limit):
 
 
 def test_with_less_memory_a_step_is_first_cut_and_then_recomputed():
-    ample = Budget(
+    ample = MemoryBudget(
         60 << 30, True, layers=28, kept=72_000, kept_fixed=0, stream=6144, logits=256_000, scratch=0
     )
     choices = []
     for budget in (ample, replace(ample, free=6 << 30), replace(ample, free=1 << 30)):
-        tokens = budget.piece_tokens()
+        tokens = budget.batch_tokens
         choices.append((tokens, budget.recomputed(tokens)))
         assert budget.need(*choices[-1]) <= budget.free
     assert choices[0] == (16384, 0)

@@ -1,0 +1,140 @@
+"""The decoder's forward and backward passes, written out by hand. It is the quicker of the two decoders.
+
+It reads the weights of the stock Transformers and PEFT model and adds to their `.grad`, so optimizers,
+checkpoints and exports see nothing unusual.
+"""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nbfinetune.model.loading import rope_switch
+from nbfinetune.train.device import Device
+from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.layer import Layer, Norm, Positions, linear_groups
+from nbfinetune.train.engines.fast.projections import Buffers
+
+
+class FusedDecoder:
+    def __init__(self, model: Any, ops: ModuleType, dtype: torch.dtype, device: Device) -> None:
+        self._body = body = model.get_decoder()
+        self._device, self._rope_switch = device, rope_switch(model.config)
+        groups = [group for layer in body.layers for group in linear_groups(layer)]
+        self._buffers = buffers = Buffers.for_groups(groups, ops, dtype, device.torch_device)
+        with torch.no_grad():
+            self.layers = [
+                Layer(each, model.config, buffers, each is body.layers[-1]) for each in body.layers
+            ]
+        self._norm = Norm(body.norm, buffers)
+        # It gives the angles their dtype, and makes autograd call our backward pass.
+        self._anchor = torch.empty(0, device=device.torch_device, requires_grad=True)
+        self._copiers: list[Any] | None = None
+
+    @torch.no_grad()
+    def take_adapters(self) -> None:
+        """Call it whenever the parameters have changed."""
+        if self._copiers is None:  # only now do the parameters have their gradients' buffer
+            blocks = [each.adapter_blocks() for layer in self.layers for each in layer.projections]
+            inward, outward = ([block for pair in blocks for block in pair[way]] for way in (0, 1))
+            copier = self._buffers.ops.copier
+            self._copiers = [copier(inward, add=False), copier(outward, add=True)] if inward else []
+        if self._copiers:
+            self._copiers[0]()
+
+    def __call__(self, batch: PackedBatch, recomputed: int) -> Tensor:
+        """The hidden states at `batch.predicting`. The first `recomputed` layers keep only their input."""
+        embedded, at = self._embed(batch)
+        if not torch.is_grad_enabled():
+            return self.forward(embedded, at, None)[0]
+        return _Pass.apply(self._anchor, self, (embedded, at, recomputed))
+
+    def _embed(self, batch: PackedBatch) -> tuple[Tensor, Positions]:
+        cos, sin = batch.angles(self._body.rotary_emb, self._rope_switch, self._anchor)
+        embedded = self._body.embed_tokens(batch.ids).to(self._buffers.dtype)
+        return embedded, Positions(batch, cos[0].contiguous(), sin[0].contiguous())
+
+    def forward(self, embedded: Tensor, at: Positions, recomputed: int | None) -> tuple[Tensor, list[Any]]:
+        """Also returns what `backward` needs, unless `recomputed` is None."""
+        stream = embedded.detach()
+        tape: list[Any] = [(embedded, at)]
+        for number, layer in enumerate(self.layers):
+            again = number < (recomputed or 0)
+            rng_state = self._device.rng_state() if again and layer.has_dropout else None
+            stream, saved = layer.forward(stream, at)
+            if recomputed is not None:
+                tape.append({"input": saved["first_norm"][0], "rng_state": rng_state} if again else saved)
+            del saved
+        hidden, saved_by_norm = self._norm.forward(stream)
+        return hidden, [*tape, saved_by_norm]
+
+    def backward(self, grad: Tensor, tape: list[Any]) -> None:
+        """Empties `tape` as it goes, so that each activation is freed after its last use."""
+        embedded, at = tape.pop(0)
+        grad = self._norm.backward(grad.contiguous(), tape.pop(), None)
+        for number, layer in reversed(list(enumerate(self.layers))):
+            saved = tape.pop()
+            if "input" in saved:  # dropout must drop the same values again
+                with self._device.fork_rng(saved["rng_state"]) if saved["rng_state"] else nullcontext():
+                    saved = layer.forward(saved["input"], at, need_output=False)[1]
+            grad = layer.backward(grad, saved, at, need_input=number > 0 or embedded.requires_grad)
+        if embedded.requires_grad:
+            embedded.backward(grad)
+        if self._copiers:
+            self._copiers[1]()
+
+    def measure(self) -> dict[str, int]:
+        """For a MemoryBudget: runs the layers on two short rows, and weighs what they keep."""
+        with self._device.fork_rng():  # dropout here must not shift what a resumed run draws
+            small, large = self._kept_bytes(16), self._kept_bytes(48)
+        kept = max((more - less) // 32 for less, more in zip(small, large, strict=True))
+        scratch = max(each.scratch_bytes for layer in self.layers for each in layer.projections)
+        return {"kept": kept, "kept_fixed": max(max(small) - 16 * kept, 0), "scratch": scratch}
+
+    @torch.no_grad()
+    def _kept_bytes(self, tokens: int) -> list[int]:
+        row = np.zeros(tokens + 1, dtype=np.int64)
+        stream, at = self._embed(PackedBatch.of([{"input_ids": row, "labels": row}], self._device))
+        by_autograd: list[Tensor] = []
+
+        def note(tensor: Tensor) -> Tensor:
+            by_autograd.append(tensor.detach())
+            return by_autograd[-1]
+
+        sizes = []
+        for layer in self.layers[:-1] or self.layers:  # the last keeps less, unless every token is trained
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                saved = layer.forward(stream, at)[1]
+            storages = [tensor.untyped_storage() for tensor in _tensors_in([saved, by_autograd])]
+            held = {storage.data_ptr(): storage.nbytes() for storage in storages}
+            weights = {parameter.untyped_storage().data_ptr() for parameter in layer.module.parameters()}
+            sizes.append(sum(size for address, size in held.items() if address not in weights))
+            by_autograd.clear()
+        return sizes
+
+
+class _Pass(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: Tensor, decoder: FusedDecoder, inputs: tuple[Tensor, Positions, int]
+    ) -> Tensor:
+        hidden, ctx.tape = decoder.forward(*inputs)
+        ctx.decoder = decoder
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        ctx.decoder.backward(grad, ctx.tape)
+        return None, None, None
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)

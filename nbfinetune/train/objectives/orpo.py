@@ -1,0 +1,41 @@
+"""Odds ratio preference optimisation (Hong et al., 2024): SFT on the chosen, and the two answers' odds."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from nbfinetune.data.store.rows import IGNORED, Example, Row, trained_tokens
+from nbfinetune.train.engines.base import MicroBatch
+from nbfinetune.train.objectives.base import Comparing
+from nbfinetune.train.scorer import Scorer
+
+
+def _with_prompt_trained(row: Row) -> Row:
+    labels, end = row["labels"].copy(), np.flatnonzero(row["labels"] != IGNORED)[-1]
+    labels[:end] = row["input_ids"][:end]
+    return row | {"labels": labels}
+
+
+class Orpo(Comparing):
+    def begin(self, examples: list[Example], scorer: Scorer) -> None:
+        self._answers = [pair["chosen"]["labels"][1:] != IGNORED for pair in examples]
+        if self.settings["nll_on_prompt"]:
+            examples = [pair | {"chosen": _with_prompt_trained(pair["chosen"])} for pair in examples]
+        self._chosen_tokens = sum(trained_tokens(pair["chosen"]) for pair in examples)
+        super().begin(examples, scorer)
+
+    def loss(self, batch: MicroBatch) -> dict[str, Tensor]:
+        rows = self.engine.log_probs(batch.rows)
+        if self.settings["nll_on_prompt"]:  # as TRL has it: the mean over all tokens of the chosen rows
+            nll = -torch.cat(rows[::2]).sum() / self._chosen_tokens
+            answers = self.job.device.upload([self._answers[place].nonzero()[0] for place in batch.places])
+            rows[::2] = [row[answer] for row, answer in zip(rows[::2], answers, strict=True)]
+        means = torch.stack([row.mean() for row in rows]).view(-1, 2)
+        if not self.settings["nll_on_prompt"]:
+            nll = -means[:, 0].sum() / self.total_terms
+        # An answer that is certain would have infinite odds.
+        log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-7)))
+        odds_loss = -logsigmoid(log_odds[:, 0] - log_odds[:, 1]).sum() / self.total_terms
+        beta = self.settings["beta"]
+        return {"loss": nll + beta * odds_loss, **self.reward_metrics(beta * means)}
