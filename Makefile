@@ -5,6 +5,8 @@ BIN := .venv/bin
 TORCH_FOR_CPU := torch==2.13.0
 # The newest releases that Unsloth accepts.
 UNSLOTH_PINS := 'transformers==5.17.0' 'trl==1.15.0' 'datasets<5'
+# For 2 cores. Many tests spend their time waiting, for Slurm or for a timeout.
+TEST_PROCESSES ?= 3
 
 LABEXTENSION := labextension/dist/package.json
 LABEXTENSION_SOURCES := $(wildcard labextension/src/* labextension/style/* nbfinetune/notebook/static/*)
@@ -41,15 +43,14 @@ lab: install
 		--LabApp.default_url=/lab/tree/notebooks/quickstart.ipynb $(LAB_OPTIONS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not alone and not thorough'
-	$(BIN)/pytest -m alone
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist worksteal --durations 40 -m 'not thorough'
 
 test-all: test
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m thorough
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m thorough
 
 quick: install
 	$(BIN)/ruff check .
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m 'not slow'
 
 lint: install $(NODE_MODULES)
 	$(BIN)/ruff check .
@@ -72,5 +73,4 @@ soak: install
 # Plugins are named, or pytest would load those of the first environment's newer libraries.
 smoke: .venv/pinned/installed
 	.venv/pinned/bin/python -c 'import transformers, trl; print("transformers", transformers.__version__, "trl", trl.__version__)'
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/pinned/bin/python -m pytest -p xdist.plugin -p pytest_timeout \
-		--numprocesses 2 --dist worksteal -m smoke
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/pinned/bin/python -m pytest -p pytest_timeout --durations 10 -m smoke

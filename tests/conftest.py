@@ -20,6 +20,8 @@ from nbfinetune.supervisor.processes import child_environment
 from tests import tiny
 from tests.thorough import THOROUGH
 
+pytest_plugins = ["tests.cluster.fixtures", "tests.faults.fixtures"]
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests share the CPU, and their models are tiny
 if not visible_gpus():
     # Triton's interpreter runs our kernels on a CPU. It must be chosen before anything imports Triton.
@@ -92,7 +94,7 @@ def home(tmp_path, tmp_path_factory, monkeypatch, request):
     use_home(monkeypatch, path := tmp_path / "home")
     if request.node.get_closest_marker("slow"):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)  # a user's run has no interpreter
-        if not any(map(request.node.get_closest_marker, ("own_imports", "alone", "gpu"))):
+        if not any(map(request.node.get_closest_marker, ("own_imports", "gpu"))):
             for name, value in request.getfixturevalue("preloaded").items():
                 monkeypatch.setenv(name, value)
         if not request.node.get_closest_marker("cold"):
@@ -100,6 +102,7 @@ def home(tmp_path, tmp_path_factory, monkeypatch, request):
             (shared := tmp_path_factory.getbasetemp() / "tokenised").mkdir(exist_ok=True)
             (path / "cache").mkdir(parents=True)
             (path / "cache/data").symlink_to(shared)
+            shutil.copy(request.getfixturevalue("empty_store"), path)
     yield path
     from nbfinetune import Run
 

@@ -3,7 +3,6 @@ import os
 
 import pytest
 
-from tests.cluster.conftest import need_daemon, slurm, slurm_conf  # noqa: F401
 from tests.servers import free_port
 from tests.training import cli
 

@@ -36,7 +36,7 @@ def own_programs_first(monkeypatch):
 def test_no_command_is_left_out_and_every_link_leads_somewhere():
     # `make test` is what runs this, and tests/test_installing.py runs pip on a clone.
     assert set(COMMANDS) == {*SERVERS, *IN_A_TERMINAL, "make test", "pip install ."}
-    assert "\nmake test\n" in (ROOT / ".ci/run").read_text()
+    assert "\nstage make test\n" in (ROOT / ".ci/run").read_text()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert all(extra in (ROOT / "README.md").read_text() for extra in extras.keys() - {"dev"})
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
@@ -45,7 +45,13 @@ def test_no_command_is_left_out_and_every_link_leads_somewhere():
 
 
 @pytest.mark.slow
-def test_the_cells_and_the_terminal_commands_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize("model", ["tiny", "downloaded"])
+def test_the_cells_and_the_terminal_commands_run(tmp_path, monkeypatch, tiny_model, model):
+    if model == "tiny":
+        [name] = re.findall(r"^model: (\S+)", "".join(CELLS), re.MULTILINE)
+        tiny.put_in_hub_cache(tiny_model, name, tmp_path / "hub")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     rows = tiny.write_chats(tmp_path / "all.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "chats.jsonl").write_text(min(rows, key=len))

@@ -10,18 +10,17 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.cold
 def test_a_server_that_was_down_gets_each_metric_once_and_its_password_is_stored_nowhere(
-    tmp_path, home, tiny_model, chats, monkeypatch, capsys
+    tmp_path, home, tiny_model, chats, monkeypatch, capsys, empty_store
 ):
     from mlflow import MlflowClient
 
     port = free_port()
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:planted-password@127.0.0.1:{port}")
     run = start(tiny_model, chats, "tracked", data__eval=4).wait()
     assert run.status == "finished"
     assert "MLflow does not have all of tracked yet" in capsys.readouterr().err
 
-    with mlflow_server(tmp_path, port):
+    with mlflow_server(tmp_path, port, empty_store):
         run.wait().wait()
         client = MlflowClient()
         (logged,) = client.search_runs([client.get_experiment_by_name("nbfinetune").experiment_id])

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import psutil
 
-import nbfinetune
-from tests.cluster.slurm import AWKWARD
+from tests.cluster.slurm import AWKWARD, for_workers
 from tests.training import wait_until
 
 
@@ -29,7 +28,7 @@ class LoginNode:
             "PidFile none\nStrictModes no\nUsePAM yes\n"
             "PasswordAuthentication no\nKbdInteractiveAuthentication no\n"
             f'SetEnv "NBFINETUNE_HOME={self.home}" SLURM_CONF={os.environ["SLURM_CONF"]} '
-            f"PYTHONPATH={Path(nbfinetune.__file__).parent.parent}\n"
+            + " ".join(f'"{name}={value}"' for name, value in for_workers().items())
         )
         (folder / "ssh_config").write_text(
             "Host stranger\nUserKnownHostsFile /dev/null\n"

@@ -41,11 +41,8 @@ def parse(name, words):
 
 def main(name, words):
     options, command = parse(name, words)
-    # The "image" is this Python, with this checkout.
-    env = {
-        "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-    }
+    # The "image" is this Python, with the variables in $RUNTIME_IMAGE.
+    env = json.loads(os.environ["RUNTIME_IMAGE"]) | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
     if name == "apptainer":
         env |= {key[13:]: value for key, value in os.environ.items() if key.startswith("APPTAINERENV_")}
         mounts, folder = [bind.split(":")[0] for bind in options.bind], options.pwd[0]

@@ -2,17 +2,24 @@
 
 import contextlib
 import json
+import os
 import subprocess
+from pathlib import Path
 
 import psutil
 
 from tests.training import wait_until
 
-STEPS = 150
-# The number of threads changes the rounding, which a high learning rate then makes grow.
-TRAINING = {"train__max_steps": STEPS, "compute__env__OMP_NUM_THREADS": 1}
-TWO_NODES = TRAINING | {"compute__nodes": 2, "compute__slurm": {}}
+TWO_NODES = {"compute__nodes": 2, "compute__processes": 1, "compute__slurm": {}}
 AWKWARD = """a b 'c' %j $(touch pwned) `touch pwned` #;*"""
+
+
+def for_workers():
+    """The variables that fork and steer workers, for a test's host or container to pass on."""
+    names = ("PRELOADED_SERVER", "RANK_HOOK", "FAULT", "OMP_NUM_THREADS")
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+    passed = {name: os.environ[name] for name in names if os.environ.get(name)}
+    return passed | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def output_of(*command):
@@ -43,13 +50,12 @@ def ranks_of(folder):
     return sorted(processes_of(folder, "nbfinetune.process.rank"), key=lambda rank: rank.environ()["RANK"])
 
 
-@contextlib.contextmanager
-def held(folder):
-    """Training waits while this block runs, so that no test races a tiny run to its end."""
-    rank = ranks_of(folder)[0]
-    rank.suspend()
-    try:
-        yield
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            rank.resume()
+def at_work(process):
+    """The fork of tests/preloaded/server.py that does this process's job, or else the process itself."""
+    forks = (each for each in psutil.process_iter(["name"]) if each.info["name"] == f"for-{process.pid}")
+    return next(forks, process)
+
+
+def listening_on(ranks):
+    links = [link for rank in ranks for link in at_work(rank).net_connections()]
+    return {link.laddr.ip for link in links if link.status == "LISTEN"}

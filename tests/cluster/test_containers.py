@@ -17,7 +17,7 @@ from nbfinetune.runs.folder import RunFolder
 from nbfinetune.supervisor.devices import Sampler
 from nbfinetune.supervisor.nodes import Node
 from tests.cluster import runtime as stand_in
-from tests.cluster.slurm import AWKWARD, jobs, processes_of
+from tests.cluster.slurm import AWKWARD, for_workers, jobs, processes_of
 from tests.training import curve, recipe, start, wait_for_step, wait_until
 
 H100S = [Gpu(index, f"GPU-{index}", "H100", 80 << 30, 80 << 30, (9, 0)) for index in range(2)]
@@ -34,6 +34,9 @@ def test_a_run_trains_inside_each_runtime(request, tmp_path, monkeypatch, tiny_m
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("RUNTIME_CALLS", str(tmp_path / "calls"))
+    if runtime == "docker":  # whose workers must end with it
+        monkeypatch.delenv("PRELOADED_SERVER")
+    monkeypatch.setenv("RUNTIME_IMAGE", json.dumps(for_workers()))
     monkeypatch.setenv("NBFINETUNE_HOME", str(home := tmp_path / f"home {AWKWARD}"))
     monkeypatch.setenv("HF_TOKEN", "a-secret-of-the-user")
     model = shutil.copytree(tiny_model, tmp_path / f"model {AWKWARD}")

@@ -22,6 +22,7 @@ def test_a_trl_trainer_from_a_kernel_runs_on_two_nodes_twice(tmp_path, tiny_mode
     wait_until(lambda: not jobs())
 
 
+@pytest.mark.own_imports
 def test_a_function_sent_over_ssh_brings_back_its_results_and_its_files(login):
     settings = {key.removeprefix("compute__"): value for key, value in login.settings.items()}
 

@@ -18,70 +18,67 @@ from nbfinetune.runs.events import History
 from nbfinetune.runs.folder import RunFolder
 from tests.cluster.slurm import (
     AWKWARD,
-    STEPS,
     TWO_NODES,
-    held,
     job_of,
     jobs,
+    listening_on,
     output_of,
     processes_of,
     ranks_of,
 )
-from tests.training import cli, curve, notes, recipe, start, wait_for_step, wait_until, weights
+from tests.faults.runs import STEPS
+from tests.training import cli, curve, notes, own_imports, recipe, start, wait_for_step, wait_until, weights
 
-# These tests pause, kill and inspect the ranks' own processes, as Slurm does.
-pytestmark = [pytest.mark.slow, pytest.mark.own_imports, pytest.mark.usefixtures("slurm")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("slurm")]
 
 
 def start_again_soon(run, job):
-    """A requeued job is shown as queued, with Slurm's reason, and then trains on."""
+    """A requeued job is shown as queued, with Slurm's reason, and then trains on. Returns its last step."""
     attempts = len(list(run.folder.glob("attempts/*")))
     wait_until(lambda: f"job {job}: pending" in repr(run) or run.status == "failed")
     assert run.status == "queued", run.error
+    reached = max(curve(run))
     output_of("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
     wait_until(lambda: (run.folder / f"attempts/{attempts + 1}/claim.json").exists() or run.error)
     wait_until(lambda: run.status != "queued")
+    return reached
 
 
-def test_two_nodes_give_the_local_losses_through_a_requeue_and_the_time_limit(
-    tmp_path, monkeypatch, tiny_model, chats, local_result
-):
-    data = shutil.copy(chats, tmp_path / "chats.jsonl")
+def test_two_nodes_give_the_local_losses_through_a_requeue_and_the_time_limit(tmp_path, monkeypatch, faults):
+    monkeypatch.delenv("NBFINETUNE_TRACKING")
+    faults.data = shutil.copy(faults.data, tmp_path / "chats.jsonl")
     # As in a JupyterLab that itself runs in a job.
     outer = {"SLURM_JOB_ID": "999", "SLURM_CPU_BIND": "mask_cpu:0x4000", "SLURM_MEM_PER_CPU": "999999"}
     for name, value in (outer | {"SLURM_NTASKS": "7", "SBATCH_PARTITION": "other"}).items():
         monkeypatch.setenv(name, value)
-    run = start(tiny_model, data, **TWO_NODES | {"compute__slurm": {"partition": "gpu", "time": "1:00:00"}})
+    faults.arm("wait", step=3)
+    run = faults.start(**TWO_NODES | {"compute__slurm": {"partition": "gpu", "time": "1:00:00"}})
     wait_until(lambda: jobs() or run.error)
-    data.unlink()  # it was read before the job was submitted
+    faults.data.unlink()  # it was read before the job was submitted
     job = job_of(run.folder)
 
-    wait_for_step(run, 3)
-    with held(run.folder):
-        ranks = ranks_of(run.folder)
-        assert [rank.environ()["SLURMD_NODENAME"] for rank in ranks] == ["n1", "n2"]
-        links = [link for rank in ranks for link in rank.net_connections() if link.status == "LISTEN"]
-        assert {link.laddr.ip for link in links} == {"127.0.0.1"}
-        output_of("scontrol", "requeue", job)
-        wait_until((run.folder / "attempts/1/interrupted").exists, 60)
-    start_again_soon(run, job)
-    first = max(curve(run))
+    ranks = ranks_of(faults.until_struck(run).folder)
+    assert [rank.environ()["SLURMD_NODENAME"] for rank in ranks] == ["n1", "n2"]
+    assert listening_on(ranks) == {"127.0.0.1"}
+    output_of("scontrol", "requeue", job)
+    wait_until((run.folder / "attempts/1/interrupted").exists, 60)
+    faults.arm("wait", step=2)  # of the next attempt
+    first = start_again_soon(run, job)
 
-    wait_for_step(run, first + 3)
-    with held(run.folder):
-        output_of("scontrol", "update", f"JobId={job}", "TimeLimit=5")  # within the warning's 300 s
-        wait_until((run.folder / "attempts/2/interrupted").exists, 120)
-    start_again_soon(run, job)
-    second = max(curve(run))
+    faults.until_struck(run)
+    output_of("scontrol", "update", f"JobId={job}", "TimeLimit=5")  # within the warning's 300 s
+    wait_until((run.folder / "attempts/2/interrupted").exists, 120)
+    faults.lift()
+    second = start_again_soon(run, job)
 
     run.wait()
     assert 3 <= first < second < STEPS
     assert "Slurm is ending the job" in notes(run) and "warns of the job's time limit" in notes(run)
     for step in (first, second):
         assert f"Resumed from the checkpoint of step {step}." in notes(run)
-    assert curve(run) == pytest.approx(local_result[0], abs=1e-4)
+    assert curve(run) == pytest.approx(faults.losses, abs=1e-4)
     for name, array in weights(run.output).items():
-        np.testing.assert_allclose(array, local_result[1][name], atol=1e-4)
+        np.testing.assert_allclose(array, faults.weights[name], atol=1e-4)
 
     samples = History(RunFolder(run.folder)).hardware
     assert {(sample["node"], sample["host"]) for sample in samples} == {(0, "n1"), (1, "n2")}
@@ -112,7 +109,8 @@ def test_stop_leaves_no_job_no_rank_and_no_staged_copy_and_a_lost_rank_is_named(
         "compute__setup": f"source {venv}/bin/activate",
         "compute__stage": ["model", "environment"],
     }
-    run = start(tiny_model, chats, **TWO_NODES | settings)
+    with own_imports():  # from the staged environment
+        run = start(tiny_model, chats, **TWO_NODES | settings)
     wait_for_step(run, 2)
     copies = []
     for rank in ranks_of(run.folder):

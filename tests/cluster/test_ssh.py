@@ -12,50 +12,45 @@ from nbfinetune.launch.ssh.uploads import with_uploads
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import dump_yaml
 from nbfinetune.runs.files import is_locked
-from tests.cluster.slurm import AWKWARD, TWO_NODES, held, job_of, jobs, output_of, processes_of
+from tests.cluster.slurm import AWKWARD, TWO_NODES, job_of, jobs, output_of, processes_of
 from tests.training import cli, curve, notes, recipe, start, wait_for_step, wait_until, weights
 
 pytestmark = pytest.mark.usefixtures("no_mlflow")
 
 
-def steps_on_host(folder, attempt):
-    events = folder / f"attempts/{attempt}/events.jsonl"
-    return events.read_text().count('"loss"') if events.exists() else 0
-
-
 @pytest.mark.slow
 def test_a_run_over_ssh_survives_a_cut_a_requeue_and_a_stop_with_the_local_losses(
-    tmp_path, monkeypatch, login, tiny_model, chats, local_result
+    tmp_path, monkeypatch, faults, login, tiny_model, chats
 ):
     monkeypatch.chdir(tmp_path)
-    data = shutil.copy(chats, tmp_path / f'{AWKWARD}\n"chats".jsonl')
-    run = start(tiny_model, data, **TWO_NODES | login.settings)
+    faults.data = shutil.copy(chats, tmp_path / f'{AWKWARD}\n"chats".jsonl')
+    faults.arm("wait", step=8)
+    run = faults.start(**TWO_NODES | login.settings)
     there = wait_until(lambda: next(login.home.glob("runs/*/run.json"), None) or run.error).parent
-    data.unlink()
+    faults.data.unlink()
 
-    wait_until(lambda: steps_on_host(there, 1) >= 3 or run.error)
-    with held(there):
-        wait_for_step(run, 3)
-        login.cut()
-        wait_until(lambda: "No connection to login" in repr(run), 60)
-        seen = len(curve(run))
-        output_of("scontrol", "requeue", job := job_of(there))
-        wait_until((there / "attempts/1/interrupted").exists, 60)
+    wait_for_step(faults.until_struck(run), 3)
+    login.cut()
+    wait_until(lambda: "No connection to login" in repr(run), 60)
+    seen = len(curve(run))
+    output_of("scontrol", "requeue", job := job_of(there))
+    wait_until((there / "attempts/1/interrupted").exists, 60)
+    faults.arm("wait", step=7)  # of the next attempt
     wait_until(lambda: output_of("squeue", "-h", "-j", job, "-o", "%T").strip() == "PENDING")
     output_of("scontrol", "update", f"JobId={job}", "StartTime=now")
-    wait_until(lambda: steps_on_host(there, 2) > 5)
 
-    with held(there):
-        assert (run.status, len(curve(run))) == ("running", seen)
-        for mirror in processes_of(run.folder, "nbfinetune.launch.ssh.mirror"):
-            mirror.kill()  # the laptop has been off
-        wait_until(lambda: not is_locked(run.folder / "mirror.lock"))
-        assert "As last seen" in repr(run)
-        login.start()
-        run = nbfinetune.Run(run.name)
-        wait_for_step(run, seen + 5)
-        run.stop(wait=False)
-        wait_until((there / "requests/stop-2").exists, 60)
+    faults.until_struck(run)
+    assert (run.status, len(curve(run))) == ("running", seen)
+    for mirror in processes_of(run.folder, "nbfinetune.launch.ssh.mirror"):
+        mirror.kill()  # the laptop has been off
+    wait_until(lambda: not is_locked(run.folder / "mirror.lock"))
+    assert "As last seen" in repr(run)
+    login.start()
+    run = nbfinetune.Run(run.name)
+    wait_for_step(run, seen + 5)
+    run.stop(wait=False)
+    wait_until((there / "requests/stop-2").exists, 60)
+    faults.lift()
     run.stop()
     assert (run.status, jobs(), processes_of(there)) == ("stopped", [], [])
     assert weights(run.output)
@@ -63,7 +58,7 @@ def test_a_run_over_ssh_survives_a_cut_a_requeue_and_a_stop_with_the_local_losse
     run.resume(slurm={"comment": "moved"}).wait()
     assert "#SBATCH --comment=moved" in (there / "attempts/3/launch.sh").read_text()
     assert notes(run).count("Resumed from") == 2
-    assert curve(run) == pytest.approx(local_result[0], abs=1e-4)
+    assert curve(run) == pytest.approx(faults.losses, abs=1e-4)
     assert (run.output / "adapter_model.safetensors").read_bytes() == (
         there / "output/adapter_model.safetensors"
     ).read_bytes()

@@ -16,13 +16,8 @@ PROMPTS = ["Count to 3, 5.", "Count to 11, 704.", "Hello"]
 
 
 @pytest.fixture(scope="session")
-def _trained(tmp_path_factory, tiny_model, chats, preloaded):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NBFINETUNE_HOME", str(tmp_path_factory.mktemp("trained")))
-        patch.setenv("NBFINETUNE_TRACKING", "off")
-        for name, value in preloaded.items():
-            patch.setenv(name, value)
-        patch.delenv("TRITON_INTERPRET", raising=False)
+def _trained(session_home, tiny_model, chats):
+    with session_home():
         settings = {"train__max_steps": 80, "train__save_total_limit": None, "train__save_steps": 20}
         settings |= {"lora__modules_to_save": ["lm_head"], "compute__env": {"SITE": "a-private-setting"}}
         return start(tiny_model, chats, "count", data__eval=6, **settings).wait().folder

@@ -51,6 +51,7 @@ def test_a_killed_merge_leaves_no_folder_and_the_next_has_a_card_that_can_travel
     assert "a-private-setting" not in card.text
 
 
+@pytest.mark.cold
 def test_a_full_fine_tune_of_a_16_bit_base_is_merged_in_16_bits_and_served_unregistered(tmp_path, home):
     base = tiny.save_model(tmp_path / "base")
     tiny.build_model(tie_word_embeddings=True).bfloat16().save_pretrained(base)

@@ -46,7 +46,9 @@ def status_of(server, method, path, **headers):
 
 
 @pytest.mark.smoke
-def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, tiny_model, monkeypatch):
+def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(
+    tmp_path, run, tiny_model, monkeypatch, empty_store
+):
     from mlflow import MlflowClient
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -55,7 +57,7 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), run.output)
     expected = [greedy(adapted, tokenizer, prompt) for prompt in PROMPTS]
     assert expected[0].startswith("1 2")
-    with mlflow_server(tmp_path, port := free_port()):
+    with mlflow_server(tmp_path, port := free_port(), empty_store):
         address = f"http://127.0.0.1:{port}"
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
         version = run.register("counter", alias="champion", tags={"team": "search"})
@@ -101,6 +103,7 @@ def test_adapter_merged_folder_pyfunc_and_endpoint_answer_alike(tmp_path, run, t
         assert len(client.get_metric_history(registered.run_id, "loss")) == len(curve(run))
 
 
+@pytest.mark.cold
 def test_a_failed_upload_leaves_no_version_and_the_next_try_is_version_1(run, home):
     from mlflow import MlflowClient
 

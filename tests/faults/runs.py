@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -12,8 +13,8 @@ from nbfinetune.recipe.load import dump_yaml
 from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.files import write_json
 from nbfinetune.runs.folder import RunFolder
-from tests.cluster.slurm import processes_of
-from tests.training import curve, recipe, start, wait_until, weights
+from tests.cluster.slurm import at_work, processes_of
+from tests.training import curve, own_imports, recipe, start, wait_until, weights
 
 STEPS = 20
 SETTINGS = {
@@ -28,9 +29,11 @@ SETTINGS = {
 class Faults:
     def __init__(self, folder, model, data, uninterrupted):
         self.plan, self.model, self.data = folder / "fault.json", model, data
-        self.losses, self._weights = uninterrupted
-        paths = [str(Path(__file__).with_name("injected")), os.environ.get("PYTHONPATH")]
-        self.environment = {"FAULT": str(self.plan), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        self.losses, self.weights = uninterrupted
+        self.environment = {
+            "FAULT": str(self.plan),
+            "RANK_HOOK": str(Path(__file__).with_name("injected.py")),
+        }
 
     def arm(self, do, rank=1, **when):
         self.plan.with_name("struck").unlink(missing_ok=True)
@@ -48,7 +51,7 @@ class Faults:
         """A run that waits in step 8, with a checkpoint of step 5."""
         self.arm("wait_with_a_child")
         run = self.until_struck(self.start(**settings))
-        wait_until(lambda: any(process.name() == "sleep" for process in family(run)))
+        wait_until(lambda: "sleep" in programs_of(run))
         return run
 
     def lift(self):
@@ -59,7 +62,7 @@ class Faults:
         if run.status in ("failed", "stopped"):
             run.resume()
         assert curve(run.wait()) == self.losses
-        np.testing.assert_equal(weights(run.output), self._weights)
+        np.testing.assert_equal(weights(run.output), self.weights)
 
 
 def as_yaml(faults):
@@ -68,13 +71,32 @@ def as_yaml(faults):
     )
 
 
+def resume_with_no_torch(run):
+    """Stops a run that is paused, and gives it two ranks that wait for a child each."""
+    run.stop(force=True)
+    with own_imports(), mock.patch.dict(os.environ, RANK_HOOK=str(Path(__file__).with_name("no_torch.py"))):
+        run.resume()
+    wait_until(lambda: programs_of(run).count("sleep") == 2 or run.error)
+    assert not run.error
+    return run
+
+
+def programs_of(run):
+    found = []
+    for process in family(run):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found.append(process.name())
+    return found
+
+
 def supervisor_of(run):
     return processes_of(run.folder, "nbfinetune.supervisor")[0]
 
 
-def family(run):
+def family(run, module="nbfinetune."):
     """Every process of the run, and all that they have started."""
-    found = set(processes_of(run.folder))
+    found = set(processes_of(run.folder, module))
+    found |= set(map(at_work, found))
     for process in list(found):
         with contextlib.suppress(psutil.Error):
             found |= set(process.children(recursive=True))

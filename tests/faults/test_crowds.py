@@ -32,7 +32,6 @@ def at_once(commands):
 
 @pytest.mark.slow
 @pytest.mark.cold
-@pytest.mark.alone
 def test_ten_runs_started_at_once_share_no_folder_port_or_mlflow_run(tmp_path, home, monkeypatch, faults):
     monkeypatch.delenv("NBFINETUNE_TRACKING")
     (recipe := tmp_path / "recipe.yaml").write_text(as_yaml(faults))
@@ -41,7 +40,7 @@ def test_ten_runs_started_at_once_share_no_folder_port_or_mlflow_run(tmp_path, h
     said = at_once(["run", recipe, "--detach", "--name", name] for name in names)
     assert sorted(said) == sorted((name, 0) for name in ["twin-2", *names[1:]])
     runs = [nbfinetune.Run(name) for name, _ in said]
-    wait_until(lambda: all(len(ranks_of(run.folder)) == 2 for run in runs), 800)
+    wait_until(lambda: all(len(ranks_of(run.folder)) == 2 for run in runs))
     assert len({ranks_of(run.folder)[0].environ()["MASTER_PORT"] for run in runs}) == 10
     for run in runs:
         faults.check_ends_well(run)

@@ -7,7 +7,7 @@ from nbfinetune.notebook.live.feed import Feed
 from nbfinetune.notebook.live.still import as_text
 from nbfinetune.runs.events import History
 from nbfinetune.runs.folder import RunFolder
-from tests.cluster.slurm import ranks_of
+from tests.cluster.slurm import at_work, ranks_of
 from tests.faults.runs import all_gone, family, saved_steps
 from tests.training import notes, wait_until, weights
 
@@ -25,10 +25,10 @@ pytestmark = pytest.mark.slow
 )
 def test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run(faults, how, rank, shown):
     faults.arm(how, rank)
-    run = faults.until_struck(faults.start(train__ddp_timeout=24))
+    run = faults.until_struck(faults.start(train__ddp_timeout=16))
     processes = family(run)
     if how == "wait":
-        ranks_of(run.folder)[rank].suspend()
+        at_work(ranks_of(run.folder)[rank]).suspend()
     wait_until(lambda: shown in notes(run) or run.error)
     assert run.status == "running"
     assert f"Rank {rank} has held the run up" in notes(run)

@@ -15,10 +15,19 @@ import pytest
 import nbfinetune
 from nbfinetune import RunError
 from nbfinetune.runs.folder import RunFolder
-from tests.cluster.slurm import ranks_of
-from tests.faults.runs import all_gone, as_yaml, family, kill, saved_steps, supervisor_of
+from tests.cluster.slurm import listening_on, ranks_of
+from tests.faults.runs import (
+    all_gone,
+    as_yaml,
+    family,
+    kill,
+    programs_of,
+    resume_with_no_torch,
+    saved_steps,
+    supervisor_of,
+)
 from tests.notebook.conftest import jupyter_lab, own_jupyter_folders  # noqa: F401
-from tests.training import cli, curve, notes, wait_until
+from tests.training import cli, curve, notes, own_imports, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +84,7 @@ def test_a_run_outlives_its_terminal(tmp_path, faults):
 
 
 def test_one_rank_that_is_killed_or_raises_ends_all_with_its_own_cause(faults):
-    run = faults.paused()
+    run = resume_with_no_torch(faults.paused())
     processes = family(run)
     ranks_of(run.folder)[1].kill()
     assert all_gone(processes)
@@ -92,11 +101,8 @@ def test_one_rank_that_is_killed_or_raises_ends_all_with_its_own_cause(faults):
 
 def test_nothing_outlives_a_killed_supervisor(faults):
     run = faults.paused()
-    processes, ranks = family(run), ranks_of(run.folder)
-    listening = [
-        link.laddr.ip for rank in ranks for link in rank.net_connections() if link.status == "LISTEN"
-    ]
-    assert set(listening) == {"127.0.0.1"}
+    assert listening_on(ranks_of(run.folder)) == {"127.0.0.1"}
+    processes, ranks = family(resume_with_no_torch(run)), ranks_of(run.folder)
     assert not any("libtorch" in mapped.path for mapped in supervisor_of(run).memory_maps())
     ranks[0].suspend()  # even a rank that is stuck
     supervisor_of(run).kill()
@@ -186,8 +192,9 @@ def test_a_kill_while_an_extension_compiles_leaves_no_compiler_and_no_lock_to_ha
     os.mkfifo(header := tmp_path / "slow.h")  # the compiler waits on it
     (tmp_path / "planted.cpp").write_text('#include "slow.h"\n')
     faults.arm("compile_an_extension", source=str(tmp_path / "planted.cpp"))
-    run = faults.until_struck(faults.start())
-    wait_until(lambda: any(process.name().startswith("cc1") for process in family(run)) or run.error)
+    with own_imports():
+        run = faults.until_struck(faults.start())
+    wait_until(lambda: any(name.startswith("cc1") for name in programs_of(run)) or run.error)
     processes = family(run)
     ranks_of(run.folder)[1].kill()
     assert all_gone(processes)

@@ -3,7 +3,6 @@
 import contextlib
 import http.server
 import os
-import shutil
 import signal
 import socket
 import threading
@@ -13,16 +12,19 @@ import pytest
 from nbfinetune import InputError
 from tests.faults.runs import in_mlflow
 from tests.servers import free_port, mlflow_server
+from tests.tiny import put_in_hub_cache
 from tests.training import curve, wait_until
 
 pytestmark = pytest.mark.slow
 
 
-def test_training_waits_for_no_mlflow_server_and_each_metric_arrives_once(tmp_path, monkeypatch, faults):
+def test_training_waits_for_no_mlflow_server_and_each_metric_arrives_once(
+    tmp_path, monkeypatch, faults, empty_store
+):
     monkeypatch.delenv("NBFINETUNE_TRACKING")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{(port := free_port())}")
     run = faults.paused()  # it has come this far with no server
-    with mlflow_server(tmp_path, port) as server:
+    with mlflow_server(tmp_path, port, empty_store) as server:
         wait_until(lambda: "run_id" in (run.folder / "mlflow.json").read_text() and len(in_mlflow(run)) >= 7)
         os.killpg(server.pid, signal.SIGSTOP)  # worse than down: it takes calls, and answers none
         faults.lift()
@@ -83,9 +85,6 @@ def test_a_model_that_cannot_be_had_gives_the_cause_and_the_fix(hub, faults, mod
 
 @pytest.mark.parametrize("hub", ["silent"], indirect=True)
 def test_a_cached_model_trains_with_no_hub(hub, faults):
-    cached, commit = hub / "models--org--model", "a" * 40
-    shutil.copytree(faults.model, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs/main").write_text(commit)
+    put_in_hub_cache(faults.model, "org/model", hub)
     faults.model = "org/model"
     faults.check_ends_well(faults.start())

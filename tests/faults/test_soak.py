@@ -14,6 +14,8 @@ from tests.faults.runs import SETTINGS, all_gone, family, in_mlflow, kill
 from tests.training import curve, start, wait_until, weights
 
 KILLS, SEED = int(os.environ.get("SOAK_KILLS", 5)), int(os.environ.get("SOAK_SEED", 0))
+# A long soak starts each worker anew, so that a kill can come during its imports too.
+FORKED = "SOAK_KILLS" not in os.environ
 # So that much of the time goes to checkpoints and evaluations.
 BUSY = SETTINGS | {"train__max_steps": 60, "train__save_steps": 2, "train__eval_steps": 3}
 
@@ -27,7 +29,7 @@ def has_begun(run):
 def strike(run, draw):
     """Returns whether there was anything left to kill."""
     if draw.random() < 0.25:
-        time.sleep(draw.uniform(0, 10))  # while it starts
+        time.sleep(draw.uniform(0, 1.5 if FORKED else 10))  # while it starts
     else:
         wait_until(lambda: has_begun(run) or run.status == "failed")
         time.sleep(draw.uniform(0, 1.5))
@@ -36,7 +38,7 @@ def strike(run, draw):
     workers = processes_of(run.folder, "nbfinetune.process")
     one = sorted(workers, key=lambda worker: worker.pid)[draw.randrange(2) :][:1]
     victims = draw.choice([one, one, processes_of(run.folder, "nbfinetune.supervisor"), everything])
-    follower = set(processes_of(run.folder, "nbfinetune.tracking"))
+    follower = family(run, "nbfinetune.tracking")
     kill(victims or everything)
     assert all_gone(everything - follower)
     return wait_until(lambda: run.status in ("failed", "finished") and run.status) == "failed"
@@ -44,8 +46,9 @@ def strike(run, draw):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600 + 60 * KILLS)
-@pytest.mark.own_imports  # so that a kill can come during them too
-def test_a_run_that_is_killed_again_and_again_ends_as_if_it_never_was(tiny_model, chats):
+def test_a_run_that_is_killed_again_and_again_ends_as_if_it_never_was(monkeypatch, tiny_model, chats):
+    if not FORKED:
+        monkeypatch.delenv("PRELOADED_SERVER")
     whole, draw, kills = start(tiny_model, chats, **BUSY).wait(), random.Random(SEED), 0
     while kills < KILLS:
         run = start(tiny_model, chats, **BUSY)

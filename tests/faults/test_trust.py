@@ -13,7 +13,6 @@ import nbfinetune
 from nbfinetune import InputError, RunError
 from nbfinetune.recipe.load import dump_yaml, load_recipe
 from nbfinetune.runs.files import write_json
-from tests.cluster.conftest import need_daemon, slurm, slurm_conf  # noqa: F401
 from tests.faults.runs import as_yaml
 from tests.notebook.conftest import own_jupyter_folders  # noqa: F401
 from tests.servers import free_port

@@ -8,15 +8,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import psutil
 import pytest
 from filelock import FileLock
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import BrowserContext, expect, sync_playwright
 
 from nbfinetune import Run
 from tests.notebook.kernel import Kernel
-from tests.notebook.lab import PATIENCE_MS, Lab
+from tests.notebook.lab import PATIENCE_MS, Lab, Server
 
 _LABEXTENSION = Path(__file__).parents[2] / "labextension"
 _CHROMIUM_FLAGS = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
@@ -81,22 +83,6 @@ def jupyter_lab(root: Path, token: str, base_url: str = "/") -> Iterator[str]:
         _end(server)
 
 
-@contextlib.contextmanager
-def open_lab(root: Path, chromium: str, base_url: str = "/") -> Iterator[Lab]:
-    token = secrets.token_hex()
-    root.mkdir()
-    expect.set_options(timeout=PATIENCE_MS)
-    with jupyter_lab(root, token, base_url) as url, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=_CHROMIUM_FLAGS)
-        context = browser.new_context(viewport={"width": 1280, "height": 1400})
-        context.grant_permissions(["clipboard-read", "clipboard-write"])
-        lab = Lab(context.new_page(), url, token, root)
-        yield lab
-        browser.close()
-    assert lab.script_errors == []
-    assert [address for address in lab.requests if not address.startswith((url, "blob:", "data:"))] == []
-
-
 def build_labextension() -> None:
     with FileLock(_LABEXTENSION / ".build.lock"):
         subprocess.run(["make", "--silent", "labextension"], cwd=_LABEXTENSION.parent, check=True)
@@ -108,62 +94,101 @@ def link_labextension() -> None:
     _link("JUPYTER_DATA_DIR", "labextensions/nbfinetune", _LABEXTENSION / "dist")
 
 
-@pytest.fixture
-def lab(tmp_path: Path, need_program: Callable[[str, str], str]) -> Iterator[Lab]:
-    """With our labextension, and under a base_url as on JupyterHub."""
-    need_program("npm", "nodejs, 20.19 or newer")
-    link_labextension()
-    with open_lab(tmp_path / "notebooks", need_program("chromium", "chromium"), "/user/ada/") as lab:
-        yield lab
+@pytest.fixture(scope="package")
+def browser(need_program: Callable[[str, str], str], tmp_path_factory: Any) -> Iterator[BrowserContext]:
+    """With a profile on disk, whose cache of compiled scripts takes a third off each load of JupyterLab."""
+    expect.set_options(timeout=PATIENCE_MS)
+    chromium = need_program("chromium", "chromium")
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch_persistent_context(
+            tmp_path_factory.mktemp("chromium"),
+            executable_path=chromium,
+            args=_CHROMIUM_FLAGS,
+            viewport={"width": 1280, "height": 1400},
+            permissions=["clipboard-read", "clipboard-write"],
+        ) as context,
+    ):
+        yield context
 
 
-@pytest.fixture(scope="module")
-def shared_server(
-    tmp_path_factory: pytest.TempPathFactory,
-    need_program: Callable[[str, str], str],
-    preloaded: dict[str, str],
-) -> Iterator[Lab]:
-    """Playwright has one loop, so a module that uses this cannot also use `lab`."""
-    need_program("npm", "nodejs, 20.19 or newer")
-    folder = tmp_path_factory.mktemp("shared")
-    env = {name: str(folder / name.lower()) for name in _JUPYTER_FOLDERS}
-    env |= preloaded | {"NBFINETUNE_HOME": str(folder / "home"), "NBFINETUNE_TRACKING": "off"}
+@contextlib.contextmanager
+def _server(session_home: Any, with_extension: bool) -> Iterator[Server]:
+    """With our labextension it is under a base_url, as on JupyterHub."""
     with contextlib.ExitStack() as stack:
-        with pytest.MonkeyPatch.context() as patch:
-            for name in [name for name in os.environ if name.startswith(("MLFLOW_", "TRITON_INTERPRET"))]:
-                patch.delenv(name)
-            for name, value in env.items():
-                patch.setenv(name, value)
-            link_labextension()
-            chromium = need_program("chromium", "chromium")
-            lab = stack.enter_context(open_lab(folder / "notebooks", chromium, "/user/ada/"))
+        with session_home() as home, mock.patch.dict(os.environ):
+            os.environ |= {name: str(home.with_name(name.lower())) for name in _JUPYTER_FOLDERS}
+            if with_extension:
+                link_labextension()
+            else:
+                settings = Path(os.environ["JUPYTER_CONFIG_DIR"], "labconfig/page_config.json")
+                settings.parent.mkdir(parents=True)
+                settings.write_text(json.dumps({"disabledExtensions": {"nbfinetune": True}}))
+            root, token = home.with_name("notebooks"), secrets.token_hex()
+            root.mkdir()
+            url = stack.enter_context(jupyter_lab(root, token, "/user/ada/" if with_extension else "/"))
+        yield Server(url, token, root, home)
+
+
+@pytest.fixture(scope="package")
+def server(session_home: Any, need_program: Callable[[str, str], str]) -> Iterator[Server]:
+    need_program("npm", "nodejs, 20.19 or newer")
+    with _server(session_home, with_extension=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def plain_server(session_home: Any) -> Iterator[Server]:
+    with _server(session_home, with_extension=False) as server:
+        yield server
+
+
+@pytest.fixture
+def open_page(
+    browser: BrowserContext, empty_store: Path, no_mlflow: None, monkeypatch: pytest.MonkeyPatch
+) -> Callable[[Server], contextlib.AbstractContextManager[Lab]]:
+    """The test takes the server's home. Afterwards the server has no kernel, run or file again."""
+
+    @contextlib.contextmanager
+    def open_page(server: Server) -> Iterator[Lab]:
+        monkeypatch.setenv("NBFINETUNE_HOME", str(server.home))
+        server.home.mkdir(exist_ok=True)
+        shutil.copy(empty_store, server.home)
+        lab = Lab(browser.new_page(), server.url, server.token, server.root)
+        yield lab
+        lab.page.close()
+        server.end_kernels()
+        for run in server.home.glob("runs/*/recipe.yaml"):
+            Run(run.parent).stop(force=True)
+        for path in (server.home, *server.root.iterdir()):  # moved, since a process may still write there
+            path.rename(server.home.with_name(secrets.token_hex()))
+        for theme in server.home.parent.glob("jupyter_config_dir/**/themes.jupyterlab-settings"):
+            theme.unlink()
+        assert lab.script_errors == []
+        assert [each for each in lab.requests if not each.startswith((server.url, "blob:", "data:"))] == []
+
+    return open_page
+
+
+@pytest.fixture
+def lab(server: Server, open_page: Any) -> Iterator[Lab]:
+    """JupyterLab with our labextension."""
+    with open_page(server) as lab:
         yield lab
 
 
 @pytest.fixture
-def shared_lab(
-    shared_server: Lab, home: Path, no_mlflow: None, monkeypatch: pytest.MonkeyPatch
-) -> Iterator[Lab]:
-    """As `lab`, with one server and browser for the module. The test has the server's home, with no runs."""
-    lab, runs = shared_server, shared_server.root.with_name("home") / "runs"
-    monkeypatch.setenv("NBFINETUNE_HOME", str(runs.parent))
-    lab.page.set_viewport_size({"width": 1280, "height": 800})
-    yield lab
-    lab.close_notebooks()
-    for run in runs.glob("*/recipe.yaml"):
-        Run(run.parent).stop(force=True)
-    shutil.rmtree(runs, ignore_errors=True)
-    errors, lab.script_errors = lab.script_errors, []
-    assert errors == []
+def plain_lab(plain_server: Server, open_page: Any) -> Iterator[Lab]:
+    """With widgets alone, as other front ends have."""
+    with open_page(plain_server) as lab:
+        yield lab
 
 
 @pytest.fixture
-def plain_lab(tmp_path: Path, need_program: Callable[[str, str], str]) -> Iterator[Lab]:
-    """With widgets alone, as other front ends have."""
-    settings = Path(os.environ["JUPYTER_CONFIG_DIR"], "labconfig/page_config.json")
-    settings.parent.mkdir(parents=True)
-    settings.write_text(json.dumps({"disabledExtensions": {"nbfinetune": True}}))
-    with open_lab(tmp_path / "notebooks", need_program("chromium", "chromium")) as lab:
+def slurm_lab(slurm: None, session_home: Any, open_page: Any, need_program: Any) -> Iterator[Lab]:
+    """As `lab`, with a server that can reach the test cluster."""
+    need_program("npm", "nodejs, 20.19 or newer")
+    with _server(session_home, with_extension=True) as own, open_page(own) as lab:
         yield lab
 
 

@@ -2,10 +2,12 @@
 
 import json
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import nbformat
+import requests
 from playwright.sync_api import Locator, Page
 
 PATIENCE_MS = 240_000  # a run spends its first half minute on imports, and CI's machines are slow
@@ -13,6 +15,19 @@ PATIENCE_MS = 240_000  # a run spends its first half minute on imports, and CI's
 _NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 _POINTS = """([title, name]) => [...document.querySelectorAll(`figure[aria-label="${title}"] .nbf-canvas`)]
     .at(-1)?.data?.find((trace) => trace.name === name)"""
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    token: str
+    root: Path
+    home: Path
+
+    def end_kernels(self) -> None:
+        options = {"headers": {"Authorization": f"token {self.token}"}, "timeout": 60}
+        for session in requests.get(f"{self.url}api/sessions", **options).json():
+            requests.delete(f"{self.url}api/sessions/{session['id']}", **options)
 
 
 class Lab:
@@ -64,10 +79,6 @@ class Lab:
     def open_launcher(self) -> None:
         self.page.goto(f"{self._url}lab/workspaces/{uuid.uuid4().hex[:8]}?token={self._token}")
         self.page.locator(".jp-Launcher").wait_for()
-
-    def close_notebooks(self) -> None:
-        self.page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")
-        self.page.goto("about:blank")
 
     def show_sidebar(self) -> Locator:
         self.command("nbfinetune:show-runs")

@@ -5,10 +5,10 @@ from playwright.sync_api import expect
 
 from tests.training import start
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
+pytestmark = pytest.mark.slow
 
 
-def test_the_buttons_merge_and_register_under_the_name_in_the_fields(lab, home, tiny_model, chats):
+def test_the_buttons_merge_and_register_under_the_name_in_the_fields(lab, tiny_model, chats):
     from mlflow import MlflowClient
 
     run = start(tiny_model, chats, "picked")
@@ -27,6 +27,6 @@ def test_the_buttons_merge_and_register_under_the_name_in_the_fields(lab, home, 
     lab.field("Alias").fill("champion")
     lab.button("Register").click()
     expect(panel.get_by_role("status")).to_contain_text("Registered as models:/main.default.picked/1")
-    store = f"sqlite:///{home}/mlflow.db"
+    store = f"sqlite:///{run.folder.parents[1]}/mlflow.db"
     assert MlflowClient(store, store).get_model_version_by_alias("main.default.picked", "champion")
     assert lab.run(1) == "False\n"

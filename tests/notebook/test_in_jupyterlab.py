@@ -33,7 +33,7 @@ def state(lab):
 def test_the_panel_trains_on_two_ranks_and_the_registered_model_answers(lab, tiny_model, chats):
     shutil.copy(chats, lab.root / "chats.jsonl")
     lab.open(
-        f"{LOAD}\npanel = nbfinetune.Panel()\npanel",
+        f"{LOAD}\ndel os.environ['NBFINETUNE_TRACKING']\npanel = nbfinetune.Panel()\npanel",
         "merged = panel.run.merge()\nversion = panel.run.register('helper')",
         "print(version.tracking_uri, (merged / 'config.json').exists(), 'torch' in sys.modules)",
     )
@@ -83,9 +83,7 @@ def test_the_panel_trains_on_two_ranks_and_the_registered_model_answers(lab, tin
     assert reply["usage"]["completion_tokens"] > 0
 
 
-def test_after_a_kernel_restart_the_run_shows_its_whole_curve_and_goes_on(
-    no_mlflow, plain_lab, tiny_model, chats
-):
+def test_after_a_kernel_restart_the_run_shows_its_whole_curve_and_goes_on(plain_lab, tiny_model, chats):
     lab = plain_lab
     recipe = f"model: {tiny_model}\ndata: {chats}\ntrain: {{max_steps: 1000000}}"
     lab.open(LOAD, f"%%finetune --name long\n{recipe}", "nbfinetune.Run('long')")

@@ -6,10 +6,9 @@ from playwright.sync_api import expect
 
 from nbfinetune import Run, Sweep
 from nbfinetune.runs.folder import RunFolder
-from tests.cluster.conftest import need_daemon, slurm, slurm_conf  # noqa: F401
 from tests.cluster.slurm import job_of, jobs, output_of
 from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike
-from tests.training import start, wait_until
+from tests.training import start, wait_until, waiting_for
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +20,7 @@ def state(lab):
     return lab.page.locator(".nbf-state").last
 
 
-def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(no_mlflow, lab, tiny_model, chats):
+def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(lab, tiny_model, chats):
     run = start(tiny_model, chats, "real", train__max_steps=1_000_000, compute__processes=2)
     lab.open_launcher()
     lab.page.get_by_role("tab", name="Fine-tuning runs").click()
@@ -63,7 +62,8 @@ def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(no_mlflow, lab, 
     assert lab.console_errors == []
 
 
-def test_the_sidebar_follows_stops_and_resumes_a_slurm_job(slurm, no_mlflow, lab, tiny_model, chats):  # noqa: F811
+def test_the_sidebar_follows_stops_and_resumes_a_slurm_job(slurm_lab, tiny_model, chats):
+    lab = slurm_lab
     run = start(tiny_model, chats, "job", train__max_steps=1_000_000, compute__slurm={"hold": True})
     job = job_of(run.folder)
     lab.open_launcher()
@@ -152,7 +152,7 @@ def test_the_keyboard_filters_opens_and_compares_runs_whose_names_stay_text(lab)
     assert lab.page.locator(".planted").count() == 0 and lab.console_errors == []
 
 
-def test_a_busy_kernel_and_one_that_is_shut_down_leave_the_view_live(no_mlflow, lab, tiny_model, chats):
+def test_a_busy_kernel_and_one_that_is_shut_down_leave_the_view_live(lab, tiny_model, chats):
     recipe = f"model: {tiny_model}\ndata: {chats}\ntrain: {{max_steps: 1000000}}"
     lab.open(LOAD, f"%%finetune --name long\n{recipe}", "run.wait();")
     lab.run(0)
@@ -203,8 +203,9 @@ def test_the_launcher_starts_a_panel_and_an_inserted_recipe_is_yaml_and_opens_in
     assert lab.console_errors == []
 
 
-def test_a_sweep_finishes_across_a_kernel_restart_and_names_its_best_run(no_mlflow, lab, tiny_model, chats):
+def test_a_sweep_finishes_across_a_kernel_restart_and_names_its_best_run(lab, tiny_model, chats):
     recipe = f"model: {tiny_model}\ndata: {{source: {chats}, eval: 4}}\ntrain: {{max_steps: 8}}"
+    recipe += f"\ncompute:\n  setup: {waiting_for(lab.root / 'restarted')}"
     grid = "sweep: {lora.r: [2, 8], train.learning_rate: [1e-5, 1e-2]}"
     lab.open(
         LOAD,
@@ -217,6 +218,7 @@ def test_a_sweep_finishes_across_a_kernel_restart_and_names_its_best_run(no_mlfl
     lab.restart_kernel()
     sweep, most_at_once = Sweep("grid"), 0
     assert sweep.runs[-1].status == "queued"
+    (lab.root / "restarted").touch()
 
     def ended():
         nonlocal most_at_once

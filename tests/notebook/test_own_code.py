@@ -11,6 +11,7 @@ def test_a_trl_trainer_runs_on_two_ranks_draws_its_chart_and_runs_again(kernel, 
     define_trainer(kernel, tiny_model, chats, gpus=0, processes=2)
     check_trains(kernel, 4)
     kernel.printed("first, rate = results, 1e-2")
+    kernel.printed("%env PRELOADED_SERVER=")  # these ranks import the Trainer themselves, as a user's do
     check_trains(kernel, 4)
     kernel.printed("assert results[0].checksum != first[0].checksum")
 

@@ -13,11 +13,10 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def own_hub(tmp_path, monkeypatch):
+def own_hub(tmp_path):
+    """The lines that point a kernel at it."""
     with hub() as address:
-        monkeypatch.setenv("HF_ENDPOINT", address)
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        yield
+        yield f"%env HF_ENDPOINT={address}\n%env HF_HUB_CACHE={tmp_path}/hub"
 
 
 def error_beside(lab, label):
@@ -34,7 +33,7 @@ def test_a_model_and_data_are_found_mapped_and_judged_before_any_run(own_hub, la
     (lab.root / "sets" / "own.csv").write_text(
         f"asked,said\nHello,{MARKUP.replace(chr(34), '')}\nBye,See you\n"
     )
-    lab.open(f"{LOAD}\npanel = nbfinetune.Panel()\npanel")
+    lab.open(f"{own_hub}\n{LOAD}\npanel = nbfinetune.Panel()\npanel")
     lab.run(0)
     cell, estimate = lab.page.locator(".nbf-cell pre"), lab.page.locator(".nbf-estimate")
 
@@ -109,7 +108,7 @@ def test_a_model_and_data_are_found_mapped_and_judged_before_any_run(own_hub, la
     assert lab.page.locator(".planted").count() == 0 and lab.console_errors == []
 
 
-def test_a_panels_run_is_stopped_in_a_busy_kernel_and_shown_without_one(no_mlflow, lab, tiny_model, chats):
+def test_a_panels_run_is_stopped_in_a_busy_kernel_and_shown_without_one(lab, tiny_model, chats):
     recipe = {"model": str(tiny_model), "data": str(chats), "train": {"max_steps": 1_000_000}}
     lab.open(f"{LOAD}\npanel = nbfinetune.Panel({recipe!r})\npanel", "panel.run.wait();")
     lab.run(0)

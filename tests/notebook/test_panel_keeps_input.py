@@ -19,8 +19,9 @@ BROKEN_LINKS = """() => [...document.querySelectorAll(".jupyter-widgets-disconne
 
 
 @pytest.fixture
-def lab(shared_lab):
-    return shared_lab
+def lab(lab):
+    lab.page.set_viewport_size({"width": 1280, "height": 800})
+    return lab
 
 
 def cell(lab):
@@ -128,7 +129,9 @@ def test_a_chat_message_that_is_refused_stays_in_the_box(lab):
     expect(box).to_have_value("A long question")
 
 
-def test_the_mouse_leads_from_the_panel_to_a_model_in_a_real_mlflow_server(lab, tiny_model, chats, tmp_path):
+def test_the_mouse_leads_from_the_panel_to_a_model_in_a_real_mlflow_server(
+    lab, tiny_model, chats, tmp_path, empty_store
+):
     from mlflow import MlflowClient
 
     shutil.copy(chats, lab.root / "picked.jsonl")
@@ -144,7 +147,7 @@ def test_the_mouse_leads_from_the_panel_to_a_model_in_a_real_mlflow_server(lab, 
     expect(lab.page.locator(".nbf-preview")).to_be_visible()
     lab.button("Start").click()
     expect(lab.page.locator(".nbf-state")).to_be_in_viewport()
-    with mlflow_server(tmp_path, port):
+    with mlflow_server(tmp_path, port, empty_store):
         expect(lab.page.locator(".nbf-state")).to_have_text("finished")
         expect(lab.page.get_by_label("Loss", exact=True)).to_be_in_viewport(ratio=1)
         name = lab.run(2).strip()

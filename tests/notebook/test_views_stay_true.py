@@ -25,8 +25,9 @@ CLIPPED = """(view) => [
 
 
 @pytest.fixture
-def lab(shared_lab):
-    return shared_lab
+def lab(lab):
+    lab.page.set_viewport_size({"width": 1280, "height": 800})
+    return lab
 
 
 def test_inserted_cells_reach_their_own_run_when_run_in_turn(lab):

@@ -24,7 +24,7 @@ def test_samples_are_a_list_or_a_section_and_not_for_a_classifier():
 
 
 @pytest.mark.slow
-def test_samples_show_it_learn_and_the_chat_streams_the_same_answers(no_mlflow, lab, tiny_model, chats):
+def test_samples_show_it_learn_and_the_chat_streams_the_same_answers(lab, tiny_model, chats):
     run = start(tiny_model, chats, "watched", samples=SAMPLES, data__eval=4, train__eval_steps=4).wait()
     said, after = answers(run), run.chat(PROMPTS, max_new_tokens=8)
     assert list(said) == [0, 4, 6] and said[0] != said[6]
@@ -41,9 +41,7 @@ def test_samples_show_it_learn_and_the_chat_streams_the_same_answers(no_mlflow, 
 
     def processes():
         family = psutil.Process().children(recursive=True)
-        return [
-            each for each in family if each.status() != "zombie" and "worker.called" in str(each.cmdline())
-        ]
+        return [each for each in family if each.status() != "zombie" and "process.rpc" in str(each.cmdline())]
 
     lab.run(1)
     lab.page.get_by_label("Message", exact=True).fill(MARKUP)

@@ -36,6 +36,7 @@ MODULES = (
 
 def import_libraries():
     gc.disable()
+    import_module("transformers.integrations.deepspeed")  # while it can see that DeepSpeed is installed
     sys.modules["deepspeed"] = None  # as the workers do
     for name in MODULES:
         import_module(name)

@@ -3,6 +3,7 @@
 This process stays the supervisor's child. The job gets its arguments, environment, files and signals.
 """
 
+import gc
 import os
 import sys
 
@@ -14,15 +15,6 @@ def read_at_import():
     """The variables that the libraries look at only once, and which the server must share."""
     names = ("HF_ENDPOINT", "HF_HOME", "TRITON_INTERPRET")
     return [os.environ.get("PYTHONPATH", "").split(os.pathsep)[0], *map(os.environ.get, names)]
-
-
-def needs_its_own_imports(module, arguments):
-    """DeepSpeed is hidden from the server's libraries."""
-    from pathlib import Path
-
-    if module == "nbfinetune.process.rank" and (recipe := Path(arguments[0], "recipe.yaml")).exists():
-        return any(word in recipe.read_text() for word in ("zero", "deepspeed", "offload"))
-    return False
 
 
 def run_rank_hook(module):
@@ -58,8 +50,10 @@ def hand_over(address, command):
     os._exit(status)
 
 
+# The tests' processes do little but import, and a quarter of that goes to looking for garbage.
+gc.set_threshold(100_000)
 if sys.orig_argv[1:3] == ["-P", "-m"] and sys.orig_argv[3] in MODULES:
     module, *arguments = sys.orig_argv[3:]
-    if (address := os.environ.get("PRELOADED_SERVER")) and not needs_its_own_imports(module, arguments):
+    if address := os.environ.get("PRELOADED_SERVER"):
         hand_over(address, [module, *arguments])
     run_rank_hook(module)

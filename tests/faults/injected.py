@@ -1,4 +1,4 @@
-"""On a rank's PYTHONPATH: does what the file named in $FAULT says, at a step or in a checkpoint.
+"""As a rank's $RANK_HOOK: does what the file named in $FAULT says, at a step or in a checkpoint.
 
 The file has `do`, `rank`, and either `step` (of this attempt) or `opening` (the end of a path).
 """
@@ -11,6 +11,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def planned():
@@ -37,6 +40,7 @@ def fail(fault, optimizer):
 
 def sleep(fault, optimizer):
     time.sleep(fault.get("seconds", 600))
+    PLAN.unlink()  # a file may be opened twice
 
 
 def spin(fault, optimizer):
@@ -77,7 +81,7 @@ def compile_an_extension(fault, optimizer):
 def strike(optimizer=None, step=None, opening=None):
     fault = planned()
     is_now = step == fault.get("step") if step else opening.endswith(fault.get("opening", "\0"))
-    if is_now and str(fault["rank"]) == os.environ["RANK"]:
+    if is_now and str(fault["rank"]) == os.environ.get("RANK", "0"):
         PLAN.with_name("struck").touch()
         globals()[fault["do"]](fault, optimizer)
 
@@ -93,10 +97,6 @@ def on_audit(event, arguments):
         strike(opening=str(arguments[0]))
 
 
-if "nbfinetune.process.rank" in sys.orig_argv:
-    import torch
-    from torch.optim.optimizer import register_optimizer_step_post_hook
-
-    PLAN, steps = Path(os.environ["FAULT"]), 0
-    register_optimizer_step_post_hook(after_step)
-    sys.addaudithook(on_audit)
+PLAN, steps = Path(os.environ["FAULT"]), 0
+register_optimizer_step_post_hook(after_step)
+sys.addaudithook(on_audit)

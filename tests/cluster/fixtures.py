@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.login import LoginNode
-from tests.cluster.slurm import TRAINING, jobs
-from tests.training import curve, start, weights
+from tests.cluster.slurm import jobs
 
 CLUSTER = Path(__file__).with_name("cluster.sh")
 
@@ -69,13 +68,3 @@ def login(need_daemon, slurm, home, tmp_path, monkeypatch):
     node.cut()
     for state in home.glob("runs/*/remote.json"):
         state.unlink()  # or the mirror of a failed test would try to connect for ever
-
-
-@pytest.fixture(scope="session")
-def local_result(tmp_path_factory, tiny_model, chats):
-    """The losses and the adapter of an uninterrupted run on two local ranks."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NBFINETUNE_HOME", str(tmp_path_factory.mktemp("local")))
-        patch.setenv("NBFINETUNE_TRACKING", "off")
-        run = start(tiny_model, chats, compute__processes=2, **TRAINING).wait()
-        return curve(run), weights(run.output)

@@ -5,10 +5,9 @@ from tests.training import curve, start, weights
 
 
 @pytest.fixture(scope="session")
-def uninterrupted(tmp_path_factory, tiny_model, chats):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NBFINETUNE_HOME", str(tmp_path_factory.mktemp("uninterrupted")))
-        patch.setenv("NBFINETUNE_TRACKING", "off")
+def uninterrupted(session_home, tiny_model, chats):
+    """The losses and the adapter of a run on two local ranks."""
+    with session_home():
         run = start(tiny_model, chats, **SETTINGS).wait()
         return curve(run), weights(run.output)
 
