@@ -190,7 +190,9 @@ class Evaluation:
 
     def _repr_html_(self) -> str:
         title, rows = self._shown()
-        style = 'style="text-align:left;vertical-align:top;white-space:pre-wrap"'
+        style = (
+            'style="text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere;width:25%"'
+        )
         html = f"<p>{self._title()}</p>{self._summary().to_html()}"
         if rows:
             head = "".join(f"<th {style}>{key}</th>" for key in rows[0])

@@ -48,17 +48,19 @@ def settings_of(folder: RunFolder) -> dict[str, Any]:
     except InputError:
         return {}
     settings = dict(_flat(recipe.model_dump(mode="json"))) | {"lora": bool(recipe.lora)}
-    if recipe.train.learning_rate is None:
-        del settings[_RATE]  # its default depends on the task, and so on the data
+    for key in ("task", _RATE):
+        if settings[key] is None:
+            del settings[key]  # its default depends on the data
     if plan := read_json(folder.plan_file):
-        settings |= {_RATE: plan["learning_rate"], _TOKENS: plan["data"]["fingerprint"][:8]}
+        settings |= {"task": plan["task"], _RATE: plan["learning_rate"]}
+        settings[_TOKENS] = plan["data"]["fingerprint"][:8]
     return settings
 
 
 def _differing(every: Sequence[dict[str, Any]]) -> list[str]:
     def differs(key: str) -> bool:
         # A full fine-tune has no rank to differ in, and a run in the queue no tokens yet.
-        lacks = key.startswith("lora.") or key in (_RATE, _TOKENS)
+        lacks = key.startswith("lora.") or key in ("task", _RATE, _TOKENS)
         return len({json.dumps(each.get(key)) for each in every if each and (key in each or not lacks)}) > 1
 
     keys = [key for key in dict.fromkeys(itertools.chain.from_iterable(every)) if differs(key)]

@@ -64,6 +64,7 @@ export function plotsOfRun(curves, going) {
     ...ownMetrics(curves).map((key) => ({
       id: `own ${key}`,
       title: TITLES.get(key) ?? key,
+      fraction: key === "reward_accuracy",
       size: "half",
       format: digits(4),
       lines: [line(key, "train", BLUE), line(`eval_${key}`, "eval", ORANGE, evaluated)],

@@ -71,7 +71,7 @@ class Plot {
   }
 
   #layout(size) {
-    const { byTime, ticks, lines } = this.#spec;
+    const { byTime, ticks, lines, fraction } = this.#spec;
     const wide = this.#spec.size !== "small";
     const axis = { zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 4 };
     const last = Math.max(...lines.map(({ series }) => series.x.at(-1)));
@@ -79,6 +79,7 @@ class Plot {
       ? { ticksuffix: " min", showticksuffix: "last", hoverformat: ".1f" }
       : { tickformat: last < 10000 ? "d" : "~s", hoverformat: ",d", dtick: last < (wide ? 10 : 4) ? 1 : null };
     const y = wide ? { nticks: 7 } : { nticks: 4, rangemode: "tozero" };
+    if (fraction) y.range = [-0.05, 1.05];
     const nticks = Math.min(Math.max(size.width / 70, byTime ? 3 : 4), 10) | 0; // a time's last tick is wide
     return {
       ...size,
