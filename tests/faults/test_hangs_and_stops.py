@@ -9,7 +9,7 @@ from nbfinetune.runs.events import History
 from nbfinetune.runs.folder import RunFolder
 from tests.cluster.slurm import at_work, ranks_of
 from tests.faults.runs import all_gone, family, saved_steps
-from tests.training import notes, wait_until, weights
+from tests.training import notes, wait_until, waiting_for, weights
 
 pytestmark = pytest.mark.slow
 
@@ -44,7 +44,7 @@ def test_a_rank_that_hangs_is_named_with_its_stack_and_the_timeout_ends_the_run(
 
 
 @pytest.mark.cold
-def test_a_stop_at_any_phase_leaves_no_process_and_loses_nothing(faults):
+def test_a_stop_at_any_phase_leaves_no_process_and_loses_nothing(home, faults):
     def stop(run):
         processes = family(run)
         run.stop(wait=False)
@@ -63,16 +63,16 @@ def test_a_stop_at_any_phase_leaves_no_process_and_loses_nothing(faults):
         )
         return run
 
-    faults.arm("wait")
-    stop(run := faults.start())
+    stop(run := faults.start("early", compute__setup=waiting_for(home / "runs/early/requests/stop-1")))
     with pytest.raises(InputError, match="Resume it first"):
         run.merge()
     for phase in ("tokenising", "loading"):
-        faults.arm("wait", step=1)
+        before = saved_steps(run)
+        faults.arm("wait", step=1)  # in case the run is quicker than the stop
         stop(until_phase(run.resume(), phase))
-        assert saved_steps(run) in ([], [1])
+        assert saved_steps(run) in (before, [max(before, default=0) + 1])
 
-    reached = len(saved_steps(run)) + 3
+    reached = max(saved_steps(run), default=0) + 3
     faults.arm("wait", rank=0, step=3)
     stop(faults.until_struck(run.resume()))
     assert saved_steps(run) == [reached] and weights(run.output)
