@@ -20,7 +20,7 @@ def checkpointing_settings(on: bool) -> dict[str, Any]:
 def enable_checkpointing(model: Any, arguments: Any) -> None:
     """The same renaming. Reentrant checkpointing gives no gradient to a layer whose input needs none."""
     name = next(iter(checkpointing_settings(True)))
-    options = {"use_reentrant": False} | (getattr(arguments, f"{name}_kwargs") or {})
+    options = {"use_reentrant": False} | (getattr(arguments, f"{name}_kwargs", None) or {})
     getattr(model, f"{name}_enable")(options)
 
 

@@ -53,6 +53,16 @@ def test_an_engine_gives_the_losses_of_trl(tmp_path, chats, engine, family, sett
     assert curve(ours, "eval_loss")[8] < curve(ours, "eval_loss")[0] - 0.1
 
 
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_fast_gives_the_losses_of_trl_on_a_familys_own_layers(tmp_path, chats, family):
+    model = families.save(family, tmp_path / "model")
+    ours, reference = (
+        run.wait() for run in [start(model, chats, engine=name, **ON_GPU) for name in ("fast", "trl")]
+    )
+    assert "Engine: fast" in notes(ours)
+    assert curve(ours) == pytest.approx(curve(reference), rel=0.01)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("unsloth"), reason="needs the unsloth extra")
 @pytest.mark.parametrize("family", ["gemma3", "lfm2", "qwen3_moe"])
 def test_all_linear_means_the_same_layers_to_unsloth(tmp_path, chats, family):
@@ -125,7 +135,7 @@ def test_a_rank_joins_an_nccl_group_on_a_port_that_was_bound_for_it():
 import datetime, torch, torch.distributed as dist
 from nbfinetune.train.group import Group
 group = Group.join("cuda", datetime.timedelta(seconds=60))
-ones = torch.ones(3, device=group.device)
+ones = torch.ones(3, device=group.device.torch_device)
 dist.all_reduce(ones)
 print(dist.get_backend(), ones.sum().item(), group.sum(2)[0])
 """

@@ -20,13 +20,13 @@ from tests import tiny
 def test_without_pythons_headers_no_engine_asks_triton_to_compile(tmp_path, monkeypatch, need_program):
     pytest.importorskip("triton")
     need_program("gcc", "gcc")
-    model, paths = tiny.build_model(), sysconfig.get_paths()
+    paths = sysconfig.get_paths()
     monkeypatch.setattr(sysconfig, "get_paths", lambda *_, **__: paths | {"include": str(tmp_path)})
-    ops, why = choose_ops(model, torch.bfloat16, SimpleNamespace(on_gpu=True))
+    ops, why = choose_ops(torch.bfloat16, SimpleNamespace(on_gpu=True))
     assert ops is plain and "Python.h; install python3." in why
     assert not trl_loss_runs_on("cuda")
     (tmp_path / "Python.h").touch()
-    assert choose_ops(model, torch.bfloat16, SimpleNamespace(on_gpu=True))[1] is None
+    assert choose_ops(torch.bfloat16, SimpleNamespace(on_gpu=True))[1] is None
     assert trl_loss_runs_on("cuda")
 
 

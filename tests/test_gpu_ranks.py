@@ -42,8 +42,8 @@ CASES = {
         "train__learning_rate": 2e-4,
         **FP32,
     },
-    "qwen3_5_moe": {},
-    "gpt_oss": {"compute__strategy": "fsdp"},
+    "qwen3_5_moe": {"engine": "fast"},
+    "gpt_oss": {"engine": "fast", "compute__strategy": "fsdp"},
 }
 
 

@@ -5,6 +5,7 @@ import pytest
 from nbfinetune import InputError, Recipe
 from nbfinetune.plan.decide import decide
 from nbfinetune.plan.engine import choose_engine, choose_precision
+from nbfinetune.plan.fast_support import fuses
 from nbfinetune.plan.hardware.placement import Gpu, Placement, place
 from nbfinetune.plan.hub import fetch_config, fetch_model, fetch_weights
 from nbfinetune.recipe import Compute
@@ -16,6 +17,9 @@ H100S = [
 ]
 T4 = Gpu(0, "GPU-t4", "Tesla T4", 15 << 30, 15 << 30, (7, 5))
 CPU, LLAMA = Placement(1, []), {"model_type": "llama"}
+
+
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 8}
 
 
 def recipe(**keys):
@@ -74,16 +78,15 @@ def test_a_precision_that_the_hardware_lacks_is_refused():
 @pytest.mark.parametrize(
     ("keys", "placement", "config", "reason"),
     [
-        ({}, CPU, {"model_type": "gpt2"}, "not gpt2"),
+        ({}, CPU, {"model_type": "roberta"}, "looks both ways"),
+        ({"lora": False}, CPU, EXPERTS, "no load-balancing loss"),
+        ({"lora": {"target_modules": ["q_proj", "gate"]}}, CPU, EXPERTS, "no load-balancing loss"),
         ({"engine": "fast"}, Placement(1, [T4]), LLAMA, "newer GPU than the Tesla T4"),
         ({"train": {"label_smoothing_factor": 0.1}}, CPU, LLAMA, "train.label_smoothing_factor"),
         ({"train": {"loss_type": "dft"}}, CPU, LLAMA, "train.loss_type"),
         ({"train": {"neftune_noise_alpha": 5}}, CPU, LLAMA, "train.neftune_noise_alpha"),
         ({"lora": {"target_modules": ["q_proj", "lm_head"]}}, CPU, LLAMA, "an adapter on lm_head"),
         ({"lora": {"modules_to_save": ["mlp"]}}, CPU, LLAMA, "train mlp in full"),
-        ({}, CPU, LLAMA | {"rope_parameters": {"rope_type": "newer"}}, "rope type newer"),
-        ({}, CPU, LLAMA | {"vision_config": {"depth": 1}}, "images"),
-        ({}, CPU, LLAMA | {"attention_dropout": 0.1}, "dropout"),
     ],
 )
 def test_what_fast_cannot_do_falls_back_with_the_reason(keys, placement, config, reason):
@@ -118,6 +121,22 @@ def test_a_quantisation_that_stands_beside_the_text_config_is_seen(tmp_path):
     config = {"text_config": LLAMA, "quantization_config": {"quant_method": "fp8"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert "already quantised" in choose_engine(recipe(), CPU, fetch_config(str(tmp_path))[0], "chat")[1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_parameters": {"rope_type": "newer"}},
+        {"vision_config": {"depth": 1}},
+        {"attention_dropout": 0.1},
+        {"model_type": "gemma2"},
+    ],
+)
+def test_what_the_fused_decoder_does_not_know_runs_its_own_layers_if_they_pass_the_check(change):
+    assert fuses(LLAMA) and not fuses(LLAMA | change)
+    assert choose_engine(recipe(), CPU, LLAMA | change, "chat")[0] == "fast"
+    engine, why = choose_engine(recipe(), CPU, LLAMA | change, "chat", against_packing="rows leak")
+    assert engine == "trl" and "rows leak" in why
 
 
 def test_auto_is_fast_where_fast_can_run():

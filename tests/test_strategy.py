@@ -62,7 +62,7 @@ def test_a_models_size_is_told_from_its_config(family):
 @pytest.mark.parametrize("task", ["chat", "classify", "prefer", "kto"])
 def test_a_sharded_model_is_trained_by_fast_or_else_by_trl(task):
     assert choose_engine(recipe(), h100s(2), LLAMA_8B, task, "fsdp")[0] == "fast"
-    engine, why = choose_engine(recipe(), h100s(2), MIXTRAL, task, "fsdp")
+    engine, why = choose_engine(recipe(lora=False), h100s(2), MIXTRAL, task, "fsdp")
     assert engine == "trl" and "keeps the whole model on each rank" in why
 
 

@@ -33,7 +33,7 @@ def _task_config(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _class_and_config(folder: Path, recipe: Recipe, plan: Plan) -> tuple[Any, Any]:
+def class_and_config(folder: Path, recipe: Recipe, plan: Plan) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
     trust = recipe.trust_remote_code
@@ -62,7 +62,7 @@ def _refusing_other_kinds(plan: Plan) -> Iterator[None]:
 
 def empty_model(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
     """The model's layers, with no weights."""
-    cls, config = _class_and_config(folder, recipe, plan)
+    cls, config = class_and_config(folder, recipe, plan)
     if unpacking(config):
         del config.quantization_config
     with torch.device("meta"), _refusing_other_kinds(plan):
@@ -70,7 +70,7 @@ def empty_model(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any
 
 
 def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
-    cls, config = _class_and_config(folder, recipe, plan)
+    cls, config = class_and_config(folder, recipe, plan)
     if TASKS[plan.task].classifies:
         options["ignore_mismatched_sizes"] = True  # the model may have a head for other labels
     options |= unpacking(config)

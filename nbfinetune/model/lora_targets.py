@@ -47,7 +47,7 @@ def _is_read_directly(model: Any, name: str) -> bool:
     return leaf != "in_proj" and all(hasattr(model.get_submodule(parent), part) for part in ("A_log", "D"))
 
 
-def _stacks(name: str, module: nn.Module) -> list[str]:
+def expert_stacks(name: str, module: nn.Module) -> list[str]:
     """The parameters that hold a matrix for each expert. ZeRO-3 keeps their shapes aside."""
     if "expert" not in f"{name} {type(module).__name__}".lower():
         return []
@@ -82,7 +82,7 @@ class Targets:
     def of(cls, model: Any, lora: Lora) -> Self:
         towers, head = tower_modules(model), model.get_output_embeddings()
         modules = {name: module for name, module in model.named_modules() if module not in towers}
-        stacks = [stack for name, module in modules.items() for stack in _stacks(name, module)]
+        stacks = [stack for name, module in modules.items() for stack in expert_stacks(name, module)]
         if lora.target_modules == ["all-linear"]:
             body = set(language_model(model).modules()) - {head}
             linear = [name for name, module in modules.items() if module in body and _is_linear(module)]

@@ -54,10 +54,12 @@ def decide(
     data: dict[str, Any],
     units: int,
     stop_tokens: Sequence[int] = (),
+    against_packing: str | None = None,
 ) -> Plan:
     """`units` is what an epoch consists of: the number of rows, or of packs.
 
-    `stop_tokens` are those whose own weights the adapter must train.
+    `stop_tokens` are those whose own weights the adapter must train, and `against_packing` is why the model
+    cannot take unpadded rows.
     """
     train = recipe.train
     _check_quantisation(recipe, config)
@@ -71,7 +73,9 @@ def decide(
     check_objective_keys(recipe, data["task"])
     precision, why_precision = choose_precision(recipe, placement)
     strategy, why_strategy = choose_strategy(recipe, placement, config, data["task"], precision)
-    engine, why_engine = choose_engine(recipe, placement, config, data["task"], strategy, bool(stop_tokens))
+    engine, why_engine = choose_engine(
+        recipe, placement, config, data["task"], strategy, bool(stop_tokens), against_packing
+    )
     if stop_tokens and strategy == "zero3":
         # PEFT adds the rows to the whole matrix at moments when ZeRO-3 has not gathered it.
         raise InputError(

@@ -3,8 +3,9 @@
 import importlib.util
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.fast_support import AMPERE, adapts_head, against_fast, unusual_key
+from nbfinetune.plan.fast_support import AMPERE, adapts_head, against_fast, fuses, unusual_key
 from nbfinetune.plan.hardware.placement import Placement
+from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.model_config import Config, expert_count, towers
 from nbfinetune.plan.plan import Plan, Precision
 from nbfinetune.recipe import Recipe
@@ -44,7 +45,9 @@ def choose_engine(
     task: str,
     strategy: str = "ddp",
     trains_stop_token: bool = False,
+    against_packing: str | None = None,
 ) -> tuple[Engine, str]:
+    """The last two are what preparing the run has found out."""
     only_trl = _STOP_TOKEN if trains_stop_token else None
     not_unsloth = _against_unsloth(recipe, placement, task) or only_trl or _beyond_unsloth(recipe, config)
     if strategy != "ddp":
@@ -53,8 +56,15 @@ def choose_engine(
         raise InputError(f"engine: unsloth cannot be used: {not_unsloth}. Use `engine: auto`.")
     if recipe.engine in ("trl", "unsloth"):
         return recipe.engine, "the recipe asks for it"
-    if not (not_fast := against_fast(recipe, placement, config, task) or only_trl):
-        return "fast", "the recipe asks for it" if recipe.engine == "fast" else "it is the quickest"
+    not_fast = against_fast(recipe, placement, config, task) or only_trl or against_packing
+    if strategy != "ddp" and not Shape.of(config):
+        not_fast = not_fast or "the model's config does not tell how much memory a sharded step needs"
+    if not not_fast:
+        if recipe.engine == "fast":
+            return "fast", "the recipe asks for it"
+        if fuses(config) or not_unsloth or towers(config) or expert_count(config):
+            return "fast", "it is the quickest"
+        return "unsloth", "`fast` has no kernels of its own for this family"
     if only_trl:
         return "trl", only_trl
     if not_unsloth:

@@ -1,21 +1,24 @@
-"""What the `fast` engine is known to train as the stock model would. Anything else goes to another engine."""
+"""What rules the `fast` engine out, by the recipe and the config. prepare/packing_check.py does the rest."""
 
 import re
 
 from nbfinetune.plan.hardware.placement import Placement
-from nbfinetune.plan.model_config import Config, stays_quantised, towers
+from nbfinetune.plan.model_config import Config, expert_count, stays_quantised, towers
 from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.tasks import library_keys
 
 AMPERE = (8, 0)  # the first GPUs with bf16
-FAST_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
+FUSED_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
 _ROPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
 _DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj")
 _ADAPTED = (*_PROJECTIONS, "down_proj", "embed_tokens")
 _NORMS = ("norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm")
 _TRAINED_WHOLE = (*_ADAPTED, *_NORMS, "lm_head", "score", "classifier")
+_MAY_HOLD_ROUTER = re.compile(
+    r"router|(^|\.)(gate|mlp|moe|block_sparse_moe|mixer|feed_forward|\d+)(\.weight)?$"
+)
 # Pass-through keys that have no part in the forward and backward pass.
 _TRAINER_KEYS = re.compile(
     r"adam_\w+|optim_args|lr_scheduler_kwargs|tf32|full_determinism|torch_empty_cache_steps|use_cache"
@@ -26,7 +29,7 @@ _TRAINER_KEYS = re.compile(
 # Keys of adapter_config.json that may be set: those that `fast` honours, and those that only describe.
 _ADAPTER_KEYS = re.compile(
     r"r|lora_(alpha|dropout|bias)|use_(rslora|dora)|(rank|alpha|layers)_pattern|layers_to_transform|bias"
-    r"|(target|exclude)_modules|modules_to_save|init_lora_weights|loftq_config|megatron_core|qalora_group_size"
+    r"|(target|exclude)_modules|target_parameters|modules_to_save|init_lora_weights|loftq_config|megatron_core|qalora_group_size"
     r"|peft_(type|version)|task_type|base_model_name_or_path|revision|inference_mode|auto_mapping"
 )
 
@@ -56,22 +59,27 @@ def adapts_head(recipe: Recipe, config: Config) -> bool:
     return any(name.rpartition(".")[2] == "lm_head" for name in targets)
 
 
+def fuses(config: Config) -> bool:
+    """Whether the hand-written decoder knows the model. Any other runs its own layers."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return (
+        config.get("model_type") in FUSED_FAMILIES
+        and not towers(config)
+        and config.get("hidden_act", "silu") == "silu"
+        and not any(config.get(key) for key in _DROPOUTS)
+        and (rope.get("rope_type") or rope.get("type") or "default") in _ROPES
+    )
+
+
 def _against_model(recipe: Recipe, config: Config) -> str | None:
-    if config.get("model_type") not in FAST_FAMILIES:
-        return f"it knows {', '.join(FAST_FAMILIES)} models, not {config.get('model_type')}"
-    if towers(config):
-        return "the model also takes images or sound"
     if recipe.trust_remote_code and "auto_map" in config:
         return "the model brings its own code"
     if stays_quantised(config):
         return "the model's files are already quantised"
-    if config.get("hidden_act", "silu") != "silu" or any(config.get(key) for key in _DROPOUTS):
-        return "the model has dropout, or an activation other than SiLU"
-    if config.get("is_causal") is False:
+    if config.get("is_causal") is False or "bert" in config.get("model_type", ""):
         return "the model's attention looks both ways"
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if (kind := rope.get("rope_type") or rope.get("type") or "default") not in _ROPES:
-        return f"it does not know the rope type {kind}"
+    if expert_count(config) > 1 and not recipe.lora:
+        return "it has no load-balancing loss, which the routers need"
     return None
 
 
@@ -93,6 +101,15 @@ def _against_adapter(recipe: Recipe, config: Config) -> str | None:
         return "it cannot put an adapter on lm_head"
     adapter = continued or recipe.lora.model_dump()
     targets = adapter.get("target_modules")
+    if expert_count(config) > 1:
+        names = [targets] if isinstance(targets, str) else targets or []
+        names = [*names, *(adapter.get("modules_to_save") or []), *(adapter.get("target_parameters") or [])]
+        if isinstance(targets, str) or any(map(_MAY_HOLD_ROUTER.search, names)):
+            return "it has no load-balancing loss, which an adapter on the routers needs"
+    if not fuses(config):
+        return None
+    if adapter.get("target_parameters"):
+        return "it cannot train an adapter that has target_parameters"
     for name in targets if isinstance(targets, list) else []:  # a pattern can only match the head or these
         if name != "all-linear" and name.rpartition(".")[2] not in _ADAPTED:
             return f"it cannot put an adapter on {name}"

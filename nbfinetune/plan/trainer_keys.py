@@ -53,6 +53,8 @@ def trainer_keys(task: str | None = "chat") -> list[str]:
 
 def check_trainer_keys(recipe: Recipe) -> None:
     given = recipe.train.passed_through
+    if recipe.task:
+        _check_loss_type(recipe, recipe.task)
     if given and (known := trainer_keys(recipe.task)):
         keys = [key for key, _ in all_keys(Recipe)]
         close = keys + [f"train.{key}" for key in known]
@@ -60,6 +62,16 @@ def check_trainer_keys(recipe: Recipe) -> None:
             raise InputError("\n".join(unknown))
     if recipe.task:
         check_objective_keys(recipe, recipe.task)
+
+
+def _check_loss_type(recipe: Recipe, task: str) -> None:
+    chosen = loss_type(recipe.train)
+    # TRL has a loss of its own called sft, which it can add to DPO's.
+    if chosen != "sft" and chosen not in TASKS[task].objectives:
+        for name in (name for name, other in TASKS.items() if chosen in other.objectives):
+            raise InputError(
+                f"train.loss_type: {chosen} is for `task: {name}`, and this run's task is {task}."
+            )
 
 
 def check_objective_keys(recipe: Recipe, task: str) -> None:
@@ -71,12 +83,7 @@ def check_objective_keys(recipe: Recipe, task: str) -> None:
             raise InputError(f"train.{key}: must be true or false, not {value!r}.")
         if not isinstance(default, bool) and (type(value) not in (int, float) or not 0 <= value < math.inf):
             raise InputError(f"train.{key}: must be a number, 0 or more, not {value!r}.")
-    chosen = loss_type(train)
-    for name, other in TASKS.items():
-        if chosen in other.objectives[1:] and name != task:
-            raise InputError(
-                f"train.loss_type: {chosen} is for `task: {name}`, and this run's task is {task}."
-            )
+    _check_loss_type(recipe, task)
     if trainer_keys(task):
         for key in (
             library_keys(task, train).keys() - transformers_keys() - _config_keys(objective.trl_config)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.plan.decide import decide, longest_row_allowed
+from nbfinetune.plan.fast_support import fuses
 from nbfinetune.plan.fingerprint import check_model_unchanged, fingerprint, weight_files
 from nbfinetune.plan.hardware.placement import Placement, place, visible_gpus
 from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
@@ -15,6 +16,7 @@ from nbfinetune.plan.memory.tokens import pack_length
 from nbfinetune.plan.model_config import towers
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.tasks import TASKS, library_keys, objective_of, setting_of
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import link_or_copy, read_json, whole_folder
 from nbfinetune.runs.folder import Attempt, RunFolder
@@ -41,6 +43,13 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
 
     check_trainer_settings(folder, recipe, plan)
     _announce_data(log, recipe, plan)
+    if plan.engine == "fast" and not fuses(model.config()):
+        from nbfinetune.model.loading import class_and_config
+        from nbfinetune.prepare.packing_check import against_packing
+
+        log.phase("checking the model")
+        if why := against_packing(*class_and_config(model.base, recipe, plan)):
+            plan = plan_for(folder, recipe, model, data, placement, against_packing=why)
 
     if model.base == model.pretrained:
         if model.commit and not folder.fetched.exists():
@@ -85,6 +94,7 @@ def plan_for(
     data: dict[str, Any],
     placement: Placement,
     stop_tokens: Sequence[int] = (),
+    against_packing: str | None = None,
 ) -> Plan:
     from nbfinetune.data.store.rows import open_rows
     from nbfinetune.prepare.checks import check_model
@@ -94,7 +104,7 @@ def plan_for(
     pack = pack_length(recipe.train, data["longest"], longest_row_allowed(recipe, config))
     rows = open_rows(folder.data / "train.arrow", data["task"])
     units = len(epoch_units(rows.lengths, recipe.train.packing, pack))
-    plan = decide(recipe, placement, model, config, data, units, stop_tokens)
+    plan = decide(recipe, placement, model, config, data, units, stop_tokens, against_packing)
     check_model(recipe, model, plan)
     from nbfinetune.prepare.forecast import with_forecast
 
@@ -119,6 +129,13 @@ def _announce_plan(log: EventLog, recipe: Recipe, plan: Plan) -> None:
 
     if warning := shortage(plan):
         log.note(warning, "warning")
+    objective = objective_of(plan.task, recipe.train)
+    if not TASKS[plan.task].imitates and not TASKS[plan.task].classifies:
+        keys = [f"{key} {setting_of(plan.task, recipe.train, key)}" for key in objective.settings]
+        keys += [
+            f"loss_type {loss}" for loss in [library_keys(plan.task, recipe.train).get("loss_type")] if loss
+        ]
+        log.note(f"Objective: {objective.title}, with {', '.join(keys)}.")
     fell_back = recipe.engine not in ("auto", plan.engine)
     log.note(f"Engine: {plan.engine}, because {plan.reasons['engine']}.", "warning" if fell_back else "info")
     log.note(f"Precision: {plan.precision}, because {plan.reasons['precision']}.")

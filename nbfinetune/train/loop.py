@@ -16,7 +16,7 @@ def train(job: Job) -> None:
     parts = Parts.build(job)
     step, eval_losses = checkpoints.resume(job, parts.strategy)
     policy = CheckpointPolicy(job, eval_losses)
-    report, samples = Report(job, parts.arguments, parts.model, step), Samples(job, parts.model)
+    report, samples = Report(job, parts.arguments, parts.model, step), Samples(job, parts.engine)
 
     if step == 0 and job.plan.eval_steps and job.recipe.train.eval_on_start:
         with report.pause("evaluating"):

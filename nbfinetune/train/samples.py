@@ -1,13 +1,13 @@
 """Answers the recipe's `samples:` as the model learns."""
 
 import math
-from typing import Any
 
 from transformers import AutoTokenizer
 
 from nbfinetune.model.prompts import as_prompt
 from nbfinetune.model.served import generate, prompt_tokens
 from nbfinetune.recipe.tasks import TASKS
+from nbfinetune.train.engines.base import Engine
 from nbfinetune.train.job import Job
 
 _TIMES_WITH_NO_EVAL_DATA = 4
@@ -16,8 +16,8 @@ _TIMES_WITH_NO_EVAL_DATA = 4
 class Samples:
     """Every rank answers, though only the first is heard: one that waited would be taken for hung."""
 
-    def __init__(self, job: Job, model: Any) -> None:
-        self._job, self._model = job, model
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self._job, self._engine, self._model = job, engine, engine.model
         self._every = job.plan.eval_steps or math.ceil(job.plan.max_steps / _TIMES_WITH_NO_EVAL_DATA)
         self._rows: list[list[int]] = []
         self.are_on = job.recipe.samples is not None
@@ -32,6 +32,7 @@ class Samples:
     def answer(self, step: int) -> None:
         job, samples = self._job, self._job.recipe.samples
         assert samples
+        self._engine.release()
         try:
             self._rows = self._rows or self._tokenise(samples.prompts, samples.system)
             with job.autocast():

@@ -90,3 +90,13 @@ def cut(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
         if all(len(part) == 1 or sum(lengths[place] for place in part) <= most_tokens for part in parts):
             break
     return parts
+
+
+def cut_padded(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
+    """As `cut`, where each example counts as much as the longest of its micro-batch."""
+    parts: list[list[int]] = []
+    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
+        if not parts or (len(parts[-1]) + 1) * lengths[parts[-1][0]] > most_tokens:
+            parts.append([])
+        parts[-1].append(place)
+    return parts

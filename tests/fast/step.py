@@ -16,7 +16,9 @@ class Step:
     def __init__(self, model, ops=plain, dtype=torch.float32, device=None, stock=False):
         self.model, self.ops, self.device = model, ops, device or Device()
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.decoder = StockDecoder(model) if stock else FusedDecoder(model, ops, dtype, self.device)
+        self.decoder = (
+            StockDecoder(model, self.device) if stock else FusedDecoder(model, ops, dtype, self.device)
+        )
         one_gradient_buffer(list(self.trained.values()))
 
     def run(self, rows, parts=None, recomputed=0, head_chunk=1000, by_log_probs=False):
@@ -26,7 +28,10 @@ class Step:
         self.decoder.take_adapters()
         for part in parts or [range(len(rows))]:
             batch = PackedBatch.of([rows[index] for index in part], self.device)
-            hidden, head = self.decoder(batch, recomputed), Head(self.ops, batch.targets, head_chunk)
+            hidden, head = (
+                self.decoder(batch, recomputed),
+                Head.of(self.model.config, self.ops, batch.targets, head_chunk),
+            )
             if by_log_probs:
                 loss = -weight * head.log_probs(hidden, matrix).sum()
             else:

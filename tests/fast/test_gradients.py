@@ -123,6 +123,7 @@ def test_plain_lora_is_folded_and_the_model_still_answers_as_before():
     torch.testing.assert_close(model(ids).logits, before)
 
 
+@pytest.mark.slow
 def test_in_bf16_a_small_adapter_moves_the_loss_as_it_does_in_peft():
     """PEFT adds an adapter's term to a result that is already rounded, which swallows most of a small one."""
     rows = random_rows((100,) * 6, words=8)

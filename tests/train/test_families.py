@@ -18,7 +18,7 @@ from tests import families, tiny
 from tests.fast.reference import stock_gradients
 from tests.notebook.kernel import Kernel
 from tests.train.test_training import all_rows
-from tests.training import curve, recipe
+from tests.training import curve, notes, recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
 IDS = torch.arange(3, 60)[None]
@@ -57,12 +57,14 @@ def test_a_family_goes_from_the_cell_to_a_merged_folder_like_its_base(tmp_path, 
     try:
         kernel.printed("%load_ext nbfinetune")
         cell = f"model: {base}\ndata: {{source: {chats}, eval: 4}}\ncompute: {{gpus: 0}}"
+        cell += "\nsamples: {prompts: [Count., Count on.], max_new_tokens: 2}"
         kernel.printed(f"%%finetune run --name it\n{cell}\ntrain: {{max_steps: 3, learning_rate: 1e-2}}")
         kernel.printed("run.merge('merged', dtype='fp32')")
     finally:
         kernel.close()
     run, merged = nbfinetune.Run("it"), tmp_path / "merged"
     assert_is_whole(merged, base)
+    assert "Engine: fast" in notes(run) and "unanswered" not in notes(run)
 
     adapter = stored(run.output, "adapter_model")
     assert not [name for name in adapter if re.search(TOWERS_AND_ROUTERS, name)]
@@ -92,6 +94,30 @@ def test_a_full_fine_tune_on_two_ranks_keeps_what_text_does_not_reach(
         plain_loss = stock_gradients(families.load(merged), all_rows(run.folder / "data" / "eval.arrow"))[0]
         assert curve(run, "eval_loss")[2] == pytest.approx(plain_loss, abs=1e-4)
     assert (curve(run)[1] > curve(run, "eval_loss")[0] + 1) == (family == "gpt_oss")
+
+
+@pytest.mark.parametrize(
+    ("family", "strategy"),
+    [
+        ("qwen3_5_moe", "ddp"),
+        ("gemma4", "fsdp"),
+        ("gpt_oss", "fsdp"),
+        ("nemotron_h", "ddp"),
+        ("lfm2", "fsdp"),
+    ],
+)
+def test_fast_on_two_ranks_has_the_losses_and_gradients_of_trl_on_one(
+    ranks, tmp_path, chats, family, strategy
+):
+    base, common = (
+        families.save(family, tmp_path / "base"),
+        {"train__max_steps": 2, "train__learning_rate": 1e-3},
+    )
+    trl = ranks.start(base, chats, engine="trl", train__per_device_train_batch_size=4, **common)
+    fast = ranks.start(base, chats, compute__processes=2, compute__strategy=strategy, **common)
+    assert "Engine: fast" in notes(fast)
+    for column in ("loss", "grad_norm"):
+        assert curve(fast, column) == pytest.approx(curve(trl, column), rel=1e-5)
 
 
 def test_experts_give_the_same_losses_however_they_are_batched_and_can_be_trained_on(ranks, tmp_path, chats):
@@ -135,7 +161,7 @@ def test_an_adapter_of_the_language_model_alone_is_trained_on_with_the_published
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe"])
 def test_a_run_with_a_plan_of_version_1_goes_on_by_its_rules_and_merges_whole(ranks, tmp_path, chats, family):
     base = families.save(family, tmp_path / "base")
-    run = ranks.start(base, chats, train__max_steps=2, train__save_steps=1)
+    run = ranks.start(base, chats, engine="trl", train__max_steps=2, train__save_steps=1)
 
     def again(kept):
         for path in (run.folder / "checkpoints").glob("checkpoint-*"):

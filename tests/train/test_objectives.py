@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from nbfinetune.compat import trl_loss_runs_on
 from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.folder import RunFolder
 from tests.train.references import reference_log
@@ -41,6 +42,8 @@ references = {}
 def check(ranks, model, objective, engine, strategy, lora=True):
     if strategy.startswith("zero") and not (HAS_DEEPSPEED or os.environ.get("CI")):
         pytest.skip("needs the deepspeed extra")
+    if not trl_loss_runs_on("cpu"):
+        pytest.skip("this TRL's own trainers need a GPU")
     rows, settings = OBJECTIVES[objective]
     processes = 1 if strategy == "one" else 2
     settings = settings | {"engine": engine, "lora": lora, "data__source": rows, "train__max_steps": 5}

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.fast.reference import stock_gradients
 from tests.train.test_objectives import OBJECTIVES, RATED
 from tests.train.test_training import all_rows
-from tests.training import curve, recipe, weights
+from tests.training import curve, notes, recipe, weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
 LN2 = 0.693147
@@ -67,6 +67,8 @@ def test_a_full_fine_tune_keeps_its_reference_frozen(ranks, tiny_model, pairs):
         ({"train__loss_type": "simpo", "train__packing": True}, "SimPO counts its examples, not packs"),
         ({"train__loss_type": "ipo", "compute__strategy": "fsdp"}, "loss_type needs TRL's own trainer"),
         ({"train__loss_type": "simpo", "task": "chat"}, "simpo is for `task: prefer`"),
+        ({"train__loss_type": "kto"}, "kto is for `task: kto`"),
+        ({"train__loss_type": "simpo", "task": "kto"}, "simpo is for `task: prefer`"),
         ({"task": "kto", "train__per_device_train_batch_size": 1}, "at least 2 in each"),
     ],
 )
@@ -86,6 +88,7 @@ def test_the_other_objectives_learn_and_are_evaluated_and_merged(ranks, tiny_mod
     run = ranks.start(tiny_model, "unused", **settings, train__max_steps=12)
     losses, margins = curve(run, "eval_loss"), curve(run, "eval_reward_margin")
     assert losses[12] < losses[0] and margins[12] > margins[0] + 0.1
+    assert f"objective: {objective}, with beta" in notes(run).lower()
     assert weights(run.merge())
 
 

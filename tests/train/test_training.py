@@ -172,11 +172,11 @@ def test_qlora_from_a_loftq_start_begins_nearer_the_16_bit_model_and_learns(rank
 
 
 def test_a_model_that_fast_does_not_know_trains_under_trl_and_says_so(ranks, tmp_path, chats):
-    model = tiny.save_model(tmp_path / "model", "gpt2")
+    model = tiny.save_model(tmp_path / "model", "phi")  # its head has a bias
     run = ranks.start(model, chats, engine="fast", data__eval=5, train__adam_beta2=0.95)
-    assert "Engine: trl, because `fast` is out" in notes(run)
+    assert "Engine: trl, because `fast` is out (on unpadded rows its outputs differ" in notes(run)
     assert curve(run, "eval_loss")[6] < curve(run, "eval_loss")[0]
-    assert any("c_attn" in name for name in weights(run.output))
+    assert any("fc1" in name for name in weights(run.output))
 
 
 def test_a_short_row_keeps_its_longrope_factors_when_it_is_batched_with_a_long_one(ranks, tmp_path, chats):

@@ -35,6 +35,7 @@ class MemoryBudget:
     scratch: int
     """Weights that are cast for a moment, and their gradients."""
     always_recomputes: bool = False
+    most_tokens: int = _MOST_GPU_TOKENS
 
     @property
     def head_chunk(self) -> int:
@@ -48,14 +49,20 @@ class MemoryBudget:
         return held + max(layer * 2 // 5, min(self.head_chunk, tokens) * self.logits) + self.scratch
 
     def _most_tokens(self, recomputed: int) -> int:
-        fitting = (n for n in range(_MOST_GPU_TOKENS, 0, -32) if self.need(n, recomputed) <= self.free)
+        fitting = (
+            n
+            for n in range(min(self.most_tokens, _MOST_GPU_TOKENS), 0, -32)
+            if self.need(n, recomputed) <= self.free
+        )
         return next(fitting, 0)
 
     @cached_property
     def batch_tokens(self) -> int:
         if not self.on_gpu:
             return _CPU_TOKENS
-        if not self.always_recomputes and (tokens := self._most_tokens(recomputed=0)) >= _FEWEST_GPU_TOKENS:
+        if not self.always_recomputes and (tokens := self._most_tokens(recomputed=0)) >= min(
+            _FEWEST_GPU_TOKENS, self.most_tokens
+        ):
             return tokens
         return self._most_tokens(recomputed=self.layers - 1)
 

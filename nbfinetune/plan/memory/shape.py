@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from nbfinetune.plan.fast_support import fuses
 from nbfinetune.plan.memory.projections import Linear, Projections
 from nbfinetune.plan.model_config import Config, expert_count, first_of, towers
 from nbfinetune.recipe import Recipe
@@ -24,7 +25,8 @@ def _targeted(linears: list[Linear], recipe: Recipe) -> list[Linear]:
 
 @dataclass(frozen=True)
 class Shape:
-    kind: str
+    fuses: bool
+    """Whether `fast` has a hand-written decoder for it."""
     hidden: int
     layers: int
     vocab_size: int
@@ -56,7 +58,7 @@ class Shape:
         *up, down = family.routed() if expert_count(config) > 1 else family.mlp()
         tied_by_default = kind.startswith(("gemma", "gpt2", "lfm2")) or "bert" in kind
         return cls(
-            kind=kind,
+            fuses=fuses(config),
             hidden=hidden,
             layers=layers,
             vocab_size=vocab_size,

@@ -6,7 +6,6 @@ It is torch's peak allocation. On a GPU the CUDA context comes on top, and on a 
 import math
 from dataclasses import dataclass, replace
 
-from nbfinetune.plan.fast_support import FAST_FAMILIES
 from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
 from nbfinetune.plan.memory.projections import Linear
 from nbfinetune.plan.memory.shape import Shape
@@ -76,7 +75,7 @@ def memory_of(setting: Setting, free: float) -> Memory:
     weights, training, offloaded = _model(setting)
     if setting.engine != "fast":
         # For some other families Unsloth pads, or keeps the stock layers.
-        lean = setting.engine == "unsloth" and setting.shape.kind in FAST_FAMILIES
+        lean = setting.engine == "unsloth" and setting.shape.fuses
         activations = _unsloth(setting) if lean else _autograd(setting)
         return Memory(weights, training, activations, activations, offloaded)
     if setting.strategy != "ddp":
@@ -84,10 +83,10 @@ def memory_of(setting: Setting, free: float) -> Memory:
         return Memory(
             weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)), offloaded
         )
-    weights += _fast_buffers(setting)
+    weights += _fast_buffers(setting) if setting.shape.fuses else 0
     # The engine asks before the optimizer has its state.
-    held = weights + 4 * setting.trainable
-    budget = _fused_budget(setting, _room(setting, free, held) - 8 * setting.trainable)
+    room = _room(setting, free, weights + 4 * setting.trainable) - 8 * setting.trainable
+    budget = (_fused_budget if setting.shape.fuses else _stock_budget)(setting, room)
     return Memory(weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)))
 
 
@@ -204,11 +203,17 @@ def _fused_budget(setting: Setting, room: int) -> MemoryBudget:
     )
 
 
+def _stock_budget(setting: Setting, room: int) -> MemoryBudget:
+    return replace(_fused_budget(setting, room), kept=autograd_layer_bytes(setting), kept_fixed=0)
+
+
 def sharded_budget(setting: Setting, free: float) -> MemoryBudget:
     """`fast` cannot try a sharded pass again, so it goes by the estimate, and leaves a margin."""
-    room = int(0.85 * _room(setting, free, sum(_model(setting)[:2])))
-    budget = replace(_fused_budget(setting, room), kept=autograd_layer_bytes(setting), kept_fixed=0)
-    return replace(budget, always_recomputes=bool(setting.recipe.train.gradient_checkpointing))
+    budget = _stock_budget(setting, int(0.85 * _room(setting, free, sum(_model(setting)[:2]))))
+    if setting.shape.fuses:
+        return replace(budget, always_recomputes=bool(setting.recipe.train.gradient_checkpointing))
+    # The estimate knows other families only roughly, so they take no more than the `trl` engine would.
+    return replace(budget, always_recomputes=setting.checkpointing, most_tokens=setting.tokens.batch)
 
 
 def _fast(setting: Setting, budget: MemoryBudget) -> int:

@@ -72,3 +72,6 @@ class Engine(ABC):
     def use_less_memory(self) -> bool:
         """Asked when a pass has run out of memory. True if this rank may try the round again."""
         return False
+
+    def release(self) -> None:  # noqa: B027
+        """Leaves the model fit to generate with, until the next pass."""

@@ -21,6 +21,7 @@ from nbfinetune.model.loading import rope_switch
 from nbfinetune.model.lora_targets import is_router
 from nbfinetune.train.engines.base import Engine, MicroBatch, micro_batches, token_count
 from nbfinetune.train.job import Job
+from nbfinetune.train.schedule import cut_padded
 
 _TOKENS_IN_FP32 = 1024  # whose logits are in fp32 at once
 
@@ -52,19 +53,10 @@ class PaddedEngine(Engine):
         size, order = train.per_device_train_batch_size, list(range(len(examples)))
         if not self.model.training:
             size = train.per_device_eval_batch_size or size
-        if train.packing or not self.model.training:
             order.sort(key=lambda place: -token_count(examples[place]))  # sorted, they need little padding
-        groups: list[list[int]] = []
-        for place in order:
-            # With packing, rows still stay apart, so that none can attend to another.
-            each = (
-                token_count(examples[groups[-1][0]]) / plan.pack_length(train)
-                if train.packing and groups
-                else 1
-            )
-            if not groups or (len(groups[-1]) + 1) * each > size + 1e-9:
-                groups.append([])
-            groups[-1].append(place)
+        groups = [order[start : start + size] for start in range(0, len(order), size)]
+        if train.packing:  # rows still stay apart, so that none can attend to another
+            groups = cut_padded(list(map(token_count, examples)), size * plan.pack_length(train))
         if (switch := rope_switch(self.model.config)) < plan.max_length:
             # A short row must not get the positions of a long one that it is batched with.
             long = [any(len(row["input_ids"]) > switch for row in rows_of(one)) for one in examples]

@@ -1,7 +1,7 @@
 """The `fast` engine: rows end to end with no padding, in micro-batches that are as large as memory allows."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
+from nbfinetune.plan.fast_support import fuses
 from nbfinetune.plan.hardware.compiler import triton_obstacle
 from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
 from nbfinetune.plan.memory.usage import sharded_budget
+from nbfinetune.plan.model_config import language_config
 from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.base import Engine, MicroBatch, micro_batches, token_count
@@ -24,12 +26,12 @@ from nbfinetune.train.engines.fast.fused import FusedDecoder
 from nbfinetune.train.engines.fast.head import Head
 from nbfinetune.train.engines.fast.stock import StockDecoder
 from nbfinetune.train.job import Job
-from nbfinetune.train.schedule import balance, cut
+from nbfinetune.train.schedule import balance, cut, cut_padded
 
 _RETRIES = 8
 
 
-def choose_ops(model: Any, dtype: torch.dtype, device: Device) -> tuple[ModuleType, str | None]:
+def choose_ops(dtype: torch.dtype, device: Device, head_dim: int = 0) -> tuple[ModuleType, str | None]:
     """The Triton kernels where they can run; on a GPU where they cannot, also the reason."""
     if not device.on_gpu:
         return plain, None
@@ -37,7 +39,6 @@ def choose_ops(model: Any, dtype: torch.dtype, device: Device) -> tuple[ModuleTy
         return plain, "they compute in bf16 only"
     if obstacle := triton_obstacle():
         return plain, obstacle
-    head_dim = model.get_decoder().layers[0].self_attn.head_dim
     if head_dim > import_module("nbfinetune.train.engines.fast.attention_kernels").LARGEST_HEAD:
         return plain, f"they do not take attention heads of {head_dim}"
     return import_module("nbfinetune.train.engines.fast.kernels"), None
@@ -58,12 +59,18 @@ class _Root(nn.Module):
 class FastEngine(Engine):
     def __init__(self, job: Job, model: Any) -> None:
         super().__init__(job, model)
-        self._ops, why_plain = choose_ops(model, job.dtype, job.device)
+        self._config = language_config(model.config.to_dict())
+        self.module, self._sharded = _Root(model), job.plan.strategy != "ddp"
+        self._fused = fuses(self._config) and not self._sharded
+        # The stock decoder uses only the loss's kernel.
+        head_dim = model.get_decoder().layers[0].self_attn.head_dim if self._fused else 0
+        self._ops, why_plain = choose_ops(job.dtype, job.device, head_dim)
         if why_plain:
             job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why_plain}.")
-        self.module, self._sharded = _Root(model), job.plan.strategy != "ddp"
-        self._decoder: Any = (
-            StockDecoder(model) if self._sharded else FusedDecoder(model, self._ops, job.dtype, job.device)
+        self._decoder: FusedDecoder | StockDecoder = (
+            FusedDecoder(model, self._ops, job.dtype, job.device)
+            if self._fused
+            else StockDecoder(model, job.device)
         )
         self._budget = self._estimated_budget() if self._sharded else None
         self._retries = self._longest_pass = self._rounds = 0
@@ -79,14 +86,18 @@ class FastEngine(Engine):
 
         def groups_of(share: list[int]) -> list[list[int]]:
             assert self._budget
-            parts = cut([lengths[place] for place in share], self._budget.batch_tokens)
+            parts = (cut_padded if self._decoder.pads else cut)(
+                [lengths[place] for place in share], self._budget.batch_tokens
+            )
             return [[share[index] for index in part] for part in parts]
 
         if not self._sharded:
             return micro_batches(examples, groups_of(shares[group.rank]), 1)
         # Sharded ranks run each pass together, and so must make as many, and recompute the same layers.
         every = [groups_of(share) for share in shares]
-        self._longest_pass = max(sum(lengths[place] for place in some) for groups in every for some in groups)
+        self._longest_pass = max(
+            self._tokens([lengths[place] for place in some]) for groups in every for some in groups
+        )
         return micro_batches(examples, every[group.rank], max(map(len, every)))
 
     def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
@@ -103,6 +114,10 @@ class FastEngine(Engine):
 
         return self._pass([self._with_labels(row) for row in rows], classify)
 
+    def release(self) -> None:
+        if isinstance(self._decoder, StockDecoder):
+            self._decoder.release()
+
     def use_less_memory(self) -> bool:
         if self._sharded or not self._budget or self._retries == _RETRIES:
             return False
@@ -112,14 +127,20 @@ class FastEngine(Engine):
     def _pass(self, rows: list[Row], finish: Callable[[Tensor, Head], Tensor]) -> Tensor:
         budget, batch = self._budget, PackedBatch.of(rows, self.job.device)
         assert budget
-        recomputed = budget.recomputed(self._longest_pass or sum(batch.lengths))
+        recomputed = budget.recomputed(self._longest_pass or self._tokens(batch.lengths))
 
         def one_pass() -> Tensor:
-            with self.job.autocast() if self._sharded else nullcontext():
+            with self._autocast():
                 hidden = self._decoder(batch, recomputed).to(self.job.dtype)
-            return finish(hidden, Head(self._ops, batch.targets, budget.head_chunk))
+            return finish(hidden, Head.of(self.model.config, self._ops, batch.targets, budget.head_chunk))
 
         return self.module(one_pass)
+
+    def _autocast(self) -> AbstractContextManager:
+        return nullcontext() if self._fused else self.job.autocast()
+
+    def _tokens(self, lengths: list[int]) -> int:
+        return len(lengths) * max(lengths) if self._decoder.pads else sum(lengths)
 
     def _matrix(self) -> Tensor:
         return self.model.get_output_embeddings().weight
@@ -138,8 +159,9 @@ class FastEngine(Engine):
             self.job.log.phase("compiling" if self._rounds == 1 else "training")
 
     def _measured_budget(self) -> MemoryBudget:
-        job, config, number = self.job, self.model.config, self.job.dtype.itemsize
-        layers = self._decoder.measure()
+        job, config, number = self.job, self.model.config.get_text_config(), self.job.dtype.itemsize
+        with self._autocast():
+            layers = self._decoder.measure()
         head = self.model.get_output_embeddings()
         if head is not None and head.weight.requires_grad:
             layers["scratch"] += 8 * head.weight.numel()
@@ -148,17 +170,25 @@ class FastEngine(Engine):
         trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
         # A resumed run has loaded its optimizer's state. A new one makes it at the first update.
         room -= 0 if whole_checkpoints(job.folder) else 8 * trained
-        exact_copy = 4 if self._ops is plain and number < 4 else 0
-        logits = config.vocab_size * (number + exact_copy) if head is not None else 1
+        copies = 4 if self._ops is plain and number < 4 else 0
+        copies += number * bool(self._config.get("final_logit_softcapping"))
+        logits = config.vocab_size * (number + copies) if head is not None else 1
         stream = config.hidden_size * number
         return MemoryBudget(
-            max(room, 0), job.device.on_gpu, config.num_hidden_layers, stream=stream, logits=logits, **layers
+            max(room, 0),
+            job.device.on_gpu,
+            len(self._decoder.layers),
+            layers["kept"],
+            layers["kept_fixed"],
+            stream,
+            logits,
+            layers["scratch"],
         )
 
     def _estimated_budget(self) -> MemoryBudget:
         """The same on all ranks, since a rank cannot start a pass again alone."""
         job = self.job
         free = min(job.group.gather(sum(job.device.memory(job.group.size))))
-        setting = job.plan.memory_setting(job.recipe, self.model.config.to_dict())
-        assert setting  # every family of `fast` tells its size
+        setting = job.plan.memory_setting(job.recipe, self._config)
+        assert setting  # or the plan would not have chosen `fast`
         return sharded_budget(replace(setting, ranks=job.group.size), free)

@@ -21,6 +21,8 @@ from nbfinetune.train.engines.fast.projections import Buffers
 
 
 class FusedDecoder:
+    pads = False
+
     def __init__(self, model: Any, ops: ModuleType, dtype: torch.dtype, device: Device) -> None:
         self._body = body = model.get_decoder()
         self._device, self._rope_switch = device, rope_switch(model.config)

@@ -1,57 +1,134 @@
-"""The decoder's own layers under autograd, on rows laid end to end.
+"""The model's own decoder under autograd, on rows laid end to end.
 
-FSDP and ZeRO gather weights and collect gradients in hooks, which only fire if each layer is called.
+It is for any family that the fused decoder does not know, and for FSDP and ZeRO, which gather weights and
+collect gradients in hooks that only fire if each layer is called. Only public hooks change the model.
 """
 
-from functools import partial
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
+from transformers import GradientCheckpointingLayer
 
+from nbfinetune.compat import enable_checkpointing
 from nbfinetune.model.loading import rope_switch
+from nbfinetune.train.device import Device
+from nbfinetune.train.engines.fast import row_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.plain import attend_to_row
+from nbfinetune.train.engines.fast.routed_experts import RoutedExperts
 
-_ATTENTION = "nbfinetune_packed"
+_OF_THE_PACK = "attention_mask", "position_ids"
 
 
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    lengths: list[int],
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """Causal within each row. Transformers gives (1, heads, tokens, head_dim), and wants heads third."""
-    parts = (x.to(value.dtype).split(lengths, dim=2) for x in (query, key, value))
-    rows = [attend_to_row(q, k, v, sliding_window) for q, k, v in zip(*parts, strict=True)]
-    return torch.cat([row.transpose(1, 2) for row in rows], dim=1), None
+def _is_mixer(module: nn.Module) -> bool:
+    """Short convolutions, the gated delta rule and Mamba carry state along a row, and all convolve."""
+    return any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
 class StockDecoder:
-    def __init__(self, model: Any) -> None:
-        AttentionInterface.register(_ATTENTION, _attention)
-        model.set_attn_implementation(_ATTENTION)
-        self._body, self._rope_switch = model.get_decoder(), rope_switch(model.config)
+    def __init__(self, model: Any, device: Device) -> None:
+        self._body, self._device = model.get_decoder(), device
+        self._batch: PackedBatch | None = None
+        self._own_attention = self._body.config._attn_implementation
+        self.layers = [each for each in self._body.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self._experts = RoutedExperts(self._body)
+        enable_checkpointing(self._body, None)
+        self._recompute(0)
+        mixers = [module for layer in self.layers for module in layer.modules() if _is_mixer(module)]
+        self.pads = bool(mixers)
+        """Whether some layers get the rows side by side, padded to the longest."""
+        for mixer in mixers:
+            mixer.register_forward_pre_hook(self._side_by_side, with_kwargs=True)
+            mixer.register_forward_hook(self._end_to_end)
+        self._rope_switch = rope_switch(model.config)
+        if self._rope_switch < math.inf:
+            self._body.rotary_emb.register_forward_hook(self._angles_by_row)
 
     def take_adapters(self) -> None:
         """The layers read their parameters themselves."""
 
     def __call__(self, batch: PackedBatch, recomputed: int) -> Tensor:
         """The hidden states at `batch.predicting`. The first `recomputed` layers keep only their input."""
-        body = self._body
-        stream = body.embed_tokens(batch.ids[None])
-        inputs = {
-            "position_embeddings": batch.angles(body.rotary_emb, self._rope_switch, stream),
-            "lengths": batch.lengths,
+        if self._batch is None:
+            self._body.set_attn_implementation(row_attention.NAME)
+            self._experts.turn(on=True)
+        self._batch = batch  # until the next pass: recomputing needs it
+        self._recompute(recomputed)
+        ids, positions = batch.ids[None], batch.positions[None]
+        # With no mask, Transformers would look for the rows' starts, and wait for the GPU to find them.
+        inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+        outputs = self._body(**inputs, use_cache=False, row_lengths=batch.lengths)
+        return outputs.last_hidden_state[0, batch.predicting]
+
+    def release(self) -> None:
+        """Until the next pass the model runs as it was made to, as for generating."""
+        if self._batch is not None:
+            self._body.set_attn_implementation(self._own_attention)
+            self._experts.turn(on=False)
+        self._batch = None
+
+    def _recompute(self, count: int) -> None:
+        for number, layer in enumerate(self.layers):
+            layer.gradient_checkpointing = number < count
+
+    def _side_by_side(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Padding on the right changes nothing before it."""
+        if not (batch := self._batch):
+            return None
+        packed = args[0] if args else kwargs["hidden_states"]
+        padded = nn.utils.rnn.pad_sequence(list(packed[0].split(batch.lengths)), batch_first=True)
+        kwargs = {
+            key: None if key in _OF_THE_PACK else kwargs[key] for key in kwargs.keys() - {"row_lengths"}
         }
-        for number, layer in enumerate(body.layers):
-            call = partial(layer, **inputs)
-            stream = checkpoint(call, stream, use_reentrant=False) if number < recomputed else call(stream)
-        return body.norm(stream[0, batch.predicting])
+        return ((padded, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": padded})
+
+    def _end_to_end(self, _: nn.Module, __: tuple, padded: Tensor) -> Tensor | None:
+        if not (batch := self._batch):
+            return None
+        return torch.cat([row[:length] for row, length in zip(padded.unbind(), batch.lengths, strict=True)])[
+            None
+        ]
+
+    def _angles_by_row(self, rotary: nn.Module, args: tuple, _: Any) -> Any:
+        return self._batch and self._batch.angles(rotary.forward, self._rope_switch, args[0])
+
+    def measure(self) -> dict[str, int]:
+        """For a MemoryBudget: runs the layers on two short rows, and weighs what they keep."""
+        training = self._body.training
+        with self._device.fork_rng(), torch.enable_grad():
+            self._body.train()
+            small, large = self._kept_bytes(64), self._kept_bytes(128)
+        self._body.train(training)
+        kept = max((more - less) // 64 for less, more in zip(small, large, strict=True))
+        fixed = max(max(2 * less - more for less, more in zip(small, large, strict=True)), 0)
+        # What a layer keeps whatever the length are weights that it has made, which get a gradient too.
+        return {"kept": kept, "kept_fixed": fixed, "scratch": 2 * fixed}
+
+    def _kept_bytes(self, tokens: int) -> list[int]:
+        row, sizes = np.arange(tokens + 1), list[int]()
+        with self._weighing(sizes):
+            self(PackedBatch.of([{"input_ids": row, "labels": row}], self._device), 0)
+        return sizes
+
+    @contextmanager
+    def _weighing(self, sizes: list[int]) -> Iterator[None]:
+        """Appends each layer's bytes. Its tensors are held until its end, so that no two share an address."""
+        held: dict[int, Any] = {}
+        weights = {parameter.untyped_storage().data_ptr() for parameter in self._body.parameters()}
+
+        def note(tensor: Tensor) -> None:
+            held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        def end_layer(*_: Any) -> None:
+            sizes.append(sum(storage.nbytes() for address, storage in held.items() if address not in weights))
+            held.clear()
+
+        with ExitStack() as stack:
+            for layer in self.layers:
+                stack.enter_context(layer.register_forward_hook(end_layer))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)))
+            yield

@@ -1,0 +1,85 @@
+"""Finds out whether `fast` trains a model as the model's own code would, before the engine is chosen.
+
+A miniature of the model runs a few rows end to end, and then each row alone. If the outputs or the gradients
+differ, rows leak into each other, or the model does something that `fast` does not know.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from torch import Tensor
+
+from nbfinetune.data.store.rows import IGNORED, Row
+from nbfinetune.model.lora_targets import expert_stacks
+from nbfinetune.model.miniature import VOCABULARY, miniature
+from nbfinetune.train.device import Device
+from nbfinetune.train.engines.fast import plain
+from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.head import Head
+from nbfinetune.train.engines.fast.stock import StockDecoder
+
+_LENGTHS = 13, 41, 5  # below and above a miniature's windows
+_TOLERANCE = 1e-4  # rounding in fp32 gives about 1e-6, and a leak 1e-2 or more
+
+
+def against_packing(kind: Any, config: Any, lengths: Sequence[int] = _LENGTHS) -> str | None:
+    """Why `fast` cannot train the model that the Auto class `kind` makes of `config`."""
+    draw = np.random.RandomState(0)
+    rows = [{"input_ids": (ids := draw.randint(3, VOCABULARY, n)), "labels": ids} for n in lengths]
+    with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
+        try:
+            model = _with_adapted_experts(miniature(kind, config))
+            expected = _with_gradient(model, _alone(model, rows))
+        except Exception as error:
+            return f"a small copy of the model could not be made to check it ({_short(error)})"
+        try:
+            found = _with_gradient(model, _packed(model, rows))
+        except Exception as error:
+            return f"the model's layers do not take unpadded rows ({_short(error)})"
+    for name, ours, theirs in zip(("outputs", "gradients"), found, expected, strict=True):
+        if not (error_size := float((ours - theirs).norm() / theirs.norm())) <= _TOLERANCE:
+            return f"on unpadded rows its {name} differ from the model's own by {error_size:.2%}"
+    return None
+
+
+def _short(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:80]}"
+
+
+def _with_adapted_experts(model: Any) -> Any:
+    """`fast` applies their adapter in its own way."""
+    if stacks := [path for name, module in model.named_modules() for path in expert_stacks(name, module)]:
+        config = LoraConfig(r=4, target_modules=[], target_parameters=stacks, init_lora_weights=False)
+        inject_adapter_in_model(config, model).requires_grad_(True)
+    return model
+
+
+def _alone(model: Any, rows: list[Row]) -> Tensor:
+    """A classifier's logits, or else the tokens' log-probabilities."""
+    found = []
+    for row in rows:
+        logits = model(input_ids=(ids := torch.from_numpy(row["input_ids"])[None]), use_cache=False).logits[0]
+        found.append(logits if logits.ndim == 1 else logits[:-1].log_softmax(-1).gather(1, ids.T[1:])[:, 0])
+    return torch.cat(found)
+
+
+def _packed(model: Any, rows: list[Row]) -> Tensor:
+    head = model.get_output_embeddings()
+    if head is None:
+        rows = [row | {"labels": np.append(np.full_like(row["labels"], IGNORED), 0)} for row in rows]
+    decoder, batch = StockDecoder(model, Device()), PackedBatch.of(rows, Device())
+    hidden = decoder(batch, recomputed=len(decoder.layers) - 1)
+    if head is None:
+        return model.score(hidden).flatten()
+    return Head.of(model.config, plain, batch.targets, 32).log_probs(hidden, head.weight)
+
+
+def _with_gradient(model: Any, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    (outputs * torch.linspace(1, 2, len(outputs))).sum().backward()
+    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters()]
+    model.zero_grad()
+    return outputs.detach(), torch.cat([gradient.flatten() for gradient in gradients])

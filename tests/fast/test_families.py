@@ -1,0 +1,87 @@
+"""Families that `fast` runs through their own layers get the gradients of rows that are run alone."""
+
+import copy
+from dataclasses import asdict
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from nbfinetune.model.lora_targets import Targets
+from nbfinetune.model.served import published_class
+from nbfinetune.prepare.packing_check import against_packing
+from nbfinetune.recipe import Lora
+from nbfinetune.train.engines.fast import row_attention, stock
+from tests import families, tiny
+from tests.fast.reference import adapted, assert_same_gradients, random_rows, stock_gradients
+from tests.fast.step import Step
+
+OTHERS = {
+    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "cohere": {"logit_scale": 0.5},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.3},
+}
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("family", [*families.FAMILIES, *OTHERS])
+def test_a_family_gets_the_stock_gradients_however_the_step_is_cut(family, monkeypatch):
+    monkeypatch.setattr(row_attention, "_QUERIES_AT_ONCE", 32)
+    if family in OTHERS:
+        model = tiny.build_model(family, **OTHERS[family], attn_implementation="eager")
+    else:
+        model = families.build(family)
+    for name, parameter in adapted(model, None).named_parameters():
+        parameter.requires_grad_("vis" not in name and "multi_modal" not in name)
+        if name.endswith("A_log"):
+            parameter.data.fill_(-5)  # with a quick decay, a row would forget the one before it anyway
+    rows = random_rows()
+    loss, gradients = stock_gradients(copy.deepcopy(model), rows)
+    for cut in (([[0, 1, 2, 3]], 0, 1000), ([[2], [3, 0, 1]], 9, 7)):
+        found = Step(copy.deepcopy(model), stock=True).run(rows, *cut)
+        unused = {name for name, gradient in gradients.items() if gradient is None}
+        assert not any(found[1].pop(name).any() for name in unused)
+        assert_same_gradients(found, (loss, {name: gradients[name] for name in found[1]}), 1e-5)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "qwen3_5_moe", "gemma4_moe", "gpt_oss", "nemotron_h", "mixtral"]
+)
+def test_an_adapter_on_routed_tokens_has_pefts_gradients_and_copies_no_expert(family, monkeypatch):
+    model, rows = families.build(family), random_rows()
+    model = adapted(model, asdict(Targets.of(model, Lora())))
+    expected, step = stock_gradients(copy.deepcopy(model), rows), Step(model, stock=True)
+    with monkeypatch.context() as patch:
+        patch.delattr("torch.nn.utils.parametrize.register_parametrization")  # how PEFT makes its copy
+        assert_same_gradients(step.run(rows, [[2], [3, 0, 1]], 1), expected, 1e-5)
+    step.decoder.release()
+    assert stock_gradients(model, rows)[0] == expected[0]
+
+
+def config_of(family):
+    return AutoConfig.for_model(families.FAMILIES[family][0], **copy.deepcopy(families.FAMILIES[family][1]))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "nemotron_h"])
+def test_the_check_finds_state_that_leaks_from_row_to_row(family, monkeypatch):
+    config = config_of(family)
+    assert against_packing(published_class(config), config) is None
+    monkeypatch.setattr(stock, "_is_mixer", lambda _: False)
+    assert "outputs differ from the model's own" in against_packing(published_class(config), config)
+
+
+def test_the_check_reaches_a_window_that_is_longer_than_its_rows(monkeypatch):
+    config = AutoConfig.for_model("gemma3_text", num_hidden_layers=2, sliding_window=4096)
+    assert against_packing(AutoModelForCausalLM, config) is None
+    assert against_packing(AutoModelForSequenceClassification, config) is None
+    monkeypatch.setattr(row_attention._Mask, "of", lambda _, *where: causal(*where))
+    assert "differ" in against_packing(AutoModelForCausalLM, config)
+
+
+def causal(*where, of=row_attention._Mask.of):
+    return of(row_attention._Mask(lambda _, __, query, key: key <= query, 0), *where)
+
+
+@pytest.mark.parametrize(("family", "reason"), [("phi", "outputs differ"), ("bloom", "outputs differ")])
+def test_a_head_with_a_bias_and_a_model_with_its_own_attention_are_found_out(family, reason):
+    assert reason in against_packing(AutoModelForCausalLM, AutoConfig.for_model(family, num_hidden_layers=2))
