@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from nbfinetune import Recipe
+from nbfinetune.recipe.grpo import GrpoSettings
 from nbfinetune.recipe.messages import all_keys
 from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 from nbfinetune.recipe.train import REFUSED
@@ -61,7 +62,7 @@ def _objectives() -> str:
         if any(objectives[0] != name for objectives in tasks.values()):
             chosen_by += f" with `loss_type: {name}`"
         keys = ", ".join(f"`{key}: {json.dumps(value)}`" for key, value in objective.settings.items())
-        rows += [f"| {objective.title} | {chosen_by} | {keys} |"] if keys else []
+        rows += [f"| {objective.title} | {chosen_by} | {keys} |"] if keys and name != "grpo" else []
     about = "These go under `train:`. [Training on preferences](preferences.md) has the details.\n"
     heading = ["| Method | Chosen by | Keys and their defaults |", "|---|---|---|"]
     return "\n".join(["## Keys for preference training\n", about, *heading, *rows, ""])
@@ -77,10 +78,15 @@ def page() -> str:
     for title, rows in sections.items():
         parts.append("\n".join([f"## {title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]))
     parts.append(_objectives())
+    about = "These go under `train:`. [Reinforcement learning](rl.md) has the details.\n"
+    rows = [_row(key, field) for key, field in all_keys(GrpoSettings)]
+    parts.append(
+        "\n".join(["## Keys for GRPO\n", about, "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
+    )
     refused = ", ".join(f"`{key}`" for key in sorted(REFUSED))
     parts.append(
         "## Other `train:` keys\n\nYou can also set other keys of the installed TRL's `SFTConfig`, or of its "
-        "`DPOConfig` for DPO. Classification, SimPO, ORPO and KTO take the keys of Transformers' "
+        "`DPOConfig` for DPO. Classification, SimPO, ORPO, KTO and GRPO take the keys of Transformers' "
         "`TrainingArguments`. They are checked before the model loads, and can change with those libraries' "
         "releases. The `ddp_*` keys have no effect, except [`ddp_timeout`](faults.md#hangs).\n\n"
         f"These keys conflict with nbfinetune, and are rejected with the reason: {refused}.\n"

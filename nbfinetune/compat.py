@@ -1,5 +1,6 @@
 """Differences between the library versions that we support, each with the version that ends it."""
 
+import inspect
 import re
 import sys
 from importlib.metadata import version
@@ -22,6 +23,12 @@ def enable_checkpointing(model: Any, arguments: Any) -> None:
     name = next(iter(checkpointing_settings(True)))
     options = {"use_reentrant": False} | (getattr(arguments, f"{name}_kwargs", None) or {})
     getattr(model, f"{name}_enable")(options)
+
+
+def cache_keyword(model: Any) -> str:
+    """Transformers is renaming this argument of a model's `forward`. Ends when we need 5.40."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
 
 
 def expose_head_bias(model: Any) -> None:

@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
+from nbfinetune import finetune
 from nbfinetune.plan.hardware.placement import visible_gpus
 from tests import families, tiny
+from tests.train import grpo
 from tests.training import HAS_DEEPSPEED, curve, notes, start, wait_for_step, weights
 
 pytestmark = [
@@ -153,3 +155,29 @@ print(dist.get_backend(), ones.sum().item(), group.sum(2)[0])
             [sys.executable, "-c", script], env=os.environ | env, pass_fds=[store.fileno()], text=True
         )
     assert output.split()[-3:] == ["nccl", "3.0", "2.0"]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"load_in_4bit": True}),
+        ("llama", {"engine": "trl"}),
+        ("qwen3_5_moe", {}),
+        ("gemma4", {}),
+    ],
+    ids=str,
+)
+def test_grpo_samples_the_model_that_it_trains_and_its_reward_rises(tmp_path, family, settings):
+    model = (
+        grpo.save_model(tmp_path / "model")
+        if family == "llama"
+        else families.save(family, tmp_path / "model")
+    )
+    train = {"train__max_steps": 12, "train__stall_patience": 0, "train__max_completion_length": 8}
+    run = finetune(
+        grpo.recipe(model, compute__gpus=[0], train__per_device_train_batch_size=32, **train, **settings)
+    ).wait()
+    rewards = list(curve(run, "reward").values())
+    assert sum(rewards[-3:]) > sum(rewards[:3]) + 0.15
+    assert max(curve(run, "sampling/gap").values()) < 0.1

@@ -7,7 +7,12 @@ declare module "*/static/view.js" {
     take(message: unknown): void;
   }
   export class View {
-    constructor(parent: HTMLElement, plotly: unknown, act: (action: "stop" | "resume") => void);
+    constructor(
+      parent: HTMLElement,
+      plotly: unknown,
+      act: (action: "stop" | "resume") => void,
+      fetchRollouts: (step: number) => Promise<unknown[]>,
+    );
     show(news: News, notice?: string): void;
     dispose(): void;
   }

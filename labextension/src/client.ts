@@ -79,6 +79,10 @@ export class Client {
     return this.json(addressOf(subject, "/logs", { log, cursor }));
   }
 
+  rollouts(subject: Subject, step: number): Promise<unknown[]> {
+    return this.json(addressOf(subject, `/rollouts/${step}`));
+  }
+
   /** A view's text and picture, by MIME type. */
   still(subject: Subject, key: string): Promise<Record<string, string>> {
     return this.json(addressOf(subject, "/still", { key }));

@@ -1,5 +1,6 @@
 """A run's history as titled groups of lines, for the Plotly figure and for a notebook's saved picture."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -47,10 +48,21 @@ def smoothed(loss: Line, max_steps: int | None) -> Line:
     return line
 
 
-_DRAWN = {"loss", "learning_rate", "grad_norm", "tokens_per_second"}
-_DRAWN |= {"eval_loss", "eval_accuracy", "eval_macro_f1"}
+_DRAWN = {"learning_rate", "grad_norm", "tokens_per_second", "eval_accuracy", "eval_macro_f1"}
 _TITLES = {"accuracy": "Accuracy", "reward_margin": "Reward margin", "reward_accuracy": "Reward accuracy"}
-_TITLES |= {"kl": "KL estimate"}
+_TITLES |= {
+    "kl": "KL estimate",
+    "loss": "Loss",
+    "teacher_kl": "KL from the teacher",
+    "completions/mean_length": "Completion length",
+    "completions/clipped_ratio": "Share cut off",
+    "completions/unscored_ratio": "Share unscored",
+    "frac_reward_zero_std": "Share of equal groups",
+    "tools/call_frequency": "Tool calls",
+    "tools/failure_frequency": "Share of failed calls",
+    "sampling/gap": "Sampler gap",
+    "sampling/capped_ratio": "Share of capped ratios",
+}
 _MOST_OWN_METRICS = 24
 _OF_A_GPU = {"GPU memory (GiB)": "memory_gib", "GPU utilisation (%)": "utilization"}
 _OF_A_NODE = {
@@ -87,7 +99,7 @@ def _hardware(samples: Sequence[Event]) -> list[Chart]:
 def charts_of(
     rows: Sequence[dict[str, Any]], hardware: Sequence[Event], max_steps: int | None
 ) -> list[Chart]:
-    """The charts that have something to draw, the loss first. `rows` are in the order of their steps."""
+    """The charts that have something to draw, the loss or reward first. `rows` are in order of step."""
 
     def line(key: str, name: str, colour: str = BLUE) -> Line:
         have = [row for row in rows if isinstance(row.get(key, ""), int | float | None)]
@@ -95,14 +107,18 @@ def charts_of(
         return Line(name, colour, steps, values, markers=key.startswith("eval_"))
 
     logged = dict.fromkeys(key for row in rows for key in row if key not in NOT_CURVES and key not in _DRAWN)
-    own_metrics = list(dict.fromkeys(key.removeprefix("eval_") for key in logged))
-    loss = line("loss", "train", PALE_BLUE)
+    names = dict.fromkeys(key.removeprefix("eval_") for key in logged)
+    main = "reward" if "reward" in names else "loss"
+    own_metrics, raw = [key for key in names if key != main], line(main, "train", PALE_BLUE)
     scores = [line("eval_accuracy", "accuracy", GREEN), line("eval_macro_f1", "macro F1", ORANGE)]
     charts = [
-        Chart("Loss", [loss, smoothed(loss, max_steps), line("eval_loss", "eval", ORANGE)]),
+        Chart(main.title(), [raw, smoothed(raw, max_steps), line(f"eval_{main}", "eval", ORANGE)]),
         Chart("Eval scores", scores),
         *(
-            Chart(_TITLES.get(key, key), [line(key, "train"), line(f"eval_{key}", "eval", ORANGE)])
+            Chart(
+                _TITLES.get(key) or re.sub("^rewards/(.*)/mean$", r"Reward: \1", key),
+                [line(key, "train"), line(f"eval_{key}", "eval", ORANGE)],
+            )
             for key in own_metrics[:_MOST_OWN_METRICS]
         ),
         Chart("Learning rate", [line("learning_rate", "learning rate")]),

@@ -32,7 +32,7 @@ class Comparison:
 
     @property
     def best(self) -> Run | None:
-        """The finished run with the lowest eval loss; or training loss, if none has eval data."""
+        """The finished run with the best eval loss or reward; or training's, if none has eval data."""
         place = self._standings()["best"]
         return None if place is None else self.runs[place]
 

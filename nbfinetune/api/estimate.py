@@ -12,7 +12,9 @@ from nbfinetune.api.standings import shown
 from nbfinetune.errors import InputError
 from nbfinetune.plan.fit import Fit, Machine, Need, fit_of, smallest_change
 from nbfinetune.plan.hub import fetch_config
+from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.memory.usage import GIB
+from nbfinetune.plan.teacher import about_the_teacher
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import RecipeLike, load_recipe
 from nbfinetune.runs.disk import existing, free_disk
@@ -121,6 +123,10 @@ def estimate_with(
     configs = {model: fetch_config(*model) for model in {(each.model, each.revision) for each in recipes}}
     for each in recipes:
         config, missing_from = configs[each.model, each.revision]
+        if each.teacher:
+            with about_the_teacher():
+                shape = Shape.of(fetch_config(each.teacher)[0])
+            config = config | {"teacher_parameters": shape.parameters if shape else 0}
         if not (fit := fit_of(each, config, data, machine)):
             raise InputError(f"model: the config of {each.model} does not tell its size.")
         download = _download(fit, config, missing_from) if missing_from and not each.compute.host else 0

@@ -14,6 +14,8 @@ from nbfinetune.errors import InputError
 from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 
 Metric = Callable[[str, str], float]
+_Scored = tuple[dict[str, list[Interval]], list[dict[str, Any]]]
+"""Each score's intervals, and the examples."""
 _MODELS = ("base", "tuned")
 _COLUMNS = [f"{name}{end}" for name in (*_MODELS, "change") for end in ("", "_low", "_high")]
 _SHOWN, _CHARACTERS = 6, 300
@@ -97,6 +99,34 @@ class Evaluation:
     def __init__(self, found: dict[str, Any], metrics: dict[str, Metric]) -> None:
         rows, task = found["rows"], TASKS[found["task"]]
         self._available = found["available"]
+        intervals, table = self._by_reward(rows) if task.on_policy else self._by_answers(found, metrics)
+        flat = {
+            name: [number for interval in three for number in interval] for name, three in intervals.items()
+        }
+        self.scores = pandas.DataFrame.from_dict(flat, orient="index", columns=_COLUMNS)
+        self.examples = pandas.DataFrame(table)
+
+    def _by_reward(self, rows: list[Any]) -> _Scored:
+        """A score is over the prompts for which both models have it."""
+        names, intervals = list(rows[0]["base"]["scores"]), {}
+        self._judge = names[0]
+        for name in names:
+            pairs = np.array([[row[model]["scores"][name] for model in _MODELS] for row in rows], dtype=float)
+            if len(pairs := pairs[~np.isnan(pairs).any(axis=1)]):
+                intervals[name] = of_means(pairs[:, 0], pairs[:, 1])
+        return intervals, [
+            {"prompt": row["prompt"]}
+            | {model: row[model]["answer"] for model in _MODELS}
+            | {
+                f"{model}_{name}": np.float64(row[model]["scores"][name])
+                for name in names
+                for model in _MODELS
+            }
+            for row in rows
+        ]
+
+    def _by_answers(self, found: dict[str, Any], metrics: dict[str, Metric]) -> _Scored:
+        rows, task = found["rows"], TASKS[found["task"]]
         asked = [row for row in rows if "expected" in row]
         if metrics and not asked:
             kind = "all undesirable" if task.rated else "plain text"
@@ -118,11 +148,7 @@ class Evaluation:
             )
             base, tuned = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
             intervals["macro_f1"] = bootstrap(base, tuned, _macro_f1)
-        flat = {
-            name: [number for interval in three for number in interval] for name, three in intervals.items()
-        }
-        self.scores = pandas.DataFrame.from_dict(flat, orient="index", columns=_COLUMNS)
-        self.examples = pandas.DataFrame(table)
+        return intervals, table
 
     @staticmethod
     def _example(row: dict[str, Any], metrics: dict[str, Metric]) -> dict[str, Any]:
@@ -143,7 +169,7 @@ class Evaluation:
         rows = self.examples.dropna(subset="tuned")
         rows = rows[rows["base"] != rows["tuned"]]
         gain = rows[f"tuned_{self._judge}"] - rows[f"base_{self._judge}"]
-        gain = -gain if self._judge == "loss" else gain
+        gain = -gain if self._judge in ("loss", "teacher_kl") else gain
         return rows.loc[gain.where(gain < 0, 1 + gain.max() - gain).sort_values(kind="stable").index]
 
     def to_dict(self) -> dict[str, Any]:
@@ -176,7 +202,7 @@ class Evaluation:
 
         changed = self.changed
         rows = [
-            {key: short(row[key], key) for key in ("prompt", "expected", *_MODELS)}
+            {key: short(row[key], key) for key in ("prompt", "expected", *_MODELS) if key in row}
             for row in changed.head(_SHOWN).to_dict("records")
         ]
         return f"{len(changed):,} answers changed. Any that got worse come first; `.changed` has all.", rows

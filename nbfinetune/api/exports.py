@@ -99,13 +99,14 @@ class Exports:
         *,
         metric: Callable[[str, str], float] | Mapping[str, Callable[[str, str], float]] | None = None,
         limit: int | None = 200,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = None,
         checkpoint: Checkpoint = None,
     ) -> "Evaluation":
         """Scores the base and the tuned model on held-out rows, and logs the scores to MLflow.
 
         `data` is as in a recipe; left out, it is the run's own eval rows. `metric(answer, expected)` gives
         a number or a bool; a dict names several. `limit` is the size of a random sample; None takes all.
+        `max_new_tokens` is by default 256. A GRPO run is scored by its reward, with its own limit.
         """
         from nbfinetune.api.evaluation import Evaluation, named_metrics
         from nbfinetune.recipe.data import Source, is_section
@@ -113,7 +114,11 @@ class Exports:
         from nbfinetune.recipe.load import given_keys, load_recipe
 
         metrics, recipe = named_metrics(metric), self._folder.recipe()
-        _check_count("max_new_tokens", max_new_tokens)
+        if metrics and recipe.task == "grpo":
+            raise InputError(
+                "A GRPO run is scored by its reward, and has no expected answer for a metric. Leave it out."
+            )
+        _check_count("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens)
         _check_count("limit", 1 if limit is None else limit)
         if data is None and recipe.data.eval is None:
             raise InputError(

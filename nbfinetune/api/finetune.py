@@ -120,9 +120,12 @@ def default_name(recipe: Recipe) -> str:
 
 def _with_absolute_model(recipe: Recipe) -> Recipe:
     """A resume may come from another folder."""
-    run = earlier_run(recipe.model)
-    path = run.path if run else Path(recipe.model).expanduser().absolute()
-    return recipe.model_copy(update={"model": str(path)}) if path.is_dir() else recipe
+    changes: dict[str, str] = {}
+    for key in ("model", "teacher"):
+        if name := getattr(recipe, key):
+            path = run.path if (run := earlier_run(name)) else Path(name).expanduser().absolute()
+            changes |= {key: str(path)} if path.is_dir() else {}
+    return recipe.model_copy(update=changes)
 
 
 def runs_at_once(recipes: list[Recipe]) -> int | None:

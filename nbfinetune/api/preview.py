@@ -3,22 +3,24 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.launch.child import call
+from nbfinetune.plan.profiles import with_profile
+from nbfinetune.plan.trainer_keys import check_trainer_keys
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import RecipeLike, load_recipe
 from nbfinetune.recipe.tasks import TASKS
+from nbfinetune.runs.rollouts import caption
 
 _SHOWN = 20  # examples; a notebook keeps its output
 _CHARACTERS = 1200  # of one stretch of text; the middle of a longer one is left out
 _LABELS = 30
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _BLUE, _ORANGE = "#2f7ed8", "#e07b00"
 _TEXT = (
     "white-space:pre-wrap;overflow-wrap:anywhere;max-height:22em;overflow:auto;margin:2px 0 10px;padding:8px"
@@ -56,6 +58,8 @@ class Preview:
     examples: list[dict[str, Any]]
     """Each has `text` (all that the model sees), `trained` (the spans under the loss), `spans` (where
     they are in the text) and `tokens`; for a classifier and KTO `label`, and for a preference `rejected`."""
+    rollouts: list[dict[str, Any]] = field(default_factory=list)
+    """For GRPO: a few prompts, each with `completions` that the model has sampled, and their rewards."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -75,14 +79,19 @@ def preview(recipe: RecipeLike | Any = None, /, *, limit: int | None = 5, **keys
 
     The first argument is a recipe; or the data, if `model` is given and `data` is not. Other keywords
     are keys of the recipe. `limit` is how many examples to show; None shows all. All rows are counted.
+    For GRPO it also loads the model, and samples and scores a few completions, unless `limit` is 0.
     """
     if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int) or limit < 0):
         raise InputError(f"limit is the number of examples to show, not {limit!r}.")
     if recipe is None or ("model" in keys and "data" not in keys and not _is_recipe(recipe)):
         recipe = {} if recipe is None else {"data": recipe}
     with tempfile.TemporaryDirectory(prefix="nbfinetune-") as inputs:
-        frozen = freeze(load_recipe(recipe, keys), Path(inputs)).model_dump(mode="json", exclude_unset=True)
-        return Preview(**call("nbfinetune.data.preview:preview", recipe=frozen, limit=limit))
+        loaded, module = load_recipe(recipe, keys), "data.preview"
+        if loaded.task and TASKS[loaded.task].on_policy and limit != 0:
+            check_trainer_keys(loaded := with_profile(loaded))
+            module = "inference.by_reward"
+        frozen = freeze(loaded, Path(inputs)).model_dump(mode="json", exclude_unset=True)
+        return Preview(**call(f"nbfinetune.{module}:preview", recipe=frozen, limit=limit))
 
 
 def _is_recipe(value: Any) -> bool:
@@ -95,8 +104,9 @@ def _summary(facts: dict[str, Any]) -> str:
     counts = [f"{facts['train_rows']:,} to train on"]
     kinds = {"eval_rows": "held out", "skipped": "skipped", "truncated": "truncated"}
     counts += [f"{facts[key]:,} {words}" for key, words in kinds.items() if facts[key]]
+    task = TASKS[facts["task"]]
     trained = (
-        "" if TASKS[facts["task"]].classifies else f", {facts['trained_tokens']:,} of them under the loss"
+        "" if task.classifies or task.on_policy else f", {facts['trained_tokens']:,} of them under the loss"
     )
     return (
         f"Format {facts['format']}, task {facts['task']}. {facts['rows']:,} rows read: {', '.join(counts)}. "
@@ -143,6 +153,11 @@ def _shortened(text: str) -> str:
     return f"{text[:half]} [… {len(text) - _CHARACTERS:,} characters not shown …] {text[-half:]}"
 
 
+def harmless(text: str) -> str:
+    """Data must not be able to steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
+
 def _as_text(facts: dict[str, Any]) -> str:
     lines = [_summary(facts), *([_labels(facts)] if facts["label_names"] else [])]
     lines += facts["notes"]
@@ -158,8 +173,10 @@ def _as_text(facts: dict[str, Any]) -> str:
     for heading, _, stretches in _examples(facts):
         key = "; ⟦trained⟧" if any(trained for _, trained in stretches) else ""
         lines += ["", f"--- {heading}{key}", "".join(f"⟦{text}⟧" if on else text for text, on in stretches)]
-    # Data must not be able to steer the terminal.
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines))
+    for group in facts["rollouts"]:
+        lines += ["", f"--- Completions of: {_shortened(group['prompt'])}"]
+        lines += [f"[{caption(one)}] {_shortened(one['completion'])}" for one in group["completions"]]
+    return harmless("\n".join(lines))
 
 
 def _safe(text: str) -> str:
@@ -192,6 +209,17 @@ def _histogram(facts: dict[str, Any]) -> str:
     )
 
 
+def _group_as_html(group: dict[str, Any]) -> str:
+    cell = 'style="text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere;width:{}%"'
+    rows = "".join(
+        f"<tr><td {cell.format(25)}>{_safe(caption(one))}</td>"
+        f"<td {cell.format(75)}>{_safe(_shortened(one['completion']))}</td></tr>"
+        for one in group["completions"]
+    )
+    prompt = _safe(_shortened(group["prompt"]))
+    return f'<p><b>{prompt}</b></p><table style="width:100%;margin:0 0 10px">{rows}</table>'
+
+
 def _as_html(facts: dict[str, Any]) -> str:
     parts = [f"<p><b>{_safe(_summary(facts))}</b></p>"]
     if facts["label_names"]:
@@ -200,7 +228,10 @@ def _as_html(facts: dict[str, Any]) -> str:
     for warning in facts["warnings"]:
         parts.append(f'<p style="{_WARNING}">Warning: {_safe(warning)}</p>')
     parts.append(_histogram(facts))
-    if facts["examples"] and not (task := TASKS[facts["task"]]).classifies:
+    parts += map(_group_as_html, facts["rollouts"])
+    if facts["examples"] and (task := TASKS[facts["task"]]).on_policy:
+        parts.append("<p>The model sees these prompts, and learns from its own completions.</p>")
+    elif facts["examples"] and not task.classifies:
         good, bad = (f'<mark style="{style}">this</mark>' for style in (_TRAINED, _AVOIDED))
         learns = f"learns {good}" if task.imitates else f"learns to prefer {good} and to avoid {bad}"
         parts.append(f"<p>The model sees it all, and {learns}.</p>")

@@ -20,6 +20,7 @@ from nbfinetune.runs.events import History
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.rollouts import all_rollouts
 from nbfinetune.runs.status import State, Status, status_of
 
 if TYPE_CHECKING:
@@ -89,6 +90,24 @@ class Run(Exports):
         return pandas.DataFrame(
             rows, columns=list(dict.fromkeys(["step", "loss", *(k for r in rows for k in r)]))
         )
+
+    @property
+    def rollouts(self) -> "pandas.DataFrame":
+        """For a GRPO run: one row for each completion so far, with its step, prompt and rewards."""
+        import pandas
+
+        rows = [
+            {"step": step, "group": number, "prompt": group["prompt"], **one}
+            | {f"rewards/{name}": value for name, value in one["rewards"].items()}
+            | {f"extras/{name}": value for name, value in one.get("extras", {}).items()}
+            for step, groups in all_rollouts(self._folder).items()
+            for number, group in enumerate(groups)
+            for one in group["completions"]
+        ]
+        first = ["step", "group", "prompt", "completion", "reward", "tokens", "truncated"]
+        parts = dict.fromkeys(key for row in rows for key in row if "/" in key)
+        table = pandas.DataFrame(rows, columns=[*first, *parts])
+        return table.astype({key: float for key in table if key.startswith("reward")})
 
     def results(self) -> list[Any]:
         """For a run of your own code: waits, and returns what each rank returned."""

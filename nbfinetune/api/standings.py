@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -9,18 +10,30 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
-from nbfinetune.runs.events import NOT_CURVES, History
+from nbfinetune.runs.events import NOT_CURVES, History, eval_cost
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import Status
 from nbfinetune.secrets import is_environment_key
 
 _NO_SCORE = NOT_CURVES | {"learning_rate", "grad_norm"}
-_AVERAGED = ("loss", "tokens_per_second")
+_RANKED_BY = "eval_reward", "reward", "eval_loss", "loss"
+_AVERAGED = ("loss", "reward", "tokens_per_second")
+_GRPO_DETAIL = re.compile(r"_ratio$|^sampling/|^frac_|tools/|^eval_completions/")
 _LAST_STEPS = 10
 _RATE, _TOKENS = "train.learning_rate", "data (tokens)"
 _CHANGE_THE_TOKENS = ("model", "revision", "data.", "task", "chat_template", "train.max_length", "train.seed")
-_CHANGE_THE_LOSS = ("model", "data.source", "data.eval", "data.columns", "task", "chat_template", _TOKENS)
+_CHANGE_THE_LOSS = (
+    "model",
+    "data.source",
+    "data.eval",
+    "data.columns",
+    "task",
+    "chat_template",
+    _TOKENS,
+    "teacher",
+)
+_CHANGE_THE_REWARD = ("reward", "train.reward_weights", "environment_factory", "data.source", "data.eval")
 
 
 def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -37,8 +50,8 @@ def _portable(value: Any) -> Any:
 
     if isinstance(value, list):
         return [dict(_flat(item)) if isinstance(item, dict) else _portable(item) for item in value]
-    frozen = isinstance(value, str) and re.fullmatch(rf".*/{FROZEN_PREFIX}\d+(\.\w+)?", value)
-    return "(from the notebook)" if frozen else value
+    frozen = isinstance(value, str) and re.fullmatch(rf".*/{FROZEN_PREFIX}\d+(?:\.(\w+)\.pkl|\.\w+)?", value)
+    return (frozen[1] or "(from the notebook)") if frozen else value
 
 
 def settings_of(folder: RunFolder) -> dict[str, Any]:
@@ -73,13 +86,19 @@ def _scores(history: History, of_best_step: bool) -> dict[str, float | None]:
     latest = list(itertools.islice(reversed(history.rows.values()), _LAST_STEPS))
     evaluations = [history.rows[step] for step in history.evaluated]
     if of_best_step:
-        kept = [row for row in evaluations if row["step"] and row["eval_loss"] is not None]
-        evaluations = sorted(kept, key=lambda row: -row["eval_loss"])
+        kept = [row for row in evaluations if row["step"] and eval_cost(row) < math.inf]
+        evaluations = sorted(kept, key=lambda row: -eval_cost(row))
     scores = {key: value for row in reversed(latest) for key, value in row.items()}
     scores |= {key: value for row in evaluations[-1:] for key, value in row.items() if key[:5] == "eval_"}
     for key in _AVERAGED:
         if values := [row[key] for row in latest if key in row]:
             scores[key] = None if None in values else statistics.fmean(values)
+    if "completions/mean_length" in scores:  # GRPO logs much that is for watching, and not for comparing
+        scores = {
+            k: v
+            for k, v in scores.items()
+            if not _GRPO_DETAIL.search(k) and not (k == "loss" and "reward" in scores)
+        }
     return {k: v for k, v in scores.items() if k not in _NO_SCORE and type(v) in (int, float, type(None))}
 
 
@@ -103,7 +122,7 @@ def standings(runs: Sequence[tuple[History, Status, dict[str, Any]]]) -> dict[st
         for settings in (row["settings"] for row in rows if row["settings"][key] is not None):
             settings[key] = f"(value {values.index(settings[key]) + 1})"
     names = dict.fromkeys(key for row in rows for key in row["scores"])
-    scores = sorted(names, key=lambda key: (key != "eval_loss", not key.startswith("eval_"), key != "loss"))
+    scores = sorted(names, key=lambda key: (not key.startswith("eval_"), key not in _RANKED_BY))
     best, verdict = _best(rows, keys)
     return {"settings": keys, "scores": scores, "rows": rows, "best": best, "verdict": verdict}
 
@@ -111,17 +130,22 @@ def standings(runs: Sequence[tuple[History, Status, dict[str, Any]]]) -> dict[st
 def _best(rows: list[dict[str, Any]], differing: list[str]) -> tuple[int | None, str]:
     """The place of the best run, and a sentence about it. Only a run that has finished can be best."""
     finished = [row for row in rows if row["status"] == "finished"]
-    key = "eval_loss" if any("eval_loss" in row["scores"] for row in finished) else "loss"
+    key = next((key for key in _RANKED_BY for row in finished if key in row["scores"]), "loss")
     if not (scored := [row for row in finished if row["scores"].get(key) is not None]):
         return None, ""
-    best = min(scored, key=lambda row: row["scores"][key])
+    pick, most = (max, "highest") if key.endswith("reward") else (min, "lowest")
+    best = pick(scored, key=lambda row: row["scores"][key])
     so_far = " so far" if any(row["status"] in ("queued", "running") for row in rows) else ""
-    what = "eval loss" if key == "eval_loss" else "training loss"
-    verdict = f"Best{so_far}: {best['name']}, with the lowest {what} ({best['scores'][key]:.4g})."
+    what = key.replace("_", " ") if key.startswith("eval_") else f"training {key}"
+    verdict = f"Best{so_far}: {best['name']}, with the {most} {what} ({best['scores'][key]:.4g})."
     if key == "loss":
         verdict += " That favours learning by heart: `eval: 0.1` under `data:` ranks by held-out rows."
-    if unlike := [name for name in differing if _changes_the_loss(name)]:
-        verdict += f" The runs differ in {unlike[0]}, so their losses may not be comparable."
+    if key.endswith("reward"):
+        unlike, what = [name for name in differing if name.startswith(_CHANGE_THE_REWARD)], "rewards"
+    else:
+        unlike, what = list(filter(_changes_the_loss, differing)), "losses"
+    if unlike:
+        verdict += f" The runs differ in {unlike[0]}, so their {what} may not be comparable."
     return rows.index(best), verdict
 
 

@@ -24,6 +24,7 @@ for command in (
     runs.ls,
     runs.show,
     runs.logs,
+    runs.rollouts,
     runs.rm,
     sweeps.compare,
     doctor.doctor,

@@ -17,7 +17,7 @@ _SHOWN = 3
 def data(
     source: Annotated[str, typer.Argument(help="A file, folder, glob or hub id.", metavar="SOURCE")],
     model: Annotated[
-        str, typer.Option(help="Whose tokenizer and chat template to use. No weights are read.")
+        str, typer.Option(help="Whose tokenizer and chat template to use. Weights are read only for GRPO.")
     ],
     overrides: Overrides = None,
     limit: Annotated[

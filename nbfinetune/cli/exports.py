@@ -26,7 +26,9 @@ def evaluate(
     name: RunName,
     data: Annotated[str | None, typer.Argument(help="Default: the run's own eval rows.")] = None,
     limit: Annotated[int, typer.Option(help="Rows to sample; 0 takes all.")] = 200,
-    max_new_tokens: int = 256,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="Default: 256, or a GRPO run's own limit.")
+    ] = None,
     checkpoint: Checkpoint = None,
     as_json: AsJson = False,
 ) -> None:

@@ -1,12 +1,14 @@
 """Commands that look at runs, and remove them."""
 
 import json
+import sys
 import time
 from typing import Annotated, Any
 
 import typer
 
 from nbfinetune.api.exports import say
+from nbfinetune.api.preview import harmless
 from nbfinetune.api.remove import remove
 from nbfinetune.api.sweep import Sweep, run_or_sweep
 from nbfinetune.cli.arguments import AsJson, RunName
@@ -15,6 +17,7 @@ from nbfinetune.plan.plan import Plan
 from nbfinetune.runs.events import History, metrics_line
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.rollouts import caption, rollouts_at
 from nbfinetune.runs.status import status_of
 from nbfinetune.runs.summary import summary_of
 from nbfinetune.secrets import redact, with_names_for
@@ -101,6 +104,29 @@ def logs(name: RunName, rank: Annotated[int | None, typer.Option(help="Only this
             raise InputError(f"The run {name} has no log of rank {rank}. Leave out --rank to see all.")
         if text := path.read_text(errors="replace"):
             print(f"==> {path.stem} <==\n{with_names_for(folder.private_values(), redact(text))}")
+
+
+def rollouts(
+    name: RunName,
+    step: Annotated[int | None, typer.Option(help="Default: the latest.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a GRPO step's completions with their rewards, the best first."""
+    folder = RunFolder.open(name)
+    step = History(folder).step if step is None else step
+    if not (groups := rollouts_at(folder, step)):
+        raise InputError(
+            f"The run {name} has no completions of step {step}. Only a GRPO run's steps have them."
+        )
+    lines = [f"Step {step}"]
+    for group in groups:
+        lines += [
+            "",
+            f"--- {group['prompt']}",
+            *(f"[{caption(one)}] {one['completion']}" for one in group["completions"]),
+        ]
+    text = json.dumps(groups) if as_json else harmless("\n".join(lines))
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def rm(name: RunName) -> None:

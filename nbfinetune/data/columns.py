@@ -6,13 +6,14 @@ from collections import Counter
 from typing import Any
 
 from nbfinetune.data.formats.examples import columns_of
-from nbfinetune.data.formats.layouts import recognise
+from nbfinetune.data.formats.layouts import recognise, recognise_prompt
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import BadRow, LeftOut, Notes
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.recipe.tasks import TASKS
+from nbfinetune.rewards.signatures import Needs
 
 _SHOWN = 200
 
@@ -30,7 +31,7 @@ def columns(recipe: dict[str, Any]) -> dict[str, str]:
 def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
     """The task that the first rows of every source fit. Raises at once if a source has no known format."""
     usual: set[str] = set()
-    for reader in readers:
+    for reader in () if recipe.task and TASKS[recipe.task].on_policy else readers:
         found: Counter[tuple[tuple[str, ...], str]] = Counter()
         problem = None
         for row in itertools.islice(reader.rows(), 100):
@@ -65,4 +66,12 @@ def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
 def check_columns(recipe: dict[str, Any]) -> None:
     """Raises what a run would, if the first rows have no known format. It needs no model."""
     loaded = load_recipe(recipe)
-    choose_task(loaded, [Reader(part, Notes()) for part in loaded.data.parts()])
+    readers = [Reader(part, Notes()) for part in loaded.data.parts()]
+    if TASKS[choose_task(loaded, readers)].on_policy:
+        taken = Needs.of(loaded).named
+        for reader in readers:
+            for row in itertools.islice((row for row in reader.rows() if isinstance(row.value, dict)), 1):
+                try:
+                    recognise_prompt(row.value, reader.source, taken, bool(loaded.environment_factory))
+                except BadRow as error:
+                    raise InputError(f"{row.place}: {error.sentence}") from None

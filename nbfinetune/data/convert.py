@@ -125,10 +125,7 @@ class Converter:
         batch, size = [], 0
         for reader in readers:
             layouts: dict[tuple[str, ...], Layout] = {}
-            before = counts.read
-            for row in reader.rows():
-                self._notes.row = row
-                counts.read += 1
+            for row in self._rows(reader, counts):
                 try:
                     items = self._items(row, reader, layouts)
                 except BadRow as problem:
@@ -139,11 +136,16 @@ class Converter:
                 if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
                     yield batch
                     batch, size = [], 0
-            if counts.read == before:
-                raise InputError(
-                    f"{reader.name} has no rows{' in that split' if reader.source.split else ''}."
-                )
         yield batch
+
+    def _rows(self, reader: Reader, counts: RowCounts) -> Iterator[Row]:
+        before = counts.read
+        for row in reader.rows():
+            self._notes.row = row
+            counts.read += 1
+            yield row
+        if counts.read == before:
+            raise InputError(f"{reader.name} has no rows{' in that split' if reader.source.split else ''}.")
 
     def _leave_out(self, row: Row, problem: BadRow, counts: RowCounts) -> None:
         counts.skipped += 1
@@ -171,7 +173,7 @@ class Converter:
         items = self._written(read_example(layout, columns, self._task))
         for item in items:
             if isinstance(item, Text) and not item.text.isascii():
-                _check_unicode(item.text)
+                check_unicode(item.text)
         return items
 
     def _written(self, example: Example) -> list[_Item]:
@@ -264,7 +266,7 @@ class Converter:
         return examples
 
 
-def _check_unicode(text: str) -> None:
+def check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -12,14 +12,17 @@ import numpy as np
 from nbfinetune.data.columns import choose_task
 from nbfinetune.data.convert import Converter, RowCounts
 from nbfinetune.data.formats.labels import RATINGS, check_ratings
+from nbfinetune.data.prompts import PromptConverter
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
 from nbfinetune.data.store import cache, holdout
 from nbfinetune.data.store import files as store
-from nbfinetune.data.template.tokenizer import load_tokenizer, set_template
+from nbfinetune.data.template.call_parser import add_call_parser
+from nbfinetune.data.template.tokenizer import known_stops, load_tokenizer, set_template
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.tasks import TASKS, Task, setting_of
+from nbfinetune.rewards.signatures import Needs
 from nbfinetune.runs.files import link_or_copy, read_json, write_json
 
 _SUMMARY = "prepared.json"
@@ -58,6 +61,8 @@ class Prepared:
     """To `max_length`."""
     notes: list[str] = field(default_factory=list)
     """What else was found or done, as plain information."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """For GRPO: the JSON schemas of those that the prompts offer."""
 
 
 def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> Prepared:
@@ -78,15 +83,18 @@ def prepared_folder(
         [Reader(part, notes) for part in parts] for parts in (recipe.data.parts(), recipe.data.eval_parts())
     ]
 
+    needs = Needs.of(recipe) if recipe.task and TASKS[recipe.task].on_policy else None
+
     def build(folder: Path) -> None:
-        write_json(folder / _SUMMARY, asdict(_build(recipe, readers, model_dir, max_length, folder, notes)))
+        built = _build(recipe, readers, model_dir, max_length, folder, notes, needs)
+        write_json(folder / _SUMMARY, asdict(built))
         if _changed(stamps):
             raise InputError("The data changed while it was being read. Start again once it is written.")
 
     stamps = {
         path: path.stat().st_mtime_ns for group in readers for r in group for path in r.files if path.exists()
     }
-    key = cache.cache_key(recipe, readers, model_dir, max_length)
+    key = cache.cache_key(recipe, readers, model_dir, max_length, needs and asdict(needs))
     with cache.entry(key, build) as (folder, cached):
         prepared = Prepared(**read_json(folder / _SUMMARY))
         more = _check_for_objective(prepared, recipe) if for_training else []
@@ -111,14 +119,21 @@ def _changed(stamps: dict[Path, int]) -> bool:
 
 
 def _build(
-    recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_length: int, folder: Path, notes: Notes
+    recipe: Recipe,
+    readers: list[list[Reader]],
+    model_dir: Path,
+    max_length: int,
+    folder: Path,
+    notes: Notes,
+    needs: Needs | None,
 ) -> Prepared:
     task_name = choose_task(recipe, readers[0] + readers[1])
     task = TASKS[task_name]
     tokenizer = load_tokenizer(recipe, model_dir)
     set_template(tokenizer, recipe, notes)
     tokenizer.save_pretrained(folder / "tokenizer")
-    converter = Converter(recipe, task_name, tokenizer, model_dir, max_length, notes)
+    shared = tokenizer, model_dir, max_length, notes
+    converter = PromptConverter(recipe, needs, *shared) if needs else Converter(recipe, task_name, *shared)
 
     files = [folder / f"{number}.staged" for number, group in enumerate(readers) if group]
     all_counts = [converter.convert(group, file) for group, file in zip(readers, files, strict=False)]
@@ -157,6 +172,13 @@ def _build(
     elif names:
         converter.classes.check_counts(dict(zip(names, label_counts, strict=True)), notes)
     stop_token_ids = _stop_token_ids(converter, tokenizer, recipe, task, notes)
+    if needs and needs.tools:
+        add_call_parser(converter.chat.probe, needs.tools)
+        tokenizer.save_pretrained(folder / "tokenizer")
+    if task.on_policy:  # a completion ends at any of them
+        stop_token_ids += sorted(
+            {*tokenizer.convert_tokens_to_ids([*known_stops(model_dir, tokenizer)])} - {*stop_token_ids}
+        )
     return Prepared(
         task=task_name,
         format="+".join(converter.formats),
@@ -175,6 +197,7 @@ def _build(
         truncated=sum(counts.truncated for counts in all_counts),
         trained_tokens=int(np.asarray(all_counts[0].trained)[train].sum()),
         label_counts=label_counts,
+        tools=needs.tools if needs else [],
         pad_token_id=tokenizer.pad_token_id,
         histogram=_histogram(np.concatenate([counts.full_lengths for counts in all_counts]), max_length),
     )

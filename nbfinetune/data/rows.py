@@ -54,11 +54,6 @@ def listed(names: Iterable[str], most: int = 10) -> str:
     return ", ".join(name[:80] for name in names[:most]) + more
 
 
-def normalized(name: str) -> str:
-    """A column's or a key's name, whatever its letter case, spaces and hyphens."""
-    return "_".join(name.casefold().replace("-", " ").split())
-
-
 def how_to_ignore(name: str) -> str:
     return f"set `data.ignore: [{name}]`"
 

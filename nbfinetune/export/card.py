@@ -33,7 +33,9 @@ def _table(rows: list[tuple[Any, ...]]) -> str:
 
 def _scores(result: Result) -> list[str]:
     parts, row = [], History(result.folder).rows.get(result.step, {})
-    logged = {key: value for key, value in row.items() if re.search("loss|accuracy|f1|margin|kl", key)}
+    logged = {
+        key: value for key, value in row.items() if re.search("loss|accuracy|f1|margin|kl|reward$", key)
+    }
     if shown := [(key, f"{value:.4g}") for key, value in logged.items() if value is not None]:
         parts.append(_table([("In training", f"at step {result.step}"), *shown]))
     if found := read_json(result.folder.exports / f"scores-{result.digest}.json"):

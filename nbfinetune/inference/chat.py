@@ -3,10 +3,11 @@
 from typing import Any
 
 from nbfinetune.errors import InputError
+from nbfinetune.inference.generator import greedy
 from nbfinetune.model.prompts import as_prompt
 from nbfinetune.model.result import Result
 from nbfinetune.model.scoring import base_and_tuned, tokenizer_of
-from nbfinetune.model.served import BadRequest, generate, prompt_tokens
+from nbfinetune.model.served import prompt_tokens
 from nbfinetune.recipe.tasks import TASKS
 
 
@@ -18,10 +19,7 @@ def chat(run: str, prompts: list[str], system: str | None, max_new_tokens: int) 
     rows = [prompt_tokens(tokenizer, as_prompt(result.plan, tokenizer, system, [text])) for text in prompts]
 
     def answers(model: Any, _: str) -> list[str]:
-        try:
-            found = generate(model, rows, result.stops, max_new_tokens)
-        except BadRequest as error:
-            raise InputError(str(error)) from None
+        found = greedy(model, rows, result.stops, max_new_tokens)
         return [tokenizer.decode(tokens, skip_special_tokens=True) for tokens in found]
 
     return list(zip(*base_and_tuned(result, answers), strict=True))

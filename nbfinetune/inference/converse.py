@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nbfinetune.compat import cache_keyword
 from nbfinetune.errors import InputError
 from nbfinetune.model.adapter_files import load_adapter
 from nbfinetune.model.loading import load_base
@@ -47,7 +48,7 @@ def _tokens(side: _Side, prompt: list[int], stops: list[int], limit: int) -> Ite
     for _ in range(min(limit, context + 1 - len(prompt))):
         with torch.no_grad(), as_this_side():
             ids = torch.tensor([new], device=model.device)
-            output = model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            output = model(input_ids=ids, **{cache_keyword(model): cache}, use_cache=True, logits_to_keep=1)
         new, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
         if new[0] in stops:
             return

@@ -21,6 +21,7 @@ from nbfinetune.recipe.tasks import TASKS, objective_name
 from nbfinetune.runs.files import read_json, write_json
 
 _SECONDS_BETWEEN_REPORTS = 15
+_USUAL_ANSWER = 256  # tokens
 
 
 def evaluate(
@@ -28,7 +29,7 @@ def evaluate(
     checkpoint: int | str | None,
     data: dict[str, Any] | None,
     limit: int | None,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
 ) -> dict[str, Any]:
     """`rows` have `prompt` and `expected`, where there are such, and what `base` and `tuned` did."""
     result = Result.open(run, checkpoint)
@@ -40,7 +41,13 @@ def evaluate(
         # Kept, so that trying another metric, or mending one, does not generate again.
         key = f"{result.digest[:16]}-{hash_files([file])[:16]}-{len(rows)}-{max_new_tokens}"
         if (done := read_json(kept := result.folder.exports / f"answers-{key}.json")) is None:
-            write_json(kept, done := _work_through(result, rows, max_new_tokens))
+            if TASKS[result.plan.task].on_policy:
+                from nbfinetune.inference.by_reward import evaluate_rollouts
+
+                done = evaluate_rollouts(result, rows, max_new_tokens)
+            else:
+                done = _work_through(result, rows, max_new_tokens or _USUAL_ANSWER)
+            write_json(kept, done)
     objective = objective_name(result.plan.task, result.recipe.train)
     return {"task": result.plan.task, "objective": objective, "rows": done, "available": len(stored)}
 
@@ -56,6 +63,7 @@ def _held_out(result: Result, data: dict[str, Any] | None) -> Iterator[tuple[Pat
     # The run's own tokenizer has the template as trained.
     keys: dict[str, Any] = {"model": str(result.files), "data": data, "task": plan.task}
     keys["train"] = {"max_length": result.recipe.train.max_length}
+    keys |= result.recipe.model_dump(include={"reward", "tools", "environment_factory", "teacher"})
     if result.recipe.chat_template:  # one that the user chose is not held to the rules for a model's own
         keys["chat_template"] = str(result.files / "chat_template.jinja")
     recipe = load_recipe(keys | {"trust_remote_code": result.recipe.trust_remote_code})
@@ -90,8 +98,8 @@ def _last_answer(row: dict[str, Any]) -> tuple[list[int], list[int]] | None:
 
 
 def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+    from nbfinetune.inference.generator import greedy
     from nbfinetune.model.scoring import base_and_tuned, predictions, tokenizer_of
-    from nbfinetune.model.served import generate
 
     tokenizer, labels = tokenizer_of(result), result.plan.data["label_names"]
     sides = [row.get("chosen", row) for row in rows]
@@ -122,7 +130,7 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
                 rejected = predictions(model, row["rejected"])[0]
                 done[-1]["lead"] = float(rejected.sum() - losses.sum())
                 done[-1]["lead_per_token"] = float(rejected.mean() - losses.mean())
-        answers = generate(
+        answers = greedy(
             model,
             [prompt for prompt, _ in asked.values()],
             result.stops,

@@ -190,6 +190,11 @@ def rope_switch(config: Any) -> float:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else math.inf
 
 
+def is_mixer(module: torch.nn.Module) -> bool:
+    """Short convolutions, the gated delta rule and Mamba carry state along a row, and all convolve."""
+    return any(isinstance(child, torch.nn.Conv1d) for child in module.children())
+
+
 def trainables_in_fp32(model: Any) -> Any:
     """In 16 bits most of an optimizer's updates are lost to rounding."""
     for parameter in model.parameters():

@@ -1,7 +1,4 @@
-"""The code of a registered model. MLflow loads a copy of this file, so it imports nothing of nbfinetune.
-
-`run.chat()` and `run.evaluate()` generate with the same functions, so that all three answer alike.
-"""
+"""The code of a registered model. MLflow loads a copy of this file, so it imports nothing of nbfinetune."""
 
 import json
 import threading

@@ -25,6 +25,8 @@ def with_values(keys: Mapping[str, Any], namespace: Mapping[str, Any]) -> dict[s
 
 
 def _fill(value: Any, namespace: Mapping[str, Any], key: str) -> Any:
+    if isinstance(value, dict) and key == "reward":  # {$function: weight}
+        return {_fill(name, namespace, key): _fill(item, namespace, key) for name, item in value.items()}
     if isinstance(value, dict):
         return {name: _fill(item, namespace, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list):
@@ -62,6 +64,8 @@ def with_names(value: Any, namespace: Mapping[str, Any], unnamed: dict[str, Any]
         return os.fspath(value)
     name = next((name for name, held in namespace.items() if held is value and name[0] != "_"), None)
     if key not in ("source", "eval") or _names_sources(value):  # rows stay out of the cell's text
+        if type(value) is dict and key == "reward":
+            return {with_names(inner, namespace, unnamed, key): weight for inner, weight in value.items()}
         if type(value) is dict:
             return {inner: with_names(item, namespace, unnamed, inner) for inner, item in value.items()}
         if type(value) in (list, tuple):

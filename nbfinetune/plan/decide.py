@@ -8,12 +8,14 @@ from nbfinetune.errors import InputError
 from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precision
 from nbfinetune.plan.hardware.placement import Placement, expected_placement
 from nbfinetune.plan.hub import ModelFiles, check_model_name
-from nbfinetune.plan.memory.tokens import pack_length
+from nbfinetune.plan.memory.tokens import longest_row, pack_length
 from nbfinetune.plan.model_config import expert_count, is_mxfp4, stays_quantised
 from nbfinetune.plan.plan import PLAN_VERSION, Plan, Precision
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
+from nbfinetune.plan.teacher import about_the_teacher
 from nbfinetune.plan.trainer_keys import check_objective_keys, check_trainer_keys
 from nbfinetune.recipe import Recipe, Train
+from nbfinetune.recipe.grpo import prompts_per_step
 from nbfinetune.recipe.tasks import TASKS, objective_of
 from nbfinetune.system import free_host_memory
 
@@ -28,6 +30,11 @@ def check_before_launch(recipe: Recipe) -> Placement:
     placement = expected_placement(recipe.compute)
     check_strategy(recipe, placement, choose_precision(recipe, placement)[0])
     check_unsloth(recipe, placement)
+    if recipe.task and TASKS[recipe.task].on_policy:
+        prompts_per_step(recipe.train, placement.ranks)
+    if recipe.teacher:
+        with about_the_teacher():
+            check_model_name(recipe.teacher)
     return placement
 
 
@@ -39,9 +46,10 @@ def longest_row_allowed(recipe: Recipe, config: dict[str, Any]) -> int:
     return min(recipe.train.max_length or context, context)
 
 
-def count_steps(train: Train, units: int, ranks: int) -> tuple[int, int, int]:
+def count_steps(train: Train, units: int, ranks: int, task: str) -> tuple[int, int, int]:
     """The units in a step, the steps in an epoch, and the steps in the run."""
     batch = train.per_device_train_batch_size * train.gradient_accumulation_steps * ranks
+    batch = prompts_per_step(train, ranks) if TASKS[task].on_policy else batch
     per_epoch = math.ceil(units / batch)
     return batch, per_epoch, train.max_steps or math.ceil(round(train.num_train_epochs * per_epoch, 9))
 
@@ -82,7 +90,7 @@ def decide(
             "compute.strategy: the model's stop token is untrained, and zero3 cannot train its rows alone. "
             "Use fsdp or zero2, or add `modules_to_save: [lm_head]` under `lora:`."
         )
-    global_batch, steps_per_epoch, max_steps = count_steps(train, units, placement.ranks)
+    global_batch, steps_per_epoch, max_steps = count_steps(train, units, placement.ranks, data["task"])
     if min(global_batch, units) < objective.fewest_examples:
         raise InputError(
             f"train.per_device_train_batch_size: {objective.title} compares the rows of a step, and so needs "
@@ -91,7 +99,7 @@ def decide(
     eval_every = train.eval_steps or math.ceil(max_steps / _EVALS_PER_RUN)
     eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
     checkpointing = checkpoints_activations(
-        recipe, placement, config, precision, data["longest"], data["task"]
+        recipe, placement, config, precision, longest_row(recipe, data["longest"]), data["task"]
     )
     with_lora, in_full = objective.learning_rates
     default_rate = with_lora if recipe.lora else in_full

@@ -24,10 +24,12 @@ from nbfinetune.plan.memory.usage import (
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.disk import free_disk
 from nbfinetune.runs.folder import home
 from nbfinetune.system import free_host_memory
 
+_USUAL_PROMPT = 256  # tokens
 MARGIN = 1.1  # what the estimate may be off by
 Verdict = Literal["fits", "unknown", "tight", "no"]
 _WORST_LAST: tuple[Verdict, ...] = ("fits", "unknown", "tight", "no")
@@ -79,7 +81,7 @@ def _steps(recipe: Recipe, data: dict[str, Any] | None, ranks: int) -> int | Non
         return train.max_steps
     pack = pack_length(train, data["longest"])
     units = math.ceil(data["tokens"] / pack) if train.packing else data["train_rows"]
-    return count_steps(train, units, ranks)[2]
+    return count_steps(train, units, ranks, data["task"])[2]
 
 
 def _disk(setting: Setting, steps: int | None) -> int:
@@ -115,6 +117,8 @@ def fit_of(
     engine = choose_engine(recipe, placement, config, task, strategy)[0]
     steps = _steps(recipe, data, placement.ranks)
     tokens = Tokens.of(recipe, data, steps or 1) if data else Tokens.unread(recipe, max_length)
+    if TASKS[task].on_policy:
+        tokens = Tokens.of_rollouts(recipe, data["longest"] if data else _USUAL_PROMPT, placement.ranks)
     checkpointing = checkpoints_activations(recipe, placement, config, precision, tokens.longest, task)
     setting = Setting(
         recipe,
@@ -127,6 +131,7 @@ def fit_of(
         placement.ranks,
         placement.on_gpu,
         checkpointing,
+        config.get("teacher_parameters", 0),
     )
     local, host = placement.ranks // compute.nodes, None if away else machine.host
     needs = {}
@@ -172,7 +177,7 @@ def _changes(fit: Fit, machine: Machine) -> Iterator[list[dict[str, Any]]]:
     elif not recipe.load_in_4bit:
         yield [{"load_in_4bit": True}]
     yield [
-        {"train.max_length": n}
+        {"train.max_completion_length" if fit.setting.tokens.sampled else "train.max_length": n}
         for n in (16384, 8192, 4096, 2048, 1024, 512, 256)
         if n < fit.setting.tokens.longest
     ]

@@ -12,6 +12,7 @@ from nbfinetune.plan.memory.usage import Setting
 from nbfinetune.plan.model_config import Config
 from nbfinetune.recipe import Recipe, Train
 from nbfinetune.recipe.schema import Engine
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.files import flush_to_disk, read_json, write_text
 from nbfinetune.runs.folder import RunFolder
 
@@ -70,8 +71,13 @@ class Plan(BaseModel):
         if not (shape := Shape.of(config)):
             return None
         tokens = Tokens.of(recipe, self.data, self.max_steps, step_tokens)
+        if TASKS[self.task].on_policy:
+            tokens = Tokens.of_rollouts(recipe, self.data["longest"], self.world_size)
+        teacher = self.data.get("teacher", {}).get("parameters", 0)
         decided = self.task, self.engine, self.strategy, self.precision, self.world_size
-        return Setting(recipe, shape, tokens, *decided, self.device == "cuda", self.gradient_checkpointing)
+        return Setting(
+            recipe, shape, tokens, *decided, self.device == "cuda", self.gradient_checkpointing, teacher
+        )
 
     def base_dir(self, folder: RunFolder) -> Path:
         """The weights that the run's adapter belongs to, or that its full fine-tune starts from."""
@@ -80,7 +86,9 @@ class Plan(BaseModel):
         return folder.base if folder.base.is_dir() else Path(self.model_dir)
 
     def write(self, folder: RunFolder) -> None:
-        flush_to_disk(folder.data, folder.base, folder.first_adapter)  # a plan says that these are whole
+        flush_to_disk(
+            folder.data, folder.base, folder.first_adapter, folder.teacher
+        )  # a plan says that these are whole
         write_text(folder.plan_file, self.model_dump_json(indent=2) + "\n")
 
     @classmethod

@@ -12,7 +12,7 @@ from nbfinetune.plan.plan import Precision
 from nbfinetune.plan.trainer_keys import transformers_keys
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.deepspeed import zero_stage
-from nbfinetune.recipe.tasks import library_keys, objective_of
+from nbfinetune.recipe.tasks import TASKS, library_keys, objective_of
 
 DEEPSPEED = ("zero2", "zero3")
 _ROOM_FOR_THE_MODEL = 0.8  # of a rank's memory; activations need the rest
@@ -36,6 +36,10 @@ def check_strategy(recipe: Recipe, placement: Placement, precision: Precision) -
         raise InputError("compute.offload: with your own DeepSpeed JSON, set offload_optimizer in that.")
     if compute.offload and strategy not in DEEPSPEED:
         raise InputError(f"compute.offload: {strategy} does not offload. Use `strategy: zero2` or `zero3`.")
+    if strategy == "zero3" and recipe.task and TASKS[recipe.task].on_policy:
+        raise InputError(
+            "compute.strategy: zero3 cannot sample completions, which GRPO needs. Use fsdp or zero2."
+        )
     if strategy not in ("auto", "ddp"):
         _refuse(strategy, _against_sharding(recipe, recipe.task, {}))
     if compute.deepspeed:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.grpo import GrpoSettings
 from nbfinetune.recipe.messages import all_keys, unknown_key
 from nbfinetune.recipe.tasks import OBJECTIVES, TASKS, library_keys, loss_type, objective_of
 from nbfinetune.recipe.train import REFUSED
@@ -53,6 +54,8 @@ def trainer_keys(task: str | None = "chat") -> list[str]:
 
 def check_trainer_keys(recipe: Recipe) -> None:
     given = recipe.train.passed_through
+    if recipe.task and TASKS[recipe.task].on_policy:
+        _check_grpo(recipe)
     if recipe.task:
         _check_loss_type(recipe, recipe.task)
     if given and (known := trainer_keys(recipe.task)):
@@ -62,6 +65,25 @@ def check_trainer_keys(recipe: Recipe) -> None:
             raise InputError("\n".join(unknown))
     if recipe.task:
         check_objective_keys(recipe, recipe.task)
+
+
+def _check_grpo(recipe: Recipe) -> None:
+    settings = GrpoSettings.of(recipe.train)
+    if settings.num_generations < 2 and (recipe.reward or not recipe.teacher):
+        raise InputError("train.num_generations: must be 2 or more, as a prompt's completions are compared.")
+    if (weights := settings.reward_weights) is not None and len(weights) != len(recipe.reward):
+        raise InputError(
+            f"train.reward_weights: it has {len(weights)} weights for {len(recipe.reward)} reward "
+            "functions. Give one for each."
+        )
+    if recipe.lora and recipe.lora.lora_dropout:
+        raise InputError(
+            "lora.lora_dropout: GRPO must train the very model that it samples from. Remove the key."
+        )
+    if "neftune_noise_alpha" in recipe.train.passed_through:
+        raise InputError(
+            "train.neftune_noise_alpha: GRPO must train the very model that it samples from. Remove the key."
+        )
 
 
 def _check_loss_type(recipe: Recipe, task: str) -> None:
@@ -77,7 +99,7 @@ def _check_loss_type(recipe: Recipe, task: str) -> None:
 def check_objective_keys(recipe: Recipe, task: str) -> None:
     """A key of another objective would have no effect."""
     train, objective = recipe.train, objective_of(task, recipe.train)
-    for key, default in objective.settings.items():
+    for key, default in () if TASKS[task].on_policy else objective.settings.items():
         value = train.passed_through.get(key, default)
         if isinstance(default, bool) and not isinstance(value, bool):
             raise InputError(f"train.{key}: must be true or false, not {value!r}.")

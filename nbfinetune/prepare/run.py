@@ -15,6 +15,7 @@ from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weig
 from nbfinetune.plan.memory.tokens import pack_length
 from nbfinetune.plan.model_config import towers
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.teacher import teacher_files
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.tasks import TASKS, library_keys, objective_of, setting_of
 from nbfinetune.runs.events import EventLog
@@ -30,6 +31,7 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         if not folder.base.is_dir():
             fetch_weights(plan.model_name, plan.model_commit, Path(plan.model_dir))
             check_model_unchanged(plan)
+        fetch_teacher(folder, plan.data)
         return
 
     recipe = folder.recipe()
@@ -55,6 +57,7 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         if model.commit and not folder.fetched.exists():
             log.phase("downloading")
         fetch_weights(model.name, model.commit, model.pretrained)
+    fetch_teacher(folder, data)
     _take_starting_weights(folder, recipe, plan, model, log)
     from nbfinetune.prepare.stop_tokens import untrained_stop_tokens
 
@@ -73,10 +76,11 @@ def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[Mo
         files = fetched["model"]
         paths = {key: files[key] and Path(files[key]) for key in files.keys() - {"name", "commit"}}
         return ModelFiles(**files | paths), fetched["data"]
-    if (earlier := earlier_run(recipe.model)) and not status_of(earlier).ended:
-        log.phase(f"waiting for {earlier.name}")
-        while not status_of(earlier).ended:
-            time.sleep(0.5)
+    for name in filter(None, (recipe.model, recipe.teacher)):
+        if (earlier := earlier_run(name)) and not status_of(earlier).ended:
+            log.phase(f"waiting for {earlier.name}")
+            while not status_of(earlier).ended:
+                time.sleep(0.5)
     log.phase("downloading")
     model = fetch_model(recipe.model, recipe.revision)
     log.phase("tokenising")
@@ -84,7 +88,16 @@ def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[Mo
 
     with whole_folder(folder.data) as draft:
         prepared = prepare(recipe, model.tokenizer, draft, longest_row_allowed(recipe, model.config()))
-    return model, asdict(prepared)
+    if not TASKS[prepared.task].on_policy:
+        return model, asdict(prepared)
+    from nbfinetune.prepare.grpo import checked_for_grpo
+
+    return model, checked_for_grpo(folder, recipe, asdict(prepared))
+
+
+def fetch_teacher(folder: RunFolder, data: dict[str, Any]) -> None:
+    if "teacher" in data:
+        teacher_files(folder, data["teacher"])
 
 
 def plan_for(
@@ -113,10 +126,11 @@ def plan_for(
 
 def _announce_data(log: EventLog, recipe: Recipe, plan: Plan) -> None:
     data = plan.data
+    unit = "prompts" if TASKS[plan.task].on_policy else "packs" if recipe.train.packing else "rows"
     held_out = f", {data['eval_rows']:,} held out" if data["eval_rows"] else ""
     log.note(
         f"Data: {data['train_rows']:,} rows ({data['format']}), {data['tokens']:,} tokens{held_out}. "
-        f"{plan.max_steps:,} steps of {plan.global_batch} {'packs' if recipe.train.packing else 'rows'}."
+        f"{plan.max_steps:,} steps of {plan.global_batch} {unit}."
     )
     for note in data.get("notes", []):  # absent if an earlier release tokenised a job that is still queued
         log.note(note)
@@ -131,7 +145,13 @@ def _announce_plan(log: EventLog, recipe: Recipe, plan: Plan) -> None:
         log.note(warning, "warning")
     objective = objective_of(plan.task, recipe.train)
     if not TASKS[plan.task].imitates and not TASKS[plan.task].classifies:
-        keys = [f"{key} {setting_of(plan.task, recipe.train, key)}" for key in objective.settings]
+        shown = dict.fromkeys(
+            [
+                *list(objective.settings)[:4],
+                *(k for k in objective.settings if k in recipe.train.passed_through),
+            ]
+        )
+        keys = [f"{key} {setting_of(plan.task, recipe.train, key)}" for key in shown]
         keys += [
             f"loss_type {loss}" for loss in [library_keys(plan.task, recipe.train).get("loss_type")] if loss
         ]

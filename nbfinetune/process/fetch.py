@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nbfinetune.plan.hardware.placement import expected_placement
 from nbfinetune.plan.hub import fetch_weights
-from nbfinetune.prepare.run import model_and_data, plan_for, prepare_run
+from nbfinetune.prepare.run import fetch_teacher, model_and_data, plan_for, prepare_run
 from nbfinetune.process.lifeline import run_worker
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import write_json
@@ -27,6 +27,7 @@ def fetch_run(folder: RunFolder, attempt: Attempt) -> None:
         if model.commit:
             log.phase("downloading")
         fetch_weights(model.name, model.commit, model.pretrained)
+    fetch_teacher(folder, data)
     files = {key: value and str(value) for key, value in asdict(model).items()}
     write_json(folder.fetched, {"model": files, "data": data})
 

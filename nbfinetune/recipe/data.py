@@ -34,6 +34,11 @@ def _as_names(value: Any) -> Any:
 _Names = Annotated[list[str], BeforeValidator(_as_names)]
 
 
+def normalized(name: str) -> str:
+    """A column's or a key's name, whatever its letter case, spaces and hyphens."""
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
 def is_section(value: Any) -> bool:
     """Whether a value holds recipe keys. A DatasetDict is a mapping too, but holds rows."""
     return isinstance(value, Section) or (isinstance(value, Mapping) and not hasattr(value, "with_format"))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nbfinetune.errors import InputError
+from nbfinetune.recipe import callables
 from nbfinetune.recipe.data import FROZEN_PREFIX, Source
 from nbfinetune.recipe.pickles import pack
 from nbfinetune.recipe.schema import Recipe
@@ -34,6 +35,11 @@ def freeze(recipe: Recipe, inputs: Path) -> Recipe:
     if isinstance(recipe.data.eval, Source):
         data = data.model_copy(update={"eval": _freeze_source(recipe.data.eval, new_file)})
     changes: dict[str, Any] = {"data": data}
+    for key in ("reward", "tools"):
+        if functions := getattr(recipe, key):
+            changes[key] = [callables.write(function, new_file(), key) for function in functions]
+    if factory := recipe.environment_factory:
+        changes["environment_factory"] = callables.write(factory, new_file(), "environment_factory")
     if recipe.chat_template is not None and recipe.chat_template not in TEMPLATE_NAMES:
         changes["chat_template"] = _template_file(recipe.chat_template)
     return recipe.model_copy(update=changes)

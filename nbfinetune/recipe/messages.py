@@ -54,6 +54,8 @@ _HABITS = {
     "max_seq_length": "max_length",
     "dataset": "data",
     "base_model": "model",
+    "reward_funcs": "reward",
+    "environment": "environment_factory",
 }
 
 

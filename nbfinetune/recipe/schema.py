@@ -2,11 +2,13 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
 from nbfinetune.errors import InputError
+from nbfinetune.recipe import callables
 from nbfinetune.recipe.compute import Compute
 from nbfinetune.recipe.data import Data, is_section
 from nbfinetune.recipe.grid import checked_grid
@@ -17,6 +19,7 @@ from nbfinetune.recipe.train import Train
 from nbfinetune.secrets import masked
 
 Engine = Literal["fast", "unsloth", "trl"]
+_SIGNALS = "reward", "environment_factory", "teacher"  # what GRPO can learn from
 
 
 class LoftQ(Section):
@@ -84,6 +87,14 @@ class Recipe(Section):
     """The training data. A file, folder, Hub id or notebook variable is short for `{source: ...}`."""
     task: TaskName | None = None
     """What to learn. By default it is detected from the data, but `kto` must be set."""
+    reward: list[Any] = []
+    """A function that scores a completion, a list of them, or `{function: weight}`. It implies GRPO."""
+    tools: list[Any] = []
+    """Functions that the model can call while it writes a completion, for GRPO."""
+    environment_factory: Any = None
+    """A class with `reset`, for GRPO. Each completion gets an instance, whose public methods are tools."""
+    teacher: Annotated[str, Field(min_length=1)] | None = None
+    """A model to distil from, with or without a reward. It must have the same tokenizer."""
     chat_template: str | None = None
     """`plain`, `chatml` or a .jinja file. Default: the model's own chat template."""
     chat_template_kwargs: dict[str, JsonValue] = {}
@@ -113,7 +124,36 @@ class Recipe(Section):
         """A sweep may try values of `compute.env`."""
         return [(k, masked({k: v})[k] if k == "sweep" else v) for k, v in super().__repr_args__()]
 
-    @field_validator("model", "chat_template", mode="before")
+    @model_validator(mode="before")
+    @classmethod
+    def _rewards_imply_grpo(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        if isinstance(weighted := keys.get("reward"), Mapping):
+            given = keys.get("train") or {}
+            train = given.model_dump(exclude_unset=True) if isinstance(given, Train) else given
+            if not isinstance(train, Mapping) or "reward_weights" in train:
+                raise ValueError(
+                    "give the rewards' weights under `reward` or as train.reward_weights, not both"
+                )
+            keys = keys | {
+                "reward": list(weighted),
+                "train": {**train, "reward_weights": [*weighted.values()]},
+            }
+        return keys | {"task": "grpo"} if not keys.get("task") and any(map(keys.get, _SIGNALS)) else keys
+
+    @field_validator("reward", "tools", mode="before")
+    @classmethod
+    def _functions(cls, value: Any) -> Any:
+        several = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return list(map(callables.checked, several))
+
+    @field_validator("environment_factory")
+    @classmethod
+    def _factory(cls, value: Any) -> Any:
+        return None if value is None else callables.checked(value)
+
+    @field_validator("model", "teacher", "chat_template", mode="before")
     @classmethod
     def _path_or_run(cls, value: Any) -> Any:
         # A Run is path-like too: its path is its folder.
@@ -156,4 +196,10 @@ class Recipe(Section):
             raise ValueError("a classifier answers no prompts. Remove `samples`")
         if self.load_in_4bit and self.lora is False:
             raise ValueError("4-bit weights cannot be trained. Remove `load_in_4bit` or `lora: false`")
+        given = [key for key in (*_SIGNALS, "tools") if getattr(self, key)]
+        on_policy = bool(self.task and TASKS[self.task].on_policy)
+        if given and self.task and not on_policy:
+            raise ValueError(f"`{given[0]}` is for `task: grpo`, and the task is {self.task}. Remove one")
+        if (given or on_policy) and set(given).isdisjoint(_SIGNALS):
+            raise ValueError("GRPO needs something to learn from. Add `reward: $my_function`, or a `teacher`")
         return self

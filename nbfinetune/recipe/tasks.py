@@ -1,11 +1,12 @@
 """What a run can learn. The recipe, the planner, the data and the views all read these two tables."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from nbfinetune.recipe.grpo import GrpoSettings
 from nbfinetune.recipe.train import Train
 
-TaskName = Literal["chat", "text", "classify", "prefer", "kto"]
+TaskName = Literal["chat", "text", "classify", "prefer", "kto", "grpo"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Task:
     """The model gets a head that gives a class, and so generates no text."""
     rated: bool = False
     """Each row says whether its answer is desirable. The stored `label` is 1 if so, and else 0."""
+    on_policy: bool = False
+    """Its rows are prompts, and the model is trained on completions that it samples itself."""
     packs: bool = True
     """Whether `train.packing` can apply."""
 
@@ -39,7 +42,7 @@ class Objective:
     """Its loss is the class of the same name in train/objectives/NAME.py."""
 
     title: str
-    settings: dict[str, float | bool] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
     """The `train:` keys that it reads, with their defaults."""
     learning_rates: tuple[float, float] = (2e-4, 2e-5)
     """The defaults with LoRA, and for a full fine-tune."""
@@ -59,6 +62,7 @@ TASKS: dict[str, Task] = {
     "classify": Task("Classification", ("classify",), classifies=True),
     "prefer": Task("Preferences", ("dpo", "simpo", "orpo"), rows_per_example=2, chats=True, packs=False),
     "kto": Task("KTO", ("kto",), chats=True, rated=True, packs=False),
+    "grpo": Task("GRPO (rewards)", ("grpo",), chats=True, on_policy=True, packs=False),
 }
 _GENTLE = 1e-5, 1e-6
 OBJECTIVES: dict[str, Objective] = {
@@ -70,6 +74,7 @@ OBJECTIVES: dict[str, Objective] = {
     "kto": Objective(
         "KTO", {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0}, _GENTLE, True, 2
     ),
+    "grpo": Objective("GRPO", GrpoSettings().model_dump(), _GENTLE),
 }
 OBJECTIVE_KEYS = ("loss_type", *dict.fromkeys(key for each in OBJECTIVES.values() for key in each.settings))
 """The `train:` keys that choose an objective or belong to one."""
@@ -94,6 +99,14 @@ def setting_of(task: str, train: Train, key: str) -> object:
     """The value of one of the objective's own keys. None if it has no such key."""
     settings = objective_of(task, train).settings
     return train.passed_through.get(key, settings[key]) if key in settings else None
+
+
+def has_reference(task: str, train: Train) -> bool:
+    return (
+        bool(setting_of(task, train, "beta"))
+        if TASKS[task].on_policy
+        else objective_of(task, train).has_reference
+    )
 
 
 def library_keys(task: str, train: Train) -> dict[str, object]:

@@ -74,7 +74,7 @@ class Train(Section):
     num_train_epochs: Annotated[Number, Field(gt=0)] = 1.0
     """The number of passes over the data. It can be a fraction."""
     per_device_train_batch_size: Count = 4
-    """Rows per rank in one batch."""
+    """Rows per rank in one batch. For GRPO it counts completions, and by default a step has 8 prompts."""
     gradient_accumulation_steps: Count = 1
     """Batches per optimizer step. A step has batch size x accumulation x ranks rows."""
     max_length: Annotated[Integer, Field(ge=2)] | None = None
@@ -82,7 +82,7 @@ class Train(Section):
     packing: bool = False
     """Count a batch in packed sequences of max_length tokens (default: 2,048, or the longest row)."""
     learning_rate: Annotated[Number, Field(ge=0)] | None = None
-    """The peak rate. Default: 2e-4 with LoRA, 2e-5 without; for preferences and KTO, 1e-5 and 1e-6."""
+    """The peak rate. Default: 2e-4 with LoRA, 2e-5 without; for preferences, KTO and GRPO, 1e-5 and 1e-6."""
     lr_scheduler_type: Scheduler = "linear"
     """How the learning rate changes after the warm-up."""
     warmup_steps: Annotated[Integer, Field(ge=0)] = 0
@@ -124,9 +124,9 @@ class Train(Section):
     save_total_limit: Count | None = 2
     """How many recent checkpoints to keep, in addition to the best one. null keeps all."""
     load_best_model_at_end: bool = False
-    """Make the checkpoint with the lowest eval loss the run's output."""
+    """Make the checkpoint with the lowest eval loss, or highest eval reward, the run's output."""
     early_stopping_patience: Count | None = None
-    """End the run after this many evaluations without an improvement in eval loss."""
+    """End the run after this many evaluations without an improvement in eval loss or reward."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Where to send metrics in addition to MLflow."""
 

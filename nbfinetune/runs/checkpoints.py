@@ -15,6 +15,7 @@ class Checkpoint:
     path: Path
     step: int
     eval_loss: float | None
+    """Lower is better: for a run with a reward, it is minus the eval reward."""
 
 
 def checkpoint_path(folder: RunFolder, step: int) -> Path:

@@ -32,6 +32,9 @@ NOT_CURVES = frozenset(
 )
 """What a metrics event holds beside the values that are worth a chart. static/curves.js has the same."""
 _FORMATS = {
+    "reward": "reward {:.3f}",
+    "eval_reward": "eval reward {:.3f}",
+    "completions/mean_length": "length {:.1f}",
     "loss": "loss {:.4f}",
     "eval_loss": "eval loss {:.4f}",
     "accuracy": "train accuracy {:.3f}",
@@ -71,6 +74,16 @@ def metrics_line(row: dict[str, Any], max_steps: int | None) -> str:
         others = [key for key in row if key not in _FORMATS and key not in NOT_CURVES]
         values += [f"{key} {row[key]:.4g}" for key in others if isinstance(row[key], int | float)]
     return "  ".join([f"step {row['step']}" + (f"/{max_steps}" if max_steps else ""), *values])
+
+
+def is_evaluation(row: dict[str, Any]) -> bool:
+    return "eval_loss" in row or "eval_reward" in row
+
+
+def eval_cost(row: dict[str, Any]) -> float:
+    """What ranks evaluations, the lowest being the best."""
+    value = row["eval_reward"] if "eval_reward" in row else row["eval_loss"]
+    return math.inf if value is None else -value if "eval_reward" in row else value
 
 
 def parse_lines(whole: bytes) -> list[Event]:
@@ -149,7 +162,7 @@ class History:
         self.folder, self._most_samples = folder, most_samples
         self.thinned = False  # whether `rows` lacks steps
         self.rows: dict[int, dict[str, Any]] = {}  # by step: training and eval metrics together
-        self.evaluated: list[int] = []  # the steps whose rows have an eval loss
+        self.evaluated: list[int] = []  # the steps whose rows have an evaluation
         self.samples: dict[int, Event] = {}  # by step
         self.hardware: list[Event] = []
         self.notes: list[Event] = []
@@ -174,7 +187,7 @@ class History:
                 case "metrics":
                     self.step, row = event["step"], event.copy()
                     del row["kind"], row["attempt"]
-                    if "eval_loss" in row and self.evaluated[-1:] != [self.step]:
+                    if is_evaluation(row) and self.evaluated[-1:] != [self.step]:
                         self.evaluated.append(self.step)
                     self.rows[self.step] = row | self.rows[self.step] if self.step in self.rows else row
                 case "samples":

@@ -47,6 +47,7 @@ class Attempt:
     claim = _File("claim.json")  # written by the supervisor once it has its devices
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
+    rollouts = _File("rollouts.jsonl")  # written by rank 0 of a GRPO run
     registration = _File("afterwards.jsonl")  # written by the process that registers the result
     exit = _File("exit.json")  # written by the supervisor
     reserve = _File("reserve")  # room for exit.json on a full disk
@@ -103,6 +104,7 @@ class RunFolder:
     tokenizer = _File("data/tokenizer")  # with the chat template as trained
     base = _File("base")  # base weights that exist nowhere else: LoftQ's, or an earlier full fine-tune's
     first_adapter = _File("first-adapter")  # where the adapter starts, if not from nothing
+    teacher = _File("teacher")  # of the model to distil from, what an earlier run made
     checkpoints = _File("checkpoints")
     output = _File("output")
     exports = _File("exports")

@@ -47,9 +47,9 @@ def _phase(attempt: Attempt, events: list[Event]) -> str | None:
 
 
 def _curve(rows: list[Event]) -> tuple[str | None, list[list[float]]]:
-    """The loss; or for a function that logs none, its first metric."""
+    """The reward or the loss; or for a function that logs neither, its first metric."""
     names = (key for row in rows for key in row if key not in NOT_CURVES and type(row[key]) in (int, float))
-    name = "loss" if any("loss" in row for row in rows) else next(names, None)
+    name = next((key for key in ("reward", "loss") for row in rows if key in row), next(names, None))
     points = [[row["step"], row[name]] for row in rows if name in row and name]
     every = -(-len(points) // _POINTS) or 1
     return name, points[::-every][::-1]

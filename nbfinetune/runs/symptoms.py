@@ -15,11 +15,13 @@ _STARVED_PERCENT = 40
 def symptoms(history: History, hardware: Sequence[Event]) -> dict[str, str]:
     """By kind. `hardware` has the latest HARDWARE_WINDOW samples."""
     latest = [row for row in itertools.islice(reversed(history.rows.values()), 50) if "loss" in row]
+    # In GRPO a loss near zero is usual, and the advice about batches would be wrong.
+    sampling = any("completions/mean_length" in row for row in latest)
     found = {
         "nan": _not_a_number(latest),
-        "zero": _zero(latest),
+        "zero": None if sampling else _zero(latest),
         "overfitting": _overfitting(history),
-        "starved": _starved(history, hardware),
+        "starved": None if sampling else _starved(history, hardware),
     }
     return {kind: text for kind, text in found.items() if text}
 
@@ -45,8 +47,8 @@ def _zero(latest: list[Event]) -> str | None:
 
 
 def _overfitting(history: History) -> str | None:
-    scored = [(step, history.rows[step]["eval_loss"]) for step in history.evaluated]
-    scored = [(step, loss) for step, loss in scored if loss is not None]
+    losses = [(step, history.rows[step].get("eval_loss")) for step in history.evaluated]
+    scored = [(step, loss) for step, loss in losses if loss is not None]
     if len(scored) < 3:
         return None
     (best_step, best), (_, before), (_, now) = min(scored, key=lambda pair: pair[1]), *scored[-2:]

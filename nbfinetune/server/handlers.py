@@ -19,6 +19,7 @@ from nbfinetune.notebook.live.feed import Feed
 from nbfinetune.notebook.live.joint_feed import JointFeed
 from nbfinetune.notebook.live.still import still_bundle
 from nbfinetune.runs.folder import RunFolder, home
+from nbfinetune.runs.rollouts import rollouts_at
 from nbfinetune.server.following import Feeds
 from nbfinetune.server.logs import read_log
 from nbfinetune.server.runs import Listing, NoSuchRun, runs_meant
@@ -127,11 +128,19 @@ class LogsHandler(_Handler):
         await self.answer(lambda: read_log(self.folders("runs", name)[0], log, cursor))
 
 
+class RolloutsHandler(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, name: str, step: str) -> None:
+        await self.answer(lambda: rollouts_at(self.folders("runs", name)[0], int(step)))
+
+
 def routes() -> list[tuple[str, type[APIHandler], dict[str, Any]]]:
     shared = {"listing": Listing(), "feeds": Feeds()}
     return [
         ("runs/?", RunsHandler, shared),
         ("runs/([^/]+)/logs", LogsHandler, shared),
+        ("runs/([^/]+)/rollouts/([0-9]{1,12})", RolloutsHandler, shared),
         ("(runs|sweeps)/([^/]+)", RunHandler, shared),
         ("(runs|sweeps)/([^/]+)/(stop|resume)", ActionHandler, shared),
         ("(runs|sweeps)/([^/]+)/still", StillHandler, shared),

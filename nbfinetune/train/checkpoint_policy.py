@@ -2,6 +2,7 @@
 
 import time
 
+from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.train.job import Job
 
 SAVE_AFTER_SECONDS = 540  # so that a crash costs under 10 minutes
@@ -39,7 +40,8 @@ class CheckpointPolicy:
         if patience and since_best >= patience and step < self._job.plan.max_steps:
             self.ends, self.saves, self.stopped = True, True, False
             self._job.log.note(
-                f"Ended early at step {step}: {since_best} evaluation(s) brought no lower eval loss."
+                f"Ended early at step {step}: {since_best} evaluation(s) brought no "
+                f"{'better eval score' if TASKS[self._job.plan.task].on_policy else 'lower eval loss'}."
             )
 
     def after_saving(self) -> None:

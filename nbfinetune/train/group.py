@@ -1,15 +1,19 @@
 """The process group, and what the ranks agree on through it."""
 
 import os
+import time
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nbfinetune.progress import Progress
 from nbfinetune.train.device import Device
+
+T = TypeVar("T")
 
 
 def open_store(timeout: timedelta) -> dist.TCPStore:
@@ -66,6 +70,19 @@ class Group:
     def gather(self, value: float) -> list[float]:
         """Every rank's value."""
         return self.sum(*(value if rank == self.rank else 0 for rank in range(self.size)))
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Every rank's. The others may take long, and waiting for them is not taken for a hang."""
+        if self.size == 1:
+            return [value]
+        arrived = dist.all_reduce(torch.zeros(1), group=self._on_host, async_op=True)
+        while not arrived.is_completed():
+            Progress.steps += 1
+            time.sleep(0.005)
+        arrived.wait()
+        every: list[Any] = [None] * self.size
+        dist.all_gather_object(every, value, group=self._on_host)
+        return every
 
     def barrier(self) -> None:
         self.sum(0)

@@ -59,7 +59,7 @@ class Report:
         self._since = time.perf_counter()
 
     def step(self, step: int, metrics: dict[str, Tensor], learning_rate: float, now: bool) -> None:
-        self._flush()
+        self.flush()
         self._step = step
         self._unlogged += metrics.items()
         first = step == 1 and self._arguments.logging_first_step
@@ -69,7 +69,7 @@ class Report:
             self._waiting = _Entry(range(self._logged_step, step), learning_rate, list(names), download)
             self._unlogged, self._logged_step = [], step
         if now or not self._job.device.on_gpu:
-            self._flush()
+            self.flush()
 
     def evaluation(self, metrics: dict[str, Any]) -> None:
         self._write(self._step, **metrics, eval_runtime=time.perf_counter() - self._paused_at)
@@ -77,7 +77,7 @@ class Report:
     @contextmanager
     def pause(self, phase: str) -> Iterator[None]:
         """The time spent inside is no part of the training speed."""
-        self._flush()
+        self.flush()
         self._job.log.phase(phase)
         self._paused_at = time.perf_counter()
         yield
@@ -92,7 +92,7 @@ class Report:
         if "wandb" in self._job.recipe.train.report_to:
             import_module("wandb").finish()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         job, entry, self._waiting = self._job, self._waiting, None
         if not entry:
             return
@@ -103,7 +103,12 @@ class Report:
         metrics = {name: sum(values) / len(values) for name, values in by_name.items()}
         seconds = max(time.perf_counter() - behind - self._since, 1e-6)
         self._since += seconds
-        tokens = sum(int(job.train_rows.lengths[job.schedule.rows(step)].sum()) for step in entry.steps)
+        counted = by_name.get("tokens")  # if the model wrote them itself
+        tokens = (
+            int(sum(counted))
+            if counted
+            else sum(int(job.train_rows.lengths[job.schedule.rows(step)].sum()) for step in entry.steps)
+        )
         metrics |= {
             "grad_norm": by_name["grad_norm"][-1],
             "learning_rate": entry.learning_rate,

@@ -4,8 +4,9 @@ import math
 
 from transformers import AutoTokenizer
 
+from nbfinetune.inference.generator import greedy
 from nbfinetune.model.prompts import as_prompt
-from nbfinetune.model.served import generate, prompt_tokens
+from nbfinetune.model.served import prompt_tokens
 from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.train.engines.base import Engine
 from nbfinetune.train.job import Job
@@ -36,7 +37,7 @@ class Samples:
         try:
             self._rows = self._rows or self._tokenise(samples.prompts, samples.system)
             with job.autocast():
-                found = generate(self._model.eval(), self._rows, self._stops, samples.max_new_tokens)
+                found = greedy(self._model.eval(), self._rows, self._stops, samples.max_new_tokens)
             texts = self._tokenizer.batch_decode(found, skip_special_tokens=True)
             pairs = zip(samples.prompts, texts, strict=True)
             job.log.write("samples", step=step, answers=[{"prompt": p, "answer": text} for p, text in pairs])

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from nbfinetune.data.store.rows import in_tree_order
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Train
 
@@ -100,3 +101,19 @@ def cut_padded(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
             parts.append([])
         parts[-1].append(place)
     return parts
+
+
+def cut_sharing(
+    rows: Sequence[np.ndarray], ranks: int, most_tokens: int
+) -> list[list[tuple[list[int], int]]]:
+    """For each rank, its micro-batches with their sizes. What rows share at their start counts once."""
+    order, shared = in_tree_order(rows)
+    own = [len(rows[place]) - common for place, common in zip(order, shared, strict=True)]
+    every: list[list[tuple[list[int], int]]] = [[] for _ in range(ranks)]
+    for place, new, middle in zip(order, own, np.cumsum(own) - np.divide(own, 2), strict=True):
+        passes = every[min(int(middle * ranks / sum(own)), ranks - 1)]
+        if passes and passes[-1][1] + new <= max(most_tokens, passes[-1][1]):
+            passes[-1] = [*passes[-1][0], place], passes[-1][1] + new
+        else:
+            passes.append(([place], len(rows[place])))
+    return every

@@ -14,7 +14,7 @@ from nbfinetune.train.strategies.base import Strategy
 
 
 class Scorer:
-    """Every rank must ask the same, and each gets the whole answer."""
+    """Every rank must ask the same."""
 
     def __init__(self, job: Job, engine: Engine, strategy: Strategy, has_reference: bool) -> None:
         """The reference model is a copy of just the trained weights that this rank holds."""
@@ -36,6 +36,16 @@ class Scorer:
                 if not batch.is_filler:
                     scores[device.upload([np.array(batch.places)])[0]] = sums.view(len(batch.places), -1)
         return self._job.group.sum_tensors({"scores": scores})["scores"]
+
+    @torch.no_grad()
+    def token_log_probs(self, rows: list[Example]) -> dict[int, Tensor]:
+        """Of the rows that this rank is dealt, by their place."""
+        found: dict[int, Tensor] = {}
+        with self._no_dropout():
+            for batch in self._engine.deal(rows):
+                log_probs = self._engine.log_probs(batch.rows)
+                found |= {} if batch.is_filler else dict(zip(batch.places, log_probs, strict=True))
+        return found
 
     @contextmanager
     def reference(self) -> Iterator[None]:

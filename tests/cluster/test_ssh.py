@@ -13,6 +13,7 @@ from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.load import dump_yaml
 from nbfinetune.runs.files import is_locked
 from tests.cluster.slurm import AWKWARD, TWO_NODES, job_of, jobs, output_of, processes_of
+from tests.train import grpo
 from tests.training import cli, curve, notes, recipe, start, wait_for_step, wait_until, weights
 
 pytestmark = pytest.mark.usefixtures("no_mlflow")
@@ -133,3 +134,18 @@ def test_every_file_that_a_recipe_names_is_sent_and_hub_ids_are_not(tmp_path):
     }
     assert keys["data"]["source"] == [{"source": f"/up[[]1]{tmp_path}/*.jsonl"}, {"source": "org/data"}]
     assert (keys["model"], keys["chat_template"]) == ("org/model", f"/up[1]{tmp_path}/t.jinja")
+
+
+@pytest.mark.usefixtures("no_mlflow")
+def test_grpo_with_a_teacher_on_two_nodes_of_another_host_has_the_local_rollouts(tmp_path, login):
+    def letters(completion):
+        return sum(map(str.isalpha, completion))
+
+    model = grpo.save_model(tmp_path / "model")
+    keys = {"reward": letters, "teacher": grpo.save_model(tmp_path / "teacher", hidden_size=32)}
+    here = nbfinetune.finetune(grpo.recipe(model, **keys))
+    there = nbfinetune.finetune(
+        grpo.recipe(model, **keys, **TWO_NODES | login.settings, train__per_device_train_batch_size=6)
+    )
+    assert there.wait().rollouts.equals(here.wait().rollouts) and len(here.rollouts) == 36
+    assert curve(there, "teacher_kl") == pytest.approx(curve(here, "teacher_kl"), abs=1e-4)

@@ -6,11 +6,12 @@ from dataclasses import asdict
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from nbfinetune.model import row_attention
 from nbfinetune.model.lora_targets import Targets
 from nbfinetune.model.served import published_class
 from nbfinetune.prepare.packing_check import against_packing
 from nbfinetune.recipe import Lora
-from nbfinetune.train.engines.fast import row_attention, stock
+from nbfinetune.train.engines.fast import stock
 from tests import families, tiny
 from tests.fast.reference import adapted, assert_same_gradients, random_rows, stock_gradients
 from tests.fast.step import Step
@@ -66,7 +67,7 @@ def config_of(family):
 def test_the_check_finds_state_that_leaks_from_row_to_row(family, monkeypatch):
     config = config_of(family)
     assert against_packing(published_class(config), config) is None
-    monkeypatch.setattr(stock, "_is_mixer", lambda _: False)
+    monkeypatch.setattr(stock, "is_mixer", lambda _: False)
     assert "outputs differ from the model's own" in against_packing(published_class(config), config)
 
 
@@ -74,12 +75,12 @@ def test_the_check_reaches_a_window_that_is_longer_than_its_rows(monkeypatch):
     config = AutoConfig.for_model("gemma3_text", num_hidden_layers=2, sliding_window=4096)
     assert against_packing(AutoModelForCausalLM, config) is None
     assert against_packing(AutoModelForSequenceClassification, config) is None
-    monkeypatch.setattr(row_attention._Mask, "of", lambda _, *where: causal(*where))
+    monkeypatch.setattr(row_attention.Mask, "of", lambda _, *where: causal(*where))
     assert "differ" in against_packing(AutoModelForCausalLM, config)
 
 
-def causal(*where, of=row_attention._Mask.of):
-    return of(row_attention._Mask(lambda _, __, query, key: key <= query, 0), *where)
+def causal(*where, of=row_attention.Mask.of):
+    return of(row_attention.Mask(lambda _, __, query, key: key <= query, 0), *where)
 
 
 @pytest.mark.parametrize(("family", "reason"), [("phi", "outputs differ"), ("bloom", "outputs differ")])

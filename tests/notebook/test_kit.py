@@ -22,12 +22,15 @@ SHOWN = {
     "3-rank-and-learning-rate": ["tries.4", "reckless"],
     "4-evaluate-merge-register": ["is_correct", "models:/sql-assistant/1", "looks_like_sql"],
     "5-your-own-data": ["mine: finished", "(not in the table)"],
+    "6-rewards": ["cut off", "short: finished", "held-out rows"],
+    "qwen-grpo-gsm8k": ["gsm8k: finished", "rewards/correct"],
     "llama-unsloth": ["models:/main.default.llama_finetome/1", "version '2'"],
     "phi-classifier-rocm": ["eval_accuracy", "tokens a second"],
     "llama-full-zero2": ["stopped at step", "llama-alpaca: finished"],
     "mixtral-fsdp": ["mixtral-sql: finished", "Paris"],
 }
 PLANNED = {
+    "qwen-grpo-gsm8k": ["1 rank(s) on the GPU", "task: grpo", "correct.pkl"],
     "llama-unsloth": ["4 rank(s) on the GPU", "engine: unsloth", "optim: adamw_8bit"],
     "phi-classifier-rocm": ["apptainer exec", "train[:1%]"],
     "llama-full-zero2": ["32 rank(s) on the GPU", "#SBATCH --requeue", "stage: 2"],
@@ -58,7 +61,7 @@ def test_every_notebook_is_tested_has_no_outputs_and_links_to_what_exists():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("numbers", ["14", "23", "5"])
+@pytest.mark.parametrize("numbers", ["14", "23", "5", "6"])
 def test_the_lessons_run_with_their_solutions(tmp_path, monkeypatch, tiny_model, numbers):
     monkeypatch.setenv("NBFINETUNE_EXAMPLE_MODEL", str(tiny_model))
     monkeypatch.setenv("NBFINETUNE_TRACKING", "off")

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.train import grpo
 from tests.train.ranks import Ranks
 
 
@@ -7,3 +8,8 @@ from tests.train.ranks import Ranks
 def ranks():
     yield (pool := Ranks())
     pool.close()
+
+
+@pytest.fixture(scope="session")
+def policy(tmp_path_factory):
+    return grpo.save_model(tmp_path_factory.mktemp("policy"))

@@ -119,15 +119,38 @@ def _check_filled(turns: list[Turn]) -> None:
         raise BadRow("the conversation has no prompt. Add the user's turn, or remove the row")
 
 
+def _with_system(layout: Layout, row: Mapping[str, Any], turns: list[Turn]) -> list[Turn]:
+    if (system := _optional_text(layout, row, "system")).strip():
+        if turns[0].role != "system":
+            return [Turn("system", system), *turns]
+        if turns[0].content.strip() != system.strip():
+            raise BadRow("it has two system prompts, one in a column and one in the messages. Keep one")
+    return turns
+
+
+def read_prompt(layout: Layout, row: Mapping[str, Any], optional: bool) -> list[Turn]:
+    """For GRPO. It may still end with an answer."""
+    if layout.unused:
+        layout.unused.check(row)
+    if "messages" in layout.parts:
+        turns = read_turns(layout.get(row, "messages"), layout.ignored)
+    elif is_missing(value := layout.get(row, "prompt")):
+        turns = [Turn("user", "")]
+    elif _is_text_of_turns(value):
+        turns = read_turns(value, layout.ignored)
+    else:
+        turns = _prompt(layout, row)
+    if not any(turn.role == "user" and (optional or turn.content.strip()) for turn in turns):
+        if not optional:
+            raise BadRow("the prompt is empty. Fill it in, or remove the row")
+        turns = [*turns, Turn("user", "")]
+    return _with_system(layout, row, turns)
+
+
 def _conversation(layout: Layout, row: Mapping[str, Any], turns: list[Turn]) -> Conversation:
     if not any(turn.role == "assistant" for turn in turns):
         raise BadRow("the conversation has no assistant turn, so there is nothing to learn from it")
-    if (system := _optional_text(layout, row, "system")).strip():
-        if turns[0].role != "system":
-            turns = [Turn("system", system), *turns]
-        elif turns[0].content.strip() != system.strip():
-            raise BadRow("it has two system prompts, one in a column and one in the messages. Keep one")
-    _check_filled(turns)
+    _check_filled(turns := _with_system(layout, row, turns))
     tools = layout.get(row, "tools")
     if tools is None and isinstance(request := layout.get(row, "prompt"), dict):  # OpenAI's preferences
         tools = request.get("tools")

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbfinetune.data.cells import as_text
-from nbfinetune.data.formats.unused import UnusedColumns, check_names
-from nbfinetune.data.rows import BadRow, normalized
-from nbfinetune.recipe.data import Source
+from nbfinetune.data.formats.unused import UnusedColumns, check_beside_prompt, check_names
+from nbfinetune.data.rows import BadRow
+from nbfinetune.recipe.data import Source, normalized
 from nbfinetune.recipe.tasks import TASKS
 
 MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
@@ -32,6 +32,8 @@ _PREFERENCES = (
 )
 _CHAT_EXTRAS = {"system": ("system", "system_prompt"), "tools": ("tools", "functions")}
 _PAIR_EXTRAS = {**_CHAT_EXTRAS, "history": ("history",), "reasoning": ("reasoning", "reasoning_content")}
+_PROMPT_PARTS = ("prompt", "messages", "input", "system", "history")
+_PROMPT_NAMES = (*_MESSAGES, "question", "problem", "instruction", "query")
 _REJECTED = ("rejected_response", "rejected_messages")
 _RATING_NAMES = ("label", "kto_tag")
 _USUAL_NAMES = {
@@ -267,6 +269,36 @@ def recognise(names: Iterable[str], source: Source, task: str | None) -> Layout:
     return replace(layout, unused=UnusedColumns(unused, TASKS[layout.tasks[0]], explicit), ignored=ignored)
 
 
+def recognise_prompt(names: Iterable[str], source: Source, taken: Iterable[str], optional: bool) -> Layout:
+    """For GRPO. The user's functions name the columns in `taken`. An environment makes it `optional`."""
+    ignored = frozenset(map(normalized, source.ignore))
+    columns = _Columns(name for name in names if normalized(name) not in ignored)
+    for part in (part for part in source.columns if part not in _PROMPT_PARTS):
+        raise BadRow(
+            f"`columns` names the {part}, but for GRPO a row is only a prompt. Remove `{part}`: a reward "
+            "function gets any column by its own name"
+        )
+    parts = {part: _column_or_pattern(part, text, columns) for part, text in source.columns.items()}
+    if not (explicit := bool(parts.keys() & {"prompt", "messages"})):
+        found = list(filter(None, map(columns.find, ["prompt"] if columns.find("prompt") else _PROMPT_NAMES)))
+        if len(found) > 1 or not (found or optional):
+            raise BadRow(
+                f"it is not clear which of its columns ({columns}) is the prompt. Say so under `data:`, "
+                f"such as `columns: {{prompt: {(found or columns.names or ['A'])[0]}}}`"
+            )
+        for name in found:
+            parts["messages" if normalized(name) in _MESSAGES else "prompt"] = name
+            if normalized(name) == "instruction":
+                parts = columns.parts(input=("input", "context")) | parts
+    parts = columns.parts(system=_CHAT_EXTRAS["system"], history=("history",)) | parts
+    used = {n for part in parts.values() for n in (part.columns if isinstance(part, Pattern) else [part])}
+    taken = set(map(normalized, taken))
+    unused = [name for name in columns.names if name not in used and normalized(name) not in taken]
+    if not explicit and "prompt" in parts:
+        check_beside_prompt(str(parts["prompt"]), unused)
+    return Layout("prompts", parts, UnusedColumns(unused, TASKS["grpo"], explicit), ignored)
+
+
 def _recognised(columns: _Columns, mapping: Mapping[str, str], task: str | None) -> Layout:
     found = _readings(columns, task)
     found = (
@@ -294,5 +326,7 @@ def reads_as_header(cells: list[str], mapping: Mapping[str, str]) -> bool:
     columns = _Columns(cell.strip() for cell in cells if len(cell) < 200)
     for parts in [mapping] if "text" in mapping else [mapping, _without_label(mapping)]:
         with suppress(BadRow):
-            return bool(_from_mapping(parts, columns, None) or _readings(columns))
-    return False
+            if _from_mapping(parts, columns, None) or _readings(columns):
+                return True
+    only_a_prompt = "prompt" in mapping and mapping.keys() <= {*_PROMPT_PARTS}  # as for GRPO
+    return only_a_prompt and normalized(mapping["prompt"]) in map(normalized, columns.names)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbfinetune.data.cells import as_text, describe, is_blank, is_missing, nested
-from nbfinetune.data.rows import BadRow, how_to_ignore, normalized
+from nbfinetune.data.rows import BadRow, how_to_ignore
+from nbfinetune.recipe.data import normalized
 
 _ROLES = {
     **dict.fromkeys(["user", "human", "prompter"], "user"),

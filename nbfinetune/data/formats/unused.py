@@ -6,7 +6,8 @@ from typing import Any
 
 from nbfinetune.data.cells import is_blank, number
 from nbfinetune.data.formats.messages import media_refused
-from nbfinetune.data.rows import BadRow, how_to_ignore, listed, normalized
+from nbfinetune.data.rows import BadRow, how_to_ignore, listed
+from nbfinetune.recipe.data import normalized
 from nbfinetune.recipe.tasks import Task
 
 _MEDIA_WORD = re.compile(
@@ -23,6 +24,9 @@ _BESIDE_A_PROMPT = re.compile(
     r"|reasoning(_content|_effort)?|thinking|thoughts?|rationale|cot|chain_of_thought"
     r"|completion|response|output|rewards?|ratings?|verdict|feedback|mask|loss_mask"
     r"|(.*_)?(rejected|negative|dispreferred)(_.*)?"
+)
+_PART_OF_A_PROMPT = re.compile(
+    r"input|instructions?|contexts?|passages?|documents|choices|options|schema|table"
 )
 _BESIDE_A_TEXT = re.compile(
     r"title|subject|question|query|context|premise|hypothesis|aspect|target|text_pair|(text|sentence)_?[2b]"
@@ -71,6 +75,12 @@ def check_names(format: str, parts: Mapping[str, Any], unused: list[str]) -> Non
         joined = {**parts, main: f'"{{{other}}} {{{parts[main]}}}"'} if main else {}
         way = f"`columns: {{{', '.join(f'{part}: {name}' for part, name in joined.items())}}}`"
         raise _may_belong(other, way if main else "a `formatting_func`")
+
+
+def check_beside_prompt(prompt: str, unused: list[str]) -> None:
+    """For GRPO, where most other columns are for the reward functions."""
+    if other := _first(_PART_OF_A_PROMPT, unused):
+        raise _may_belong(other, f'`columns: {{prompt: "{{{other}}} {{{prompt}}}"}}`')
 
 
 def _may_belong(column: str, way: str) -> BadRow:

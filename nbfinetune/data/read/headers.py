@@ -5,9 +5,8 @@ from collections import Counter
 
 from nbfinetune.data.cells import number
 from nbfinetune.data.formats.layouts import reads_as_header
-from nbfinetune.data.rows import normalized
 from nbfinetune.errors import InputError
-from nbfinetune.recipe.data import Source
+from nbfinetune.recipe.data import Source, normalized
 
 Cells = tuple[int, list[str]]
 """A row's first line, and its cells."""

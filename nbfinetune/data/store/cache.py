@@ -46,7 +46,10 @@ def _content(reader: Reader) -> str:
     return digest.hexdigest()
 
 
-def cache_key(recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_length: int) -> str:
+def cache_key(
+    recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_length: int, needs: object = None
+) -> str:
+    """`needs` is what a GRPO run's functions ask of the data."""
     model = [*model_dir.glob("*"), *model_dir.glob("additional_chat_templates/*")]
     model = sorted(path for path in model if path.is_file() and path.suffix not in _WEIGHTS)
     if recipe.chat_template and Path(recipe.chat_template).is_absolute():
@@ -59,7 +62,7 @@ def cache_key(recipe: Recipe, readers: list[list[Reader]], model_dir: Path, max_
     facts = [
         [[(reader.identity(), _content(reader)) for reader in group] for group in readers],
         [data.on_bad_rows, data.split_turns, data.label_names, recipe.task, recipe.trust_remote_code],
-        [max_length, recipe.train.max_length is None],
+        [max_length, recipe.train.max_length is None, needs, bool(recipe.environment_factory)],
         [data.eval, recipe.train.seed] if isinstance(data.eval, int | float) else None,
         [model_hash, recipe.chat_template, recipe.chat_template_kwargs, dated and date.today().isoformat()],
         [hash_files(code), version("transformers"), version("tokenizers")],

@@ -16,6 +16,8 @@ _TOKENS = pa.list_(pa.int32())
 
 def schema(task: Task) -> Any:
     """`labels` has the trained tokens, and `label` a row's class or KTO's 1 or 0."""
+    if task.on_policy:
+        return pa.schema([("input_ids", _TOKENS), ("facts", pa.large_string()), ("length", pa.int32())])
     labels = [] if task.classifies else [("labels", _TOKENS)]
     label = [("label", pa.int64())] if task.classifies or task.rated else []
     return pa.schema([("input_ids", _TOKENS), *labels, *label, ("length", pa.int32())])
@@ -43,6 +45,14 @@ def batch_of(rows: list[Tokens], label_numbers: list[int], layout: Any) -> Any:
         "length": _column(array("i", [len(row.ids) for row in rows]), pa.int32()),
     }
     return pa.RecordBatch.from_arrays([columns[name] for name in layout.names], schema=layout)
+
+
+def batch_of_prompts(prompts: list[tuple[list[int], str]], layout: Any) -> Any:
+    ids, facts = zip(*prompts, strict=True)
+    lengths = _column(array("i", map(len, ids)), pa.int32())
+    return pa.RecordBatch.from_arrays(
+        [_lists(list(ids)), pa.array(facts, pa.large_string()), lengths], schema=layout
+    )
 
 
 def batches(path: Path) -> Iterator[Any]:

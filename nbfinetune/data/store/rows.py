@@ -1,7 +1,9 @@
 """Reads tokenised rows by their number."""
 
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,17 @@ Example = dict[str, Any]
 """What a batch counts: a row, or a pair of rows under `chosen` and `rejected`."""
 
 
+class PromptFacts(TypedDict):
+    """What a row of a GRPO run stores as JSON, under `facts`, beside the prompt's `input_ids`."""
+
+    messages: list[dict[str, Any]]
+    as_text: bool
+    """Whether the row is one for which TRL gives reward functions texts, and not messages."""
+    around_observation: list[str]
+    """With an environment: the prompt as the template writes it, before and after the text that it adds."""
+    columns: dict[str, Any]
+
+
 def rows_of(example: Example) -> list[Row]:
     return [example["chosen"], example["rejected"]] if "chosen" in example else [example]
 
@@ -22,6 +35,18 @@ def rows_of(example: Example) -> list[Row]:
 def trained_tokens(row: Row) -> int:
     """Nothing predicts a row's first token."""
     return int((row["labels"][1:] != IGNORED).sum())
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def in_tree_order(rows: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """The rows' places when sorted, and how many tokens each then shares with the one before it."""
+    order = sorted(range(len(rows)), key=lambda place: rows[place].astype(">u4").tobytes())
+    shared = [_common_length(rows[a], rows[b]) for a, b in itertools.pairwise(order)]
+    return order, [0, *shared][: len(order)]
 
 
 class Rows:

@@ -58,6 +58,16 @@ class ChatWriter:
         finder = self._finders[probe]
         return [text for group in groups for text in self._examples(group, conversation.tools, finder)]
 
+    def write_prompt(self, turns: list[Turn], tools: _Tools) -> str:
+        """Up to where the model answers. It is adapted as it would be with an answer."""
+        if tools or any(turn.calls for turn in turns):
+            self._has_calls = True
+            if not self.probe.writes_calls:
+                raise BadRow(f"the chat template cannot write tool calls. {_OTHER_TEMPLATE}")
+        context = [replace(turn, trained=False) for turn in turns]
+        adapted, _ = self._adapt([*context, Turn("assistant", "Yes.")], tools, self._finders[self.probe])
+        return self.probe.render([adapted[:-1]], tools, prompt=True)[0]
+
     def _reasoning_placed(self, turn: Turn, probe: TemplateProbe) -> Turn:
         """In the field or in the text, whichever gives the form that this model writes."""
         if probe.writes_reasoning or probe.doubles_think_tags or probe.thought_frame != THINK_TAGS:

@@ -24,10 +24,18 @@ from nbfinetune.supervisor.processes import module_command, start_detached
 
 def check_on_host(recipe: Recipe, name: str, dry_run: bool = False) -> dict[str, Any]:
     """`device` and `world_size`; in a dry run, `launch`."""
-    # The data is not there yet, and may be a notebook's value. Nor is a model that will be sent.
-    keys = keys_for_host(recipe.model_copy(update={"data": Recipe(model="any", data="any").data}))
-    if Path(recipe.model).expanduser().is_dir():
-        keys["model"] = "any"
+    # The data is not there yet, nor is a function or a model that will be sent.
+    later: dict[str, Any] = {"data": Recipe(model="any", data="any").data}
+    later |= {
+        key: ["any:any"] * len(functions)
+        for key in ("reward", "tools")
+        if (functions := getattr(recipe, key))
+    }
+    later |= {"environment_factory": "any:any"} if recipe.environment_factory else {}
+    keys = keys_for_host(recipe.model_copy(update=later))
+    for key in ("model", "teacher"):
+        if getattr(recipe, key) and Path(getattr(recipe, key)).expanduser().is_dir():
+            keys[key] = "any"
     return ask_once(recipe.compute, do="check", name=name, recipe=keys, dry_run=dry_run)
 
 

@@ -139,7 +139,7 @@ class Mirror:
         name, root = header["file"], self._folder.path
         if grows(name) or (name.startswith("attempts/") and name.endswith("/start.json")):
             wire.receive_file(header, root, grows(name))
-        elif name == "plan.json" or name.startswith(("output/", "base/", "data/", "results/")):
+        elif name == "plan.json" or name.startswith(("output/", "base/", "teacher/", "data/", "results/")):
             path = wire.receive_file(header, self._incoming)
             if name in _PATHS_IN and not isinstance(self._asked, Function):
                 fields = read_json(path)

@@ -11,25 +11,38 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.files import read_json
 
-_PATH_KEYS = ("source", "eval", "formatting_func", "chat_template", "data")
+_PATH_KEYS = (
+    "source",
+    "eval",
+    "formatting_func",
+    "chat_template",
+    "data",
+    "reward",
+    "tools",
+    "environment_factory",
+)
 
 
-def model_for_host(recipe: Recipe) -> str:
+def model_for_host(recipe: Recipe, key: str = "model") -> str:
     """An earlier run is named by its folder on the host. Any other model keeps its name."""
-    if not (run := earlier_run(recipe.model)):
-        return recipe.model
+    if not (run := earlier_run(name := getattr(recipe, key))):
+        return name
     mirrored = read_json(run.remote)
     if not (mirrored and mirrored["folder"] and run.asked().compute.host == recipe.compute.host):
         raise InputError(
-            f"model: the run {run.name} is not on {recipe.compute.host}. Merge it, and give that folder."
+            f"{key}: the run {run.name} is not on {recipe.compute.host}. Merge it, and give that folder."
         )
     return mirrored["folder"]
+
+
+def _models_of(recipe: Recipe) -> list[str]:
+    return [key for key in ("model", "teacher") if getattr(recipe, key)]
 
 
 def keys_for_host(recipe: Recipe) -> dict[str, Any]:
     keys = recipe.model_dump(mode="json", exclude_unset=True)
     del keys["compute"]["host"]
-    return keys | {"model": model_for_host(recipe)}
+    return keys | {key: model_for_host(recipe, key) for key in _models_of(recipe)}
 
 
 def function_for_host(function: Function) -> dict[str, Any]:
@@ -64,9 +77,10 @@ def with_uploads(recipe: Recipe, uploads: str) -> tuple[dict[str, Any], list[Pat
         return (uploads if Path(value).exists() else glob.escape(uploads)) + value
 
     keys = moved(keys_for_host(recipe), "")
-    if not earlier_run(recipe.model) and Path(recipe.model).is_dir():
-        model = Path(os.path.normpath(recipe.model))
-        inside = [*model.iterdir(), *model.glob("additional_chat_templates/*")]
-        files += [path for path in inside if path.is_file() and path.name[0] != "."]
-        keys["model"] = uploads + str(model)
+    for key in _models_of(recipe):
+        if not earlier_run(name := getattr(recipe, key)) and Path(name).is_dir():
+            model = Path(os.path.normpath(name))
+            inside = [*model.iterdir(), *model.glob("additional_chat_templates/*")]
+            files += [path for path in inside if path.is_file() and path.name[0] != "."]
+            keys[key] = uploads + str(model)
     return keys, list(dict.fromkeys(files))

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbfinetune.api.charts import Chart, charts_of
 from nbfinetune.notebook.live.next_steps import next_steps
-from nbfinetune.runs.events import NOT_CURVES, Event, History
+from nbfinetune.runs.events import NOT_CURVES, Event, History, is_evaluation
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
@@ -89,8 +89,8 @@ class _Steps:
         self.extend(rows)
 
     def extend(self, rows: list[Event]) -> None:
-        self.training.extend([row for row in rows if "loss" in row or "eval_loss" not in row])
-        self.evaluation.extend([row for row in rows if "eval_loss" in row])
+        self.training.extend([row for row in rows if "loss" in row or not is_evaluation(row)])
+        self.evaluation.extend([row for row in rows if is_evaluation(row)])
 
 
 class Feed:
@@ -162,9 +162,10 @@ class Feed:
         rows = sorted([*training, *evaluations], key=lambda row: row["step"])
         return charts_of(rows, self._hardware_samples(), self.history.max_steps)
 
-    def latest_losses(self) -> dict[str, float | None]:
+    def latest_scores(self) -> dict[str, float | None]:
         last = [*self._steps.training.items()[-1:], *self._steps.evaluation.items()[-1:]]
-        return {key: row[key] for key in ("loss", "eval_loss") for row in last if key in row}
+        name = "reward" if any("reward" in row or "eval_reward" in row for row in last) else "loss"
+        return {key: row[key] for key in (name, f"eval_{name}") for row in last if key in row}
 
     def _rows(self) -> list[Event]:
         rows = self.history.rows

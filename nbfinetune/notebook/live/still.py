@@ -33,7 +33,7 @@ def progress_line(feed: Feed) -> str:
         parts.append(f"step {history.step:,}")
     if running and (seconds := history.seconds_left()):
         parts.append(f"about {seconds:.0f} s left" if seconds < 90 else f"about {seconds / 60:.0f} min left")
-    for key, value in feed.latest_losses().items():
+    for key, value in feed.latest_scores().items():
         parts.append(f"{key.replace('_', ' ')} {'NaN' if value is None else format(value, '.4g')}")
     return "  ".join(parts)
 

@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from nbfinetune.api.estimate import count_text
@@ -96,3 +97,13 @@ def data_variables(namespace: Mapping[str, Any]) -> Iterator[str]:
         rows = isinstance(value, list) and bool(value) and isinstance(value[0], dict)
         if (table or rows) and name[0] != "_":
             yield f"${name}"
+
+
+def function_variables(namespace: Mapping[str, Any], kind: type = FunctionType) -> list[str]:
+    """The functions, or with `type` the classes, that were defined in the notebook."""
+    values = list(namespace.items())
+    return [
+        f"${name}"
+        for name, value in values
+        if isinstance(value, kind) and name[0] != "_" and value.__module__ == "__main__"
+    ]

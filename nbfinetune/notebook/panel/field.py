@@ -12,10 +12,12 @@ import ipywidgets as widgets
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.controls import alert, box, make_widget
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.grpo import GrpoSettings
 from nbfinetune.recipe.load import parse_yaml
 from nbfinetune.recipe.messages import all_keys
 
 _KEYS = dict(all_keys(Recipe))
+_GRPO_KEYS = dict(all_keys(GrpoSettings, "train."))
 _FIELD_OF = {"data": "data.source", "samples": "samples.prompts"}
 
 
@@ -29,6 +31,13 @@ def typed(text: str) -> Any:
 
 def lines(text: str) -> list[str] | None:
     return [line.strip() for line in text.splitlines() if line.strip()] or None
+
+
+def functions(text: str) -> Any:
+    """`$a`, `$a, $b`, or with weights `$a: 1, $b: 0.5`."""
+    if text[:1] in "[{":
+        return typed(text)
+    return typed(f"{{{text}}}" if ": " in text else f"[{text}]" if "," in text else text)
 
 
 def _as_text(value: Any) -> str:
@@ -45,14 +54,20 @@ class Field:
     @classmethod
     def of(cls, key: str, label: str, read: Callable[[str], Any] = typed, **traits: Any) -> "Field":
         """A list for a key with fixed values, and otherwise text, with the default in grey."""
-        about = _KEYS.get(key) or _KEYS[key.rpartition(".")[0]]
+        about = _KEYS.get(key) or _GRPO_KEYS.get(key) or _KEYS[key.rpartition(".")[0]]
         traits = {"description": label, "tooltip": f"{key}: {about.description}", **traits}
         if typing.get_origin(about.annotation) is typing.Literal or about.annotation is bool:
             values = typing.get_args(about.annotation) or (False, True)
             options = {_as_text(value): "" if value == about.default else value for value in values}
             return cls(make_widget(widgets.Dropdown, options=options, value="", **traits), key)
         default = "automatic" if about.default is None else str(about.default).removesuffix(".0")
-        kind = widgets.Textarea if read is lines else widgets.Combobox if read is str else widgets.Text
+        kind = (
+            widgets.Textarea
+            if read is lines
+            else widgets.Combobox
+            if read in (str, functions)
+            else widgets.Text
+        )
         return cls(make_widget(kind, **{"placeholder": default, **traits}), key, read)
 
     @property
@@ -62,6 +77,13 @@ class Field:
     def show(self, value: Any) -> None:
         if self._read is lines and isinstance(value, list):
             self.control.value = "\n".join(_as_text(line).replace("\n", " ") for line in value)
+        elif self._read is functions and isinstance(value, list | dict):
+            weights = (
+                [f": {weight}" for weight in value.values()] if isinstance(value, dict) else [""] * len(value)
+            )
+            self.control.value = ", ".join(
+                f"{name}{weight}" for name, weight in zip(value, weights, strict=True)
+            )
         elif self._read:
             self.control.value = _as_text(value)
         else:

@@ -9,8 +9,14 @@ import ipywidgets as widgets
 
 from nbfinetune.errors import InputError
 from nbfinetune.notebook.controls import make_widget, set_shown
-from nbfinetune.notebook.panel.choices import MODELS, data_files, data_variables, default_model
-from nbfinetune.notebook.panel.field import Field, lines
+from nbfinetune.notebook.panel.choices import (
+    MODELS,
+    data_files,
+    data_variables,
+    default_model,
+    function_variables,
+)
+from nbfinetune.notebook.panel.field import Field, functions, lines
 from nbfinetune.notebook.panel.keys import (
     SHORT_FORMS,
     is_cell,
@@ -49,6 +55,7 @@ _TRAINING = {
     "train.learning_rate": "Learning rate",
     "data.eval": "Eval data",
 }
+_ROLLOUTS = {"train.num_generations": "Group size", "train.max_completion_length": "Completion tokens"}
 _ADVANCED = {
     "train.per_device_train_batch_size": "Batch size",
     "train.gradient_accumulation_steps": "Accumulation",
@@ -77,6 +84,7 @@ _TOKENISED_BY = (
     "revision",
     "task",
     "chat_template",
+    *("reward", "tools", "environment_factory"),
     "sweep",
     "train.max_length",
     "train.seed",
@@ -104,6 +112,12 @@ class Form:
         )
         self.task = self._add_choice("task", "Task", _TASKS)
         self.loss = self._add_choice("train.loss_type", "Preference loss", _LOSSES)
+        self.reward = self._add("reward", "Reward", functions, placeholder="$function, or several")
+        self.tools = self._add("tools", "Tools", functions, placeholder="none")
+        self.environment = self._add("environment_factory", "Environment", str, placeholder="none")
+        self.teacher = self._add("teacher", "Teacher", str, options=list(MODELS), placeholder="none")
+        self.sampling = [self._add(key, label) for key, label in _ROLLOUTS.items()]
+        self.rollouts = [self.reward, self.tools, self.environment, self.teacher, *self.sampling]
         self.rank = self._add("lora.r", "LoRA rank")
         self.profile = self._own("compute.profile", make_widget(widgets.Dropdown, description="Run on"))
         self.nodes = self._add("compute.nodes", "Nodes")
@@ -214,6 +228,9 @@ class Form:
     def _choose_task(self) -> None:
         if not self._filling and not self._has_losses():
             self.loss.value = ""
+        if not self._filling and self.task.value and not TASKS[self.task.value].on_policy:
+            for control in self.rollouts:
+                control.value = ""
 
     def _has_losses(self) -> bool:
         return bool(self.task.value) and len(TASKS[self.task.value].objectives) > 1
@@ -266,6 +283,11 @@ class Form:
             field.control.disabled = key.startswith("lora.") and self.method.value == _FULL
         self.processes.disabled = self.gpus.value != 0
         set_shown(self.fields["train.loss_type"].box, self._has_losses() or bool(self.loss.value))
+        on_policy = bool(self.task.value and TASKS[self.task.value].on_policy) or any(
+            c.value for c in self.rollouts
+        )
+        for field_box in self.boxes(*self.rollouts):
+            set_shown(field_box, on_policy)
         # With no profile to choose from, a laptop's user is spared the fields of a cluster.
         has_cluster = len(self.profile.options) > 1 or self._get("compute.slurm") is not None
         for field_box in self.boxes(self.profile, self.nodes):
@@ -274,6 +296,8 @@ class Form:
 
     def offer_data(self, files: list[str]) -> None:
         self.data.options = [*data_variables(self._namespace), *files]
+        self.reward.options = self.tools.options = function_variables(self._namespace)
+        self.environment.options = function_variables(self._namespace, type)
 
     def keys(self) -> dict[str, Any]:
         """As a cell would have them, with `$name` for notebook values. A disabled field is left out."""

@@ -5,6 +5,7 @@ import { Header, canGoOn, isGoing } from "./header.js";
 import { plotsOfRun } from "./lines.js";
 import { NextSteps } from "./next.js";
 import { Plots } from "./plots.js";
+import { Rollouts } from "./rollouts.js";
 import { Samples, confusionTable } from "./tables.js";
 
 function duration(seconds) {
@@ -31,13 +32,14 @@ export class RunChart {
   #next = new NextSteps();
   #header;
   #plots;
+  #rollouts;
   #shownConfusion = null;
 
-  constructor(plotly, act) {
-    [this.#header, this.#plots] = [new Header(act), new Plots(plotly)];
+  constructor(plotly, act, fetchRollouts) {
+    [this.#header, this.#plots, this.#rollouts] = [new Header(act), new Plots(plotly), new Rollouts(fetchRollouts)];
     this.#symptoms.setAttribute("aria-live", "polite");
     const above = [...this.#header.nodes, this.#next.node, this.#symptoms, this.#error, this.#details];
-    const below = [this.#confusion, this.#samples.node, this.#notes];
+    const below = [this.#confusion, this.#rollouts.node, this.#samples.node, this.#notes];
     this.node = element("section", "nbf nbf-run", ...above, this.#plots.node, ...below);
   }
 
@@ -71,6 +73,7 @@ export class RunChart {
       this.#shownConfusion = curves.confusion;
       this.#confusion.replaceChildren(curves.confusion ? confusionTable(curves.confusion) : "");
     }
+    this.#rollouts.show(curves);
     this.#samples.show(curves.samples);
     this.#plots.show(plotsOfRun(curves, isGoing(state)));
   }

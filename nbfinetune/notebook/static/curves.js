@@ -74,7 +74,8 @@ export class Series {
 export class Curves {
   /** By the metric's name, which a function's own run chooses freely. */
   metrics = new Map();
-  smoothed = new Series();
+  /** Of the loss and of the reward. */
+  smoothed = new Map();
   /** By the quantity; for one line of several, also its colour's number and its name: `cpu/0/node1`. */
   hardware = new Map();
   samples = [];
@@ -85,7 +86,6 @@ export class Curves {
   confusion = null;
   #paces = [];
   #began = null;
-  #mean = { sum: 0, weight: 0 };
 
   take(events) {
     for (const event of events) {
@@ -111,7 +111,7 @@ export class Curves {
     [this.step, this.maxSteps] = [step, max_steps];
     // An earlier attempt may have run on past the checkpoint that this one starts from.
     const earlier = this.metrics;
-    [this.metrics, this.smoothed, this.#mean] = [new Map(), new Series(), { sum: 0, weight: 0 }];
+    [this.metrics, this.smoothed] = [new Map(), new Map()];
     for (const [name, { x, y }] of earlier) this.#extend(name, x.filter((at) => at <= step), y);
     this.samples = this.samples.filter((sample) => sample.step <= step);
   }
@@ -141,19 +141,20 @@ export class Curves {
       if (steps[i] <= previous) continue; // a resumed attempt measures its first step again
       const value = Number.isFinite(values[i]) ? values[i] : null;
       series.add(steps[i], value);
-      if (name === "loss") this.#smooth(steps[i], steps[i] - previous, value);
+      if (name === "loss" || name === "reward") this.#smooth(name, steps[i], steps[i] - previous, value);
     }
   }
 
   // The same mean as `smoothed` in charts.py.
-  #smooth(step, gap, value) {
-    const mean = this.#mean;
+  #smooth(name, step, gap, value) {
+    if (!this.smoothed.has(name)) this.smoothed.set(name, { series: new Series(), sum: 0, weight: 0 });
+    const mean = this.smoothed.get(name);
     if (value !== null) {
       const keep = (1 - 1 / Math.min(Math.max((this.maxSteps ?? 0) / 25, 3), 200)) ** gap;
       mean.sum = mean.sum * keep + value;
       mean.weight = mean.weight * keep + 1;
     }
-    this.smoothed.add(step, value === null ? null : mean.sum / mean.weight);
+    mean.series.add(step, value === null ? null : mean.sum / mean.weight);
   }
 
   #hardware(event) {

@@ -18,6 +18,19 @@ const TITLES = new Map([
   ["reward_margin", "Reward margin"],
   ["reward_accuracy", "Reward accuracy"],
   ["kl", "KL estimate"],
+  ["teacher_kl", "KL from the teacher"],
+]);
+// What to keep an eye on in GRPO. They are small, and shares have the scale 0 to 1.
+const WATCHED = new Map([
+  ["completions/mean_length", { title: "Length" }],
+  ["completions/clipped_ratio", { title: "Share cut off", fraction: true }],
+  ["frac_reward_zero_std", { title: "Equal groups", fraction: true }],
+  ["completions/unscored_ratio", { title: "Share unscored", fraction: true, unlessZero: true }],
+  ["tools/call_frequency", { title: "Tool calls" }],
+  ["tools/failure_frequency", { title: "Failed calls", fraction: true }],
+  ["sampling/gap", { title: "Sampler gap", ticks: ".1~e" }],
+  ["sampling/capped_ratio", { title: "Ratios capped", unlessZero: true }],
+  ["loss", { title: "Loss" }],
 ]);
 const TRAINING = {
   learning_rate: { title: "Learning rate", format: (value) => value.toExponential(1), ticks: ".1~e" },
@@ -32,12 +45,14 @@ const HARDWARE = {
   disk: { title: "Disk", format: rate, worst: Math.max },
   network: { title: "Network", format: rate, worst: Math.max },
 };
-const KNOWN = new Set(["loss", "eval_loss", ...Object.keys(SCORES), ...Object.keys(TRAINING)]);
+const KNOWN = new Set([...Object.keys(SCORES), ...Object.keys(TRAINING)]);
+
+const mainMetric = ({ metrics }) => (metrics.has("reward") || metrics.has("eval_reward") ? "reward" : "loss");
 
 /** The metrics of a task or of a user's function. `x` and `eval_x` share a plot. */
-function ownMetrics({ metrics }) {
+function ownMetrics({ metrics }, main) {
   const names = [...metrics.keys()].filter((name) => !KNOWN.has(name)).map((name) => name.replace(/^eval_/, ""));
-  return [...new Set(names)].slice(0, MOST_OWN_METRICS);
+  return [...new Set(names)].filter((name) => name !== main && !WATCHED.has(name)).slice(0, MOST_OWN_METRICS);
 }
 
 function hardwareLines({ hardware }, quantity) {
@@ -52,23 +67,26 @@ function hardwareLines({ hardware }, quantity) {
 export function plotsOfRun(curves, going) {
   const line = (key, name, colour, more) => ({ name, colour, series: curves.metrics.get(key), ...more });
   const evaluated = { width: 2, markers: true };
-  const loss = [
-    line("loss", "train", SLATE, { width: 1 }),
-    { name: "smoothed", colour: BLUE, width: 2, series: curves.smoothed },
-    line("eval_loss", "eval", ORANGE, evaluated),
+  const main = mainMetric(curves);
+  const first = [
+    line(main, "train", SLATE, { width: 1, noisy: true }),
+    { name: "smoothed", colour: BLUE, width: 2, series: curves.smoothed.get(main)?.series },
+    line(`eval_${main}`, "eval", ORANGE, evaluated),
   ];
+  const watched = [...WATCHED].filter(([key, { unlessZero }]) => key !== main && (!unlessZero || curves.metrics.get(key)?.points().y.some(Boolean)));
   const scores = Object.entries(SCORES).map(([key, [name, colour]]) => line(key, name, colour, evaluated));
   const plots = [
-    { title: "Loss", size: "wide", format: digits(4), lines: loss },
+    { title: main === "loss" ? "Loss" : "Reward", size: "wide", format: digits(4), lines: first },
     { title: "Eval scores", size: "wide", format: digits(3), lines: scores },
-    ...ownMetrics(curves).map((key) => ({
+    ...ownMetrics(curves, main).map((key) => ({
       id: `own ${key}`,
-      title: TITLES.get(key) ?? key,
+      title: TITLES.get(key) ?? key.replace(/^rewards\/(.*)\/mean$/, "Reward: $1"),
       fraction: key === "reward_accuracy",
       size: "half",
       format: digits(4),
       lines: [line(key, "train", BLUE), line(`eval_${key}`, "eval", ORANGE, evaluated)],
     })),
+    ...watched.map(([key, spec]) => ({ ...spec, id: `watched ${key}`, format: digits(3), lines: [line(key, "", BLUE)] })),
     ...Object.entries(TRAINING).map(([key, spec]) => ({ ...spec, lines: [line(key, "", BLUE)] })),
     ...Object.entries(HARDWARE).map(([key, spec]) => ({ ...spec, byTime: true, peak: !going, lines: hardwareLines(curves, key) })),
   ];
@@ -86,7 +104,7 @@ export function plotsOfRuns(runs, names) {
   const plots = new Map();
   runs.forEach((curves, number) => {
     for (const plot of plotsOfRun(curves).filter(({ byTime }) => !byTime)) {
-      for (const line of plot.lines.filter(({ series }) => series !== curves.metrics.get("loss"))) {
+      for (const line of plot.lines.filter(({ noisy }) => !noisy)) {
         const title = line.markers ? `Eval ${line.name === "eval" ? plot.title.toLowerCase() : line.name}` : plot.title;
         const size = plot.size === "small" ? "small" : "half";
         if (!plots.has(title)) plots.set(title, { ...plot, id: title, title, size, overlay: true, lines: [] });

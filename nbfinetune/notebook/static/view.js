@@ -2,7 +2,7 @@
 //
 //   const news = new News();
 //   news.take(message);
-//   const view = new View(parent, plotly, (action) => ...);
+//   const view = new View(parent, plotly, (action) => ..., async (step) => ...);
 //   view.show(news);
 //   view.dispose();
 
@@ -35,10 +35,10 @@ export class View {
   #chart = null;
   #make;
 
-  /** `act` is called with "stop" or "resume". */
-  constructor(parent, plotly, act) {
+  /** `act` is called with "stop" or "resume". `fetchRollouts` takes a step, and promises its groups. */
+  constructor(parent, plotly, act, fetchRollouts) {
     this.#make = (Chart) => {
-      const chart = new Chart(plotly, act);
+      const chart = new Chart(plotly, act, fetchRollouts);
       parent.append(keepKeys(chart.node));
       return chart;
     };

@@ -22,6 +22,7 @@ export default () => {
   const news = new News();
   let notice = "";
   const views = new Set();
+  let awaitingRollouts = [];
   const refresh = () => views.forEach((draw) => draw());
 
   function initialize({ model }) {
@@ -30,6 +31,11 @@ export default () => {
       if (message.plotly) {
         page.hasPlotly = true;
         return page.receivePlotly(buffers[0]);
+      }
+      if (message.rollouts) {
+        awaitingRollouts.forEach(({ step, resolve }) => step === message.step && resolve(message.rollouts));
+        awaitingRollouts = awaitingRollouts.filter(({ step }) => step !== message.step);
+        return;
       }
       notice = message.refused ?? "";
       if (!message.refused) news.take(message);
@@ -53,10 +59,14 @@ export default () => {
   function fromKernel(model, el) {
     let plotly = null;
     let view = null;
+    const fetchRollouts = (step) => {
+      model.send({ want: { rollouts: step } });
+      return new Promise((resolve) => awaitingRollouts.push({ step, resolve }));
+    };
     const draw = () => {
       if (!news.status || !plotly) return;
       if (!view) {
-        view = new View(el, plotly, (action) => model.send({ action }));
+        view = new View(el, plotly, (action) => model.send({ action }), fetchRollouts);
         // The still picture stays in sight until now, and so wherever the live view cannot work.
         el.append(hideStillWhileLive(model.get("key"), el));
       }

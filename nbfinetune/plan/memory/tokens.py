@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from nbfinetune.recipe import Recipe, Train
+from nbfinetune.recipe.grpo import GrpoSettings, prompts_per_step
 from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.recipe.train import USUAL_LENGTH
 
@@ -19,6 +20,14 @@ def pack_length(train: Train, longest: int, limit: int | None = None) -> int:
     return min(length, limit or length)
 
 
+def longest_row(recipe: Recipe, stored: int) -> int:
+    """For GRPO a row is a stored prompt and its completion."""
+    if not (recipe.task and TASKS[recipe.task].on_policy):
+        return stored
+    whole = stored + GrpoSettings.of(recipe.train).max_completion_length
+    return min(whole, recipe.train.max_length or whole)
+
+
 @dataclass(frozen=True)
 class Tokens:
     step: int
@@ -27,6 +36,21 @@ class Tokens:
     """The largest batch, with its padding."""
     longest: int
     trained_share: float = 1.0
+    sampled: int = 0
+    """For GRPO, how many completions a rank samples in a step."""
+
+    @classmethod
+    def of_rollouts(cls, recipe: Recipe, prompt: int, ranks: int) -> Self:
+        """As if every prompt had this many tokens, and every completion were cut off."""
+        longest, group = longest_row(recipe, prompt), GrpoSettings.of(recipe.train).num_generations
+        prompts, written = (
+            -(-prompts_per_step(recipe.train, ranks) // ranks),
+            group * max(longest - prompt, 1),
+        )
+        batch = recipe.train.per_device_train_batch_size * longest
+        return cls(
+            prompts * (prompt + written), batch, longest, written / (prompt + written), prompts * group
+        )
 
     @classmethod
     def unread(cls, recipe: Recipe, limit: int) -> Self:

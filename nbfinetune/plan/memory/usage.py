@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
 from nbfinetune.plan.memory.projections import Linear
+from nbfinetune.plan.memory.sampling import sequence_bytes, sequences_at_once
 from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.memory.tokens import Tokens
 from nbfinetune.recipe import Recipe
-from nbfinetune.recipe.tasks import TASKS, objective_of
+from nbfinetune.recipe.tasks import TASKS, has_reference, objective_of
 
 GIB = 2**30
 CUDA_CONTEXT = int(0.75 * GIB)  # with the libraries' kernels
@@ -40,6 +41,8 @@ class Setting:
     ranks: int
     on_gpu: bool
     checkpointing: bool
+    teacher: int = 0
+    """The parameters of the model to distil from."""
 
     @property
     def number(self) -> int:
@@ -72,6 +75,24 @@ class Memory:
 
 def memory_of(setting: Setting, free: float) -> Memory:
     """`free` is what a rank's device has free before the run starts."""
+    memory = _for_training(setting, free)
+    if not setting.tokens.sampled:
+        return memory
+    # Sampling and training take turns in the same room.
+    shape, tokens = setting.shape, setting.tokens
+    # Sampling has its own copy of weights that are sharded, or that are trained in 32 bits.
+    has_copy = setting.strategy == "fsdp" or (not setting.recipe.lora and setting.number == 2)
+    whole = shape.parameters * setting.number * has_copy
+    room = _room(setting, free, memory.weights + memory.training + whole)
+    count = min(
+        sequences_at_once(shape, setting.number, tokens.longest, room, setting.on_gpu), tokens.sampled
+    )
+    each = sequence_bytes(shape, setting.number, tokens.longest)
+    most, least = max(memory.activations, whole + count * each), max(memory.least_activations, whole + each)
+    return replace(memory, activations=most, least_activations=least)
+
+
+def _for_training(setting: Setting, free: float) -> Memory:
     weights, training, offloaded = _model(setting)
     if setting.engine != "fast":
         # For some other families Unsloth pads, or keeps the stock layers.
@@ -107,8 +128,11 @@ def _model(setting: Setting) -> tuple[int, int, int]:
         frozen -= quantised * (setting.number - _FOUR_BITS)
     if TASKS[setting.task].classifies and not shape.tied and recipe.lora:
         frozen -= shape.embedding_size * setting.number
-    if objective_of(setting.task, recipe.train).has_reference:
+    if has_reference(setting.task, recipe.train):
         frozen += 4 * trained  # a copy of what is trained
+    # Each rank holds all of a teacher.
+    teacher = setting.teacher * (_FOUR_BITS * 1.2 if recipe.load_in_4bit else setting.number)
+    frozen += teacher * (setting.ranks if setting.strategy == "fsdp" else 1)
     weights, gradients, state = frozen + 4 * trained, 4.0 * trained, float(state_bytes(recipe) * trained)
     if setting.strategy == "ddp":
         copies = recipe.train.optim == "adamw_torch"  # unfused, it copies the gradients as it steps

@@ -42,6 +42,10 @@ class Engine(ABC):
     """What the engine calls for a pass. It has the model's parameters, by the model's names."""
     router_loss: Tensor | None = None
     """What the latest pass adds to the loss, to spread tokens over the experts."""
+    temperature = 1.0
+    """It divides the logits."""
+    prefixes_repeat = False
+    """Many of a step's examples begin alike, so it pays to compute what they share once."""
 
     def __init__(self, job: Job, model: Any) -> None:
         self.job, self.model = job, model

@@ -92,7 +92,7 @@ class PaddedEngine(Engine):
         logits = outputs.logits[:, :-1][trained]
         del outputs
         chunks = zip(logits.split(_TOKENS_IN_FP32), targets[trained].split(_TOKENS_IN_FP32), strict=True)
-        found = [checkpoint(_log_probs, *chunk, use_reentrant=False) for chunk in chunks]
+        found = [checkpoint(_log_probs, *chunk, self.temperature, use_reentrant=False) for chunk in chunks]
         return list(torch.cat(found).split(trained.sum(1).tolist()))
 
     def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
@@ -116,5 +116,5 @@ class PaddedEngine(Engine):
         return any(is_router(self.model, name) for name in trained)
 
 
-def _log_probs(logits: Tensor, targets: Tensor) -> Tensor:
-    return -cross_entropy(logits.float(), targets, reduction="none")
+def _log_probs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return -cross_entropy(logits.float() / temperature, targets, reduction="none")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbfinetune.data.store.rows import Example
-from nbfinetune.recipe.tasks import objective_of
+from nbfinetune.recipe.tasks import has_reference, objective_of
 from nbfinetune.train.engines.base import Engine, MicroBatch
 from nbfinetune.train.job import Job
 from nbfinetune.train.scorer import Scorer
@@ -25,7 +25,7 @@ class Objective(ABC):
         self.job, self.engine = job, engine
         row, given = objective_of(job.plan.task, job.recipe.train), job.recipe.train.passed_through
         self.settings = {key: given.get(key, default) for key, default in row.settings.items()}
-        self.has_reference = row.has_reference
+        self.has_reference = has_reference(job.plan.task, job.recipe.train)
 
     def terms(self, example: Example) -> int:
         """How many terms an example adds to the mean loss."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,10 @@ class Strategy(ABC):
     @abstractmethod
     def own_weights(self) -> list[Tensor]:
         """This rank's part of the trained weights. What is written to them counts from the next pass on."""
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """Inside, after one pass together, a rank can run passes without gradients by itself."""
+        return nullcontext()
 
     @abstractmethod
     def save(self, checkpoint: Path) -> None:

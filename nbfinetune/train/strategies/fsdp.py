@@ -1,5 +1,7 @@
 """`strategy: fsdp`: torch's FSDP2. Each rank keeps a slice of every weight, gradient and optimizer state."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +85,19 @@ class Fsdp(Sharded):
     def own_weights(self) -> list[Tensor]:
         self._reshard()
         return [parameter.detach().to_local() for parameter in self.trained()]
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """The weights stay gathered from the first pass on, which all ranks must still make together."""
+        blocks: list[Any] = self._units[:-1]
+        for block in blocks:
+            block.set_reshard_after_forward(False, recurse=False)
+        try:
+            yield
+        finally:
+            for block in blocks:
+                block.set_reshard_after_forward(True, recurse=False)
+            self._reshard()
 
     def _reshard(self) -> None:
         """A pass with no gradient leaves the root gathered."""

@@ -1,12 +1,13 @@
 """A micro-batch: rows end to end, with no padding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from nbfinetune.data.store.rows import IGNORED, Row
+from nbfinetune.model.prefix_tree import PrefixTree
 from nbfinetune.train.device import Device
 
 QUERY_TILE, KEY_TILE = 128, 64
@@ -37,9 +38,11 @@ class PackedBatch:
     """
     key_tiles: torch.Tensor
     """From the row's start, those that the most queries look at first. Long programs must not start last."""
+    tree: PrefixTree | None = None
+    """If there is one, `ids`, `positions` and `predicting` are of its tokens, and not of the rows'."""
 
     @classmethod
-    def of(cls, rows: list[Row], device: Device) -> Self:
+    def of(cls, rows: list[Row], device: Device, as_tree: bool = False) -> Self:
         lengths = [useful_length(row) for row in rows]
         following = np.concatenate([row["labels"][1 : n + 1] for row, n in zip(rows, lengths, strict=True)])
         predicting = np.flatnonzero(following != IGNORED)
@@ -54,7 +57,15 @@ class PackedBatch:
             queries[np.argsort(-queries[:, 2], kind="stable")].ravel(),
             keys[np.argsort(keys[:, 2] - keys[:, 1], kind="stable")].ravel(),
         ]
-        return cls(lengths, [len(row["input_ids"]) for row in rows], *device.upload(parts))
+        tree = (
+            PrefixTree.of(np.split(parts[0], np.cumsum(lengths[:-1], dtype=int)), device.torch_device)
+            if as_tree
+            else None
+        )
+        if tree:
+            parts[2] = np.concatenate(tree.paths)[predicting]
+        batch = cls(lengths, [len(row["input_ids"]) for row in rows], *device.upload(parts))  # type: ignore[arg-type]
+        return replace(batch, ids=tree.ids, positions=tree.positions, tree=tree) if tree else batch
 
     @torch.no_grad()
     def angles(

@@ -1,6 +1,7 @@
 """The `fast` engine: rows end to end with no padding, in micro-batches that are as large as memory allows."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from importlib import import_module
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
+from nbfinetune.model.loading import rope_switch
 from nbfinetune.plan.fast_support import fuses
 from nbfinetune.plan.hardware.compiler import triton_obstacle
 from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
@@ -26,9 +28,11 @@ from nbfinetune.train.engines.fast.fused import FusedDecoder
 from nbfinetune.train.engines.fast.head import Head
 from nbfinetune.train.engines.fast.stock import StockDecoder
 from nbfinetune.train.job import Job
-from nbfinetune.train.schedule import balance, cut, cut_padded
+from nbfinetune.train.schedule import balance, cut, cut_padded, cut_sharing
 
 _RETRIES = 8
+_Passes = list[tuple[list[int], int]]
+"""For each of a rank's passes: its examples' places, and its tokens."""
 
 
 def choose_ops(dtype: torch.dtype, device: Device, head_dim: int = 0) -> tuple[ModuleType, str | None]:
@@ -80,25 +84,39 @@ class FastEngine(Engine):
         self._announce_compiling()
         self._decoder.take_adapters()
         self._budget = self._budget or self._measured_budget()
+        ranks = range(group.size) if self._sharded else [group.rank]
+        every = (self._cut_trees if self._as_trees else self._cut_rows)(
+            examples, ranks, self._budget.batch_tokens
+        )
+        if not self._sharded:
+            return micro_batches(examples, [places for places, _ in every[0]], 1)
+        # Sharded ranks run each pass together, and so must make as many, and recompute the same layers.
+        self._longest_pass = max(tokens for passes in every for _, tokens in passes)
+        return micro_batches(examples, [places for places, _ in every[group.rank]], max(map(len, every)))
+
+    def _cut_rows(self, examples: list[Example], ranks: Iterable[int], most_tokens: int) -> list[_Passes]:
         lengths = [sum(useful_length(self._with_labels(row)) for row in rows_of(one)) for one in examples]
         # The ranks get equal numbers of tokens, not of rows.
-        shares = balance([token_count(example) for example in examples], group.size)
+        shares = balance([token_count(example) for example in examples], self.job.group.size)
 
-        def groups_of(share: list[int]) -> list[list[int]]:
-            assert self._budget
-            parts = (cut_padded if self._decoder.pads else cut)(
-                [lengths[place] for place in share], self._budget.batch_tokens
-            )
-            return [[share[index] for index in part] for part in parts]
+        def passes_of(share: list[int]) -> _Passes:
+            own = [lengths[place] for place in share]
+            parts = (cut_padded if self._decoder.pads else cut)(own, most_tokens)
+            return [([share[n] for n in part], self._tokens([own[n] for n in part])) for part in parts]
 
-        if not self._sharded:
-            return micro_batches(examples, groups_of(shares[group.rank]), 1)
-        # Sharded ranks run each pass together, and so must make as many, and recompute the same layers.
-        every = [groups_of(share) for share in shares]
-        self._longest_pass = max(
-            self._tokens([lengths[place] for place in some]) for groups in every for some in groups
-        )
-        return micro_batches(examples, every[group.rank], max(map(len, every)))
+        return [passes_of(shares[rank]) for rank in ranks]
+
+    def _cut_trees(self, rows: list[Row], ranks: Iterable[int], most_tokens: int) -> list[_Passes]:
+        tokens = [row["input_ids"][: useful_length(row)] for row in rows]
+        if not self.job.device.on_gpu:  # its limit is for speed, and a long prompt must not use it up
+            most_tokens += max(map(len, tokens))
+        every = cut_sharing(tokens, self.job.group.size, most_tokens)
+        return [every[rank] for rank in ranks]
+
+    @property
+    def _as_trees(self) -> bool:
+        """Not where a token depends on more than its ancestors' keys: on a state, or on its row's length."""
+        return self.prefixes_repeat and not self._decoder.pads and rope_switch(self.model.config) == math.inf
 
     def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
         return self._pass(rows, lambda hidden, head: head.cross_entropy(hidden, self._matrix(), weight))
@@ -125,14 +143,19 @@ class FastEngine(Engine):
         return True
 
     def _pass(self, rows: list[Row], finish: Callable[[Tensor, Head], Tensor]) -> Tensor:
-        budget, batch = self._budget, PackedBatch.of(rows, self.job.device)
+        budget, batch = self._budget, PackedBatch.of(rows, self.job.device, self._as_trees)
         assert budget
-        recomputed = budget.recomputed(self._longest_pass or self._tokens(batch.lengths))
+        recomputed = budget.recomputed(
+            self._longest_pass or self._tokens([len(batch.ids)] if batch.tree else batch.lengths)
+        )
 
         def one_pass() -> Tensor:
             with self._autocast():
                 hidden = self._decoder(batch, recomputed).to(self.job.dtype)
-            return finish(hidden, Head.of(self.model.config, self._ops, batch.targets, budget.head_chunk))
+            return finish(
+                hidden,
+                Head.of(self.model.config, self._ops, batch.targets, budget.head_chunk, self.temperature),
+            )
 
         return self.module(one_pass)
 

@@ -18,10 +18,11 @@ class Head:
     """Logits are multiplied by `scale`, and then squeezed into -cap to cap by tanh."""
 
     @classmethod
-    def of(cls, config: Any, ops: ModuleType, targets: Tensor, chunk: int) -> Self:
+    def of(cls, config: Any, ops: ModuleType, targets: Tensor, chunk: int, temperature: float = 1.0) -> Self:
         text = config.get_text_config()
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
-        return cls(ops, targets, chunk, scale, getattr(text, "final_logit_softcapping", None))
+        cap = getattr(text, "final_logit_softcapping", None)
+        return cls(ops, targets, chunk, scale / temperature, cap and cap / temperature)
 
     def cross_entropy(self, hidden: Tensor, matrix: Tensor, weight: float) -> Tensor:
         """`weight` times the sum of the tokens' losses. Its gradient is made in the same pass."""

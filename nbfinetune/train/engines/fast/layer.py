@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from nbfinetune.train.engines.fast import tree_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from nbfinetune.train.engines.fast.projections import Buffers, projection
 
@@ -92,7 +93,7 @@ class Layer:
         else:
             ops.add_and_rotate(qkv, term, at.cos, at.sin, self._head_dim, self._q + self._k)
         attended = new(tokens, self._q)
-        saved["attention"] = ops.attention(
+        saved["attention"] = (tree_attention if at.batch.tree else ops).attention(
             *self._q_and_k(qk), v, at.batch, self._head_dim, self._window, attended
         )
         if self._is_last:
@@ -112,7 +113,9 @@ class Layer:
         return ops.add(delta, term, stream) if need_output else None, saved
 
     def _among_zeros(self, grad: Tensor, batch: PackedBatch) -> Tensor:
-        return self._buffers.new(len(batch.ids), grad.shape[1]).zero_().index_copy_(0, batch.predicting, grad)
+        zeros = self._buffers.new(len(batch.ids), grad.shape[1]).zero_()
+        # In a tree one token may predict for several rows.
+        return (zeros.index_add_ if batch.tree else zeros.index_copy_)(0, batch.predicting, grad)
 
     def _q_and_k(self, qk: Tensor) -> tuple[Tensor, ...]:
         return qk.split_with_sizes([self._q, self._k], 1)
@@ -132,7 +135,9 @@ class Layer:
             grad, attended_grad = (self._among_zeros(part, at.batch) for part in (grad, attended_grad))
         qkv_grad = self._buffers.new(grad.shape[0], self._q + 2 * self._k)
         parts = qkv_grad.split_with_sizes([self._q, self._k, self._k], 1)
-        ops.attention_backward(attended_grad, saved.pop("attention"), at.batch, parts)
+        (tree_attention if at.batch.tree else ops).attention_backward(
+            attended_grad, saved.pop("attention"), at.batch, parts
+        )
         ops.rotate(qkv_grad.narrow(1, 0, self._q + self._k), at.cos, at.sin, self._head_dim, True)
         for norm, part, kept in zip(self._head_norms, parts, saved.pop("head_norms", []), strict=False):
             norm.backward(part, kept, None, part)

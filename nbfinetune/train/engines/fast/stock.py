@@ -15,18 +15,13 @@ from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer
 
 from nbfinetune.compat import enable_checkpointing
-from nbfinetune.model.loading import rope_switch
+from nbfinetune.model import row_attention
+from nbfinetune.model.loading import is_mixer, rope_switch
+from nbfinetune.model.routed_experts import RoutedExperts
 from nbfinetune.train.device import Device
-from nbfinetune.train.engines.fast import row_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.routed_experts import RoutedExperts
 
 _OF_THE_PACK = "attention_mask", "position_ids"
-
-
-def _is_mixer(module: nn.Module) -> bool:
-    """Short convolutions, the gated delta rule and Mamba carry state along a row, and all convolve."""
-    return any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
 class StockDecoder:
@@ -38,7 +33,7 @@ class StockDecoder:
         self._experts = RoutedExperts(self._body)
         enable_checkpointing(self._body, None)
         self._recompute(0)
-        mixers = [module for layer in self.layers for module in layer.modules() if _is_mixer(module)]
+        mixers = [module for layer in self.layers for module in layer.modules() if is_mixer(module)]
         self.pads = bool(mixers)
         """Whether some layers get the rows side by side, padded to the longest."""
         for mixer in mixers:
@@ -61,7 +56,7 @@ class StockDecoder:
         ids, positions = batch.ids[None], batch.positions[None]
         # With no mask, Transformers would look for the rows' starts, and wait for the GPU to find them.
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
-        outputs = self._body(**inputs, use_cache=False, row_lengths=batch.lengths)
+        outputs = self._body(**inputs, use_cache=False, rows=batch.tree or batch.lengths)
         return outputs.last_hidden_state[0, batch.predicting]
 
     def release(self) -> None:
@@ -81,9 +76,7 @@ class StockDecoder:
             return None
         packed = args[0] if args else kwargs["hidden_states"]
         padded = nn.utils.rnn.pad_sequence(list(packed[0].split(batch.lengths)), batch_first=True)
-        kwargs = {
-            key: None if key in _OF_THE_PACK else kwargs[key] for key in kwargs.keys() - {"row_lengths"}
-        }
+        kwargs = {key: None if key in _OF_THE_PACK else kwargs[key] for key in kwargs.keys() - {"rows"}}
         return ((padded, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": padded})
 
     def _end_to_end(self, _: nn.Module, __: tuple, padded: Tensor) -> Tensor | None:

@@ -1,0 +1,183 @@
+"""Writes completions, for rollouts, samples, chat and evaluation alike.
+
+It takes no setting from the model's generation_config.json, which could make sampling nearly greedy. Each
+completion has its own random numbers, so it does not depend on what else is in the batch.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from nbfinetune.errors import InputError
+from nbfinetune.inference.slots import has_slots, slots_of
+from nbfinetune.plan.memory.sampling import sequences_at_once
+from nbfinetune.plan.memory.shape import Shape
+from nbfinetune.plan.model_config import language_config
+from nbfinetune.progress import Progress
+from nbfinetune.system import free_host_memory
+
+_PROMPT_TOKENS_AT_ONCE = 4096
+
+
+@dataclass
+class Completion:
+    prompt: list[int]
+    limit: int
+    seed: Sequence[int] = (0,)
+    ids: list[int] = field(default_factory=list)
+    """With the stop token, if one came."""
+    log_probs: list[float] = field(default_factory=list)
+    stopped: bool = False
+
+    @property
+    def ended(self) -> bool:
+        return self.stopped or len(self.ids) >= self.limit
+
+    @property
+    def without_stop(self) -> list[int]:
+        return self.ids[: len(self.ids) - self.stopped]
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_host_memory()
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+class Generator:
+    def __init__(
+        self, model: Any, stops: Sequence[int], temperature: float = 0.0, room: int | None = None
+    ) -> None:
+        """A temperature of 0 is greedy. `room` is the memory that it may take; by default, what is free."""
+        self._model, self._stops, self._temperature, self._room = model, set(stops), temperature, room
+        self._draws: dict[int, np.ndarray] = {}
+
+    @torch.no_grad()
+    def complete(
+        self, completions: list[Completion], on_progress: Callable[[int], None] = lambda done: None
+    ) -> None:
+        """Fills them in. Those with the same prompt should be neighbours."""
+        if not completions:
+            return
+        self._draws = {
+            id(one): np.random.RandomState(one.seed).random_sample(one.limit) for one in completions
+        }
+        device = self._model.device
+        shape = Shape.of(language_config(self._model.config.to_dict()))
+        longest = max(len(one.prompt) + one.limit for one in completions)
+        room = int(0.6 * _free_memory(device)) if self._room is None else self._room
+        count = sequences_at_once(shape, self._model.dtype.itemsize, longest, room, device.type != "cpu")
+        write = self._in_slots if has_slots(self._model) else self._in_padded_batches
+        write(completions, min(count, len(completions)), on_progress)
+
+    def _in_slots(
+        self, completions: list[Completion], count: int, on_progress: Callable[[int], None]
+    ) -> None:
+        groups = (list(same) for _, same in itertools.groupby(completions, lambda one: one.prompt))
+        waiting = deque(
+            same[start : start + count] for same in groups for start in range(0, len(same), count)
+        )
+        active: list[Completion] = []
+        with slots_of(self._model, count) as slots:
+            while active or waiting:
+                # A group joins as soon as it fits, and whole, so that its prompt is read once.
+                joining, tokens = list[Completion](), 0
+                while (
+                    waiting
+                    and len(active + joining + waiting[0]) <= count
+                    and tokens < _PROMPT_TOKENS_AT_ONCE
+                ):
+                    tokens += len(waiting[0][0].prompt)
+                    joining += waiting.popleft()
+                if joining:
+                    self._choose(joining, slots.add([one.prompt for one in joining]))
+                    active += joining
+                else:
+                    self._choose(active, slots.step([one.ids[-1] for one in active]))
+                if len(going := [slot for slot, one in enumerate(active) if not one.ended]) < len(active):
+                    active = [active[slot] for slot in slots.keep(going)]
+                    on_progress(len(completions) - len(active) - sum(map(len, waiting)))
+
+    def _in_padded_batches(
+        self, completions: list[Completion], count: int, on_progress: Callable[[int], None]
+    ) -> None:
+        """For any other model. Transformers' `generate` runs it, and is told each token."""
+        model = self._model.get_base_model() if hasattr(self._model, "get_base_model") else self._model
+        own, model.generation_config = model.generation_config, GenerationConfig()
+        waiting = sorted(completions, key=lambda one: (one.limit, -len(one.prompt)))
+        try:
+            while waiting:
+                # One limit in a batch, or a long prompt would be taken past the model's context.
+                batch = [one for one in waiting[:count] if one.limit == waiting[0].limit]
+                self._pad_and_generate(model, batch)
+                on_progress(len(completions) - len(waiting := waiting[len(batch) :]))
+        finally:
+            model.generation_config = own
+
+    def _pad_and_generate(self, model: Any, batch: list[Completion]) -> None:
+        def force(_: Tensor, logits: Tensor) -> Tensor:
+            going = [place for place, one in enumerate(batch) if not one.ended]
+            self._choose([batch[place] for place in going], logits[going])
+            chosen = torch.tensor([one.ids[-1:] for one in batch], device=logits.device)
+            return torch.zeros_like(logits).scatter_(1, chosen, 1)
+
+        def have_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.full([len(ids)], all(one.ended for one in batch), device=ids.device)
+
+        pads = [[0] * (len(batch[0].prompt) - len(one.prompt)) for one in batch]
+        ids = [pad + one.prompt for pad, one in zip(pads, batch, strict=True)]
+        mask = [pad + [1] * len(one.prompt) for pad, one in zip(pads, batch, strict=True)]
+        model.generate(
+            input_ids=torch.tensor(ids, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
+            max_new_tokens=batch[0].limit,
+            use_cache=True,
+            logits_processor=[force],
+            stopping_criteria=[have_ended],
+        )
+
+    def _choose(self, completions: list[Completion], logits: Tensor) -> None:
+        log_probs = (logits.float() / (self._temperature or 1)).log_softmax(-1)
+        if self._temperature:
+            draws = log_probs.new_tensor([[self._draws[id(one)][len(one.ids)]] for one in completions])
+            totals = log_probs.exp().cumsum_(-1)
+            tokens = torch.searchsorted(totals, (1 - draws).clamp_(min=1e-9) * totals[:, -1:]).clamp_(
+                max=totals.shape[1] - 1
+            )
+        else:
+            tokens = logits.argmax(-1, keepdim=True)
+        found = zip(
+            completions, tokens[:, 0].tolist(), log_probs.gather(1, tokens)[:, 0].tolist(), strict=True
+        )
+        for one, token, log_prob in found:
+            one.ids.append(token)
+            one.log_probs.append(log_prob)
+            one.stopped = token in self._stops
+        Progress.steps += 1
+
+
+def greedy(
+    model: Any,
+    prompts: list[list[int]],
+    stops: Sequence[int],
+    limit: int,
+    on_progress: Callable[[int], None] = lambda done: None,
+) -> list[list[int]]:
+    """Each prompt's answer, without its stop token."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 10**9
+    if (longest := max(map(len, prompts), default=0)) > context:
+        raise InputError(f"A prompt has {longest:,} tokens, and the model takes {context:,}. Shorten it.")
+    if not all(prompts):
+        raise InputError("A prompt is empty. Give some text to go on from.")
+    completions = [Completion(prompt, min(limit, context + 1 - len(prompt))) for prompt in prompts]
+    Generator(model, stops).complete(completions, on_progress)
+    return [one.without_stop for one in completions]

@@ -1,0 +1,42 @@
+"""The model that a run distils from. It scores the tokens that the student has sampled."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig
+
+from nbfinetune.data.store.rows import Row
+from nbfinetune.model.adapter_files import load_adapter
+from nbfinetune.model.loading import four_bits
+from nbfinetune.model.scoring import predictions
+from nbfinetune.model.served import published_class, unpacking
+from nbfinetune.plan.teacher import teacher_files
+from nbfinetune.recipe import Recipe
+from nbfinetune.runs.folder import RunFolder
+
+
+def load_frozen(weights: Path, adapter: Path | None, recipe: Recipe, **options: Any) -> Any:
+    """In 4 bits if the recipe's own model is."""
+    trust = {"trust_remote_code": recipe.trust_remote_code}
+    config = AutoConfig.from_pretrained(weights, **trust)
+    if recipe.load_in_4bit and not getattr(config, "quantization_config", None):
+        dtype = options["dtype"] if isinstance(options["dtype"], torch.dtype) else torch.float16
+        options["quantization_config"] = four_bits(dtype)
+    model = published_class(config).from_pretrained(weights, **trust, **unpacking(config), **options)
+    return (load_adapter(model, adapter) if adapter else model).eval().requires_grad_(False)
+
+
+class Teacher:
+    def __init__(self, folder: RunFolder, recipe: Recipe, facts: dict[str, Any], **options: Any) -> None:
+        """`options` are for `from_pretrained`."""
+        self._model = load_frozen(*teacher_files(folder, facts), recipe, **options)
+
+    def log_probs(self, row: Row) -> np.ndarray:
+        """Of the trained tokens."""
+        # A student's vocabulary may have more padding at its end.
+        last = self._model.config.get_text_config().vocab_size - 1
+        return -predictions(
+            self._model, {key: np.minimum(row[key], last) for key in ("input_ids", "labels")}
+        )[0].numpy()

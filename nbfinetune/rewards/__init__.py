@@ -1,0 +1,1 @@
+"""Runs the user's reward functions, tools and environments, in processes of their own."""

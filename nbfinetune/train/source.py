@@ -1,0 +1,40 @@
+"""Where the examples of a step come from."""
+
+from typing import Any
+
+from torch import Tensor
+
+from nbfinetune.data.store.rows import Example
+from nbfinetune.train.parts import Parts
+
+
+class Halt(Exception):
+    """Training cannot usefully go on. Every rank raises it together, and what was learned is kept."""
+
+    def __init__(self, reason: str, error: type[Exception] | None) -> None:
+        """The run fails with `error`, or with none finishes early."""
+        super().__init__(reason)
+        self.error = error
+
+
+class Source:
+    """The run's stored rows."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.job = parts, parts.job
+
+    def examples(self, step: int) -> list[Example]:
+        return [self.job.train_rows[index] for index in self.job.schedule.rows(step)]
+
+    def measured(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What to report of the latest examples, given what their passes found."""
+        return metrics
+
+    def after_step(self, step: int) -> None:
+        pass
+
+    def evaluate(self, step: int) -> dict[str, Any]:
+        return self.parts.evaluate()
+
+    def close(self) -> None:
+        pass
