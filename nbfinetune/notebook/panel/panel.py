@@ -164,7 +164,9 @@ class Panel(widgets.VBox):
             self._view.draw_still_in(self._run_key)
 
     def _save(self, update: bool = True) -> None:
-        if self._is_displayed:
+        with self._guard:  # or a preview's thread could send an older state after this one
+            if not self._is_displayed:
+                return
             key, kept = self._cell.key, self._saved.metadata(self._view.subject if self._view else None)
             bundle = placeholder_bundle(f"{_RUN_AGAIN}\n\n{self._cell.text}", key)
             display_still(bundle, key, update, panel=kept, cell_id=self._saved.cell_id)
