@@ -58,7 +58,8 @@ def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(lab, tiny_model,
     row.get_by_label("Delete").click()
     lab.page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect(lab.page.locator(".nbf-sidebar")).to_contain_text("There are no runs")
-    assert not run.folder.exists() and lab.page.locator(".nbf-tab, .planted").count() == 0
+    wait_until(lambda: not run.folder.exists())  # it leaves the list before its files are gone
+    assert lab.page.locator(".nbf-tab, .planted").count() == 0
     assert lab.console_errors == []
 
 

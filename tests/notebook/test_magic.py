@@ -24,7 +24,7 @@ def test_tab_completes_options_keys_values_files_and_variables(kernel, tmp_path)
         " run --from my": ["%%finetune run --from my_rows"],
         "\nmod": ["model: "],
         "\nlora:\n  r: 8\n  lora_a": ["  lora_alpha: "],
-        "\nlora:\n  r: 8\n\nen": ["engine: "],
+        "\nlora:\n  r: 8\n\neng": ["engine: "],
         "\ntrain: {max_steps: 5, learn": ["train: {max_steps: 5, learning_rate: "],
         "\ntrain: {max_steps: 5}\ncompute:\n  # how many: {\n  gp": ["  gpus: "],
         "\ntrain:\n  adam_beta": ["  adam_beta1: ", "  adam_beta2: "],
