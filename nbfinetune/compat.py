@@ -31,6 +31,11 @@ def cache_keyword(model: Any) -> str:
     return "cache" if "cache" in inspect.signature(base.forward).parameters else "past_key_values"
 
 
+def takes_image_features(model: Any) -> bool:
+    """Whether a model can be given its vision encoder's results. In 5.17 none can. Ends with that."""
+    return "mm_encoder_outputs" in inspect.signature(model.forward).parameters
+
+
 def expose_head_bias(model: Any) -> None:
     """TRL reads `lm_head.bias`, which PEFT 0.22 hides if the head has trainable tokens. Ends with that."""
     head = model.get_output_embeddings()

@@ -1,6 +1,7 @@
 """Fixtures for every test: a home of its own, a tiny model, and a few conversations."""
 
 import contextlib
+import functools
 import os
 import shutil
 import socket
@@ -138,3 +139,11 @@ def tiny_model(tmp_path_factory):
 def chats(tmp_path_factory):
     """A JSONL file of 22 conversations of uneven length."""
     return tiny.write_chats(tmp_path_factory.mktemp("data") / "chats.jsonl")
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a tiny model that sees, by its family."""
+    from tests import seeing
+
+    return functools.cache(lambda family: seeing.save(family, tmp_path_factory.mktemp(family)))

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 
-_TEXT = {
+TEXT = {
     "vocab_size": tiny.VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -23,18 +23,18 @@ _TEXT = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
-_TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+TOWER = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
-_QWEN35 = _TEXT | {
+_QWEN35 = TEXT | {
     "layer_types": ["linear_attention", "full_attention"],
     **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mtp_num_hidden_layers": 1},
     "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
 }
 _QWEN_TOWER = {"hidden_size": 32, "intermediate_size": 48, "depth": 1, "num_heads": 2, "out_hidden_size": 64}
-_GEMMA4 = _TEXT | _SLIDING | {"global_head_dim": 64, "vocab_size_per_layer_input": tiny.VOCABULARY}
-_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
+_GEMMA4 = TEXT | _SLIDING | {"global_head_dim": 64, "vocab_size_per_layer_input": tiny.VOCABULARY}
+_GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}
 _LFM2_MLP = {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 48}
 
 FAMILIES = {
@@ -46,11 +46,18 @@ FAMILIES = {
             "vision_config": _QWEN_TOWER,
         },
     ),
+    "qwen3_vl": (
+        "qwen3_vl",
+        {
+            "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 4, 4]}},
+            "vision_config": _QWEN_TOWER | {"depth": 2, "deepstack_visual_indexes": [0]},
+        },
+    ),
     "gemma3": (
         "gemma3",
         {
-            "text_config": _TEXT | _SLIDING,
-            "vision_config": _TOWER | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
+            "text_config": TEXT | _SLIDING,
+            "vision_config": TOWER | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
             "mm_tokens_per_image": 4,
         },
     ),
@@ -72,20 +79,20 @@ FAMILIES = {
             "vision_config": _GEMMA4_TOWER,
         },
     ),
-    "qwen3_moe": ("qwen3_moe", _TEXT | _EXPERTS | {"mlp_only_layers": [0], "router_aux_loss_coef": 0.5}),
+    "qwen3_moe": ("qwen3_moe", TEXT | _EXPERTS | {"mlp_only_layers": [0], "router_aux_loss_coef": 0.5}),
     "gpt_oss": (
         "gpt_oss",
-        _TEXT | _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.9},
+        TEXT | _SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.9},
     ),
-    "lfm2": ("lfm2", _TEXT | {"layer_types": ["conv", "full_attention"], "head_dim": 16} | _LFM2_MLP),
+    "lfm2": ("lfm2", TEXT | {"layer_types": ["conv", "full_attention"], "head_dim": 16} | _LFM2_MLP),
     "nemotron_h": (
         "nemotron_h",
-        {key: value for key, value in _TEXT.items() if key != "num_hidden_layers"}
+        {key: value for key, value in TEXT.items() if key != "num_hidden_layers"}
         | {"hybrid_override_pattern": "ME*-", "mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 1}
         | {"ssm_state_size": 8, "chunk_size": 16, "n_routed_experts": 4, "moe_intermediate_size": 32}
         | {"moe_shared_expert_intermediate_size": 48},
     ),
-    "mixtral": ("mixtral", _TEXT | {"num_local_experts": 4}),
+    "mixtral": ("mixtral", TEXT | {"num_local_experts": 4}),
 }
 SIDE_FILES = {"tokenizer.model": "pieces", "LICENSE": "Be kind."}
 

@@ -49,6 +49,7 @@ INFO = {
         "columns": {"messages": "m", "kto_tag": "up"},
     },
     "photos": {"file_name": "p.json", "formatting": "sharegpt", "columns": {"messages": "m", "images": "i"}},
+    "films": {"file_name": "p.json", "formatting": "sharegpt", "columns": {"messages": "m", "videos": "v"}},
     "sampled": {"file_name": "sums.json", "num_samples": 3},
     "odd": {"file_name": "talks.jsonl", "formatting": "sharegpt", "tags": {"user_tag": "gpt"}},
 }
@@ -89,6 +90,15 @@ def test_a_recipe_keeps_llamafactorys_defaults_and_says_what_differs(caplog):
         ({"template": "alpaca", "chat_template": "plain"}, {"chat_template": "plain"}),
         ({"deepspeed": "z3.json"}, {"compute.deepspeed": {"zero_optimization": {"stage": 3}}}),
         ({"deepspeed": "z0.json"}, {"compute.strategy": "ddp", "compute.deepspeed": None}),
+        (
+            {"dataset": "photos", "image_max_pixels": 4096, "freeze_vision_tower": False},
+            {
+                "data.columns.image": "i",
+                "data.image_folder": "data",
+                "data.max_pixels": 4096,
+                "lora.vision": True,
+            },
+        ),
         ({"warmup_steps": 7}, {"train.warmup_steps": 7, "train.warmup_ratio": 0}),
         ({"neat_packing": True, "use_galore": False}, {"train.packing": True}),
         (
@@ -152,7 +162,7 @@ def test_the_settings_of_another_loss_have_no_effect_as_in_llamafactory():
         ({"deepspeed": "z9.json"}, "deepspeed: cannot read z9.json"),
         ({"dataset_dir": "elsewhere"}, "dataset_dir: cannot read elsewhere/dataset_info.json"),
         ({"dataset": "sum"}, "does not define 'sum'. Did you mean sums"),
-        ({"dataset": "photos"}, "photos .*columns.images is not supported"),
+        ({"dataset": "films"}, "films .*columns.videos is not supported"),
         ({"dataset": "sampled"}, "`num_samples` is not supported"),
         ({"dataset": "odd"}, "tags.user_tag: 'gpt' is not supported"),
         ({"dataset": "pairs"}, "`ranking: true` and `stage: dpo` go together"),

@@ -10,6 +10,7 @@ import numpy as np
 import pandas
 
 from nbfinetune.api.intervals import Interval, bootstrap, of_means
+from nbfinetune.api.results import images_html
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 
@@ -104,6 +105,7 @@ class Evaluation:
             name: [number for interval in three for number in interval] for name, three in intervals.items()
         }
         self.scores = pandas.DataFrame.from_dict(flat, orient="index", columns=_COLUMNS)
+        self._images = [row.get("images", []) for row in rows]
         self.examples = pandas.DataFrame(table)
 
     def _by_reward(self, rows: list[Any]) -> _Scored:
@@ -152,7 +154,7 @@ class Evaluation:
 
     @staticmethod
     def _example(row: dict[str, Any], metrics: dict[str, Metric]) -> dict[str, Any]:
-        example = {key: value for key, value in row.items() if key not in _MODELS}
+        example = {key: value for key, value in row.items() if key not in (*_MODELS, "images")}
         if "expected" in row:
             example |= {model: row[model]["answer"] for model in _MODELS}
             for name, metric in metrics.items():
@@ -222,7 +224,12 @@ class Evaluation:
         html = f"<p>{self._title()}</p>{self._summary().to_html()}"
         if rows:
             head = "".join(f"<th {style}>{key}</th>" for key in rows[0])
-            lines = ("".join(f"<td {style}>{escape(text)}</td>" for text in row.values()) for row in rows)
+            images = (images_html(self._images[place]) for place in self.changed.index)
+            cells = (
+                [shown + escape(row.pop("prompt")), *map(escape, row.values())]
+                for row, shown in zip(rows, images, strict=False)
+            )
+            lines = ("".join(f"<td {style}>{cell}</td>" for cell in line) for line in cells)
             body = "".join(f"<tr>{line}</tr>" for line in lines)
             html += f"<p>{title}</p><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
         return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'

@@ -73,24 +73,47 @@ class Exports:
         return call(name, on_progress=self._report, run=self._folder.path, **arguments)
 
     @overload
-    def chat(self, prompt: str, *, system: str | None = ..., max_new_tokens: int = ...) -> Answer: ...  # type: ignore[overload-overlap]
+    def chat(  # type: ignore[overload-overlap]
+        self, prompt: str, *, images: Any = ..., system: str | None = ..., max_new_tokens: int = ...
+    ) -> Answer: ...
     @overload
     def chat(
-        self, prompt: Sequence[str], *, system: str | None = ..., max_new_tokens: int = ...
+        self, prompt: Sequence[str], *, images: Any = ..., system: str | None = ..., max_new_tokens: int = ...
     ) -> list[Answer]: ...
 
     def chat(
-        self, prompt: str | Sequence[str], *, system: str | None = None, max_new_tokens: int = 256
+        self,
+        prompt: str | Sequence[str],
+        *,
+        images: Any = None,
+        system: str | None = None,
+        max_new_tokens: int = 256,
     ) -> Answer | list[Answer]:
-        """The greedy answers of the base and the tuned model. Each call loads them, so pass many at once."""
+        """The greedy answers of the base and the tuned model. Each call loads them, so pass many at once.
+
+        `images` are paths, PIL images or bytes. With a list of prompts, it has an item for each prompt.
+        """
+        from nbfinetune.pictures import from_data_uri, open_image, thumbnail
+        from nbfinetune.recipe.images import image_uris
+
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not all(isinstance(text, str) for text in prompts):
             raise InputError("chat() takes a text, or a list of texts.")
         _check_count("max_new_tokens", max_new_tokens)
+        each = [images] * len(prompts) if isinstance(prompt, str) or images is None else images
+        if not isinstance(each, list | tuple) or len(each) != len(prompts):
+            raise InputError(
+                "With a list of prompts, `images` needs an item for each: an image, a list or None."
+            )
+        uris = list(map(image_uris, each))
         pairs = self._export(
-            "inference.chat:chat", prompts=prompts, system=system, max_new_tokens=max_new_tokens
+            "inference.chat:chat", prompts=prompts, system=system, max_new_tokens=max_new_tokens, images=uris
         )
-        answers = [Answer(text, base, tuned) for text, (base, tuned) in zip(prompts, pairs, strict=True)]
+        shown = [tuple(thumbnail(open_image(from_data_uri(uri))) for uri in own) for own in uris]
+        answers = [
+            Answer(text, pair[0], pair[1], small)
+            for text, pair, small in zip(prompts, pairs, shown, strict=True)
+        ]
         return answers[0] if isinstance(prompt, str) else answers
 
     def evaluate(
@@ -132,7 +155,15 @@ class Exports:
                     raise InputError("data.eval: all of this data is for evaluation. Remove the key.")
                 # Read as the training rows were, like a recipe's `eval`.
                 kept = {"columns", "formatting_func", "sample_by", "on_bad_rows", "split_turns"}
-                kept |= {"encoding", "column_names", "ignore", "label_names"}
+                kept |= {
+                    "encoding",
+                    "column_names",
+                    "ignore",
+                    "label_names",
+                    "image_folder",
+                    "fetch_images",
+                    "max_pixels",
+                }
                 kept |= set() if "source" in given else Source.model_fields.keys() - {"limit"}
                 shared = {key: value for key, value in given_keys(recipe.data).items() if key in kept}
                 frozen = freeze(load_recipe({"model": recipe.model, "data": shared | given}), Path(inputs))

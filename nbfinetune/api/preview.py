@@ -8,6 +8,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from nbfinetune.api.exports import say
+from nbfinetune.api.results import images_html
 from nbfinetune.errors import InputError
 from nbfinetune.launch.child import call
 from nbfinetune.plan.profiles import with_profile
@@ -58,6 +60,8 @@ class Preview:
     examples: list[dict[str, Any]]
     """Each has `text` (all that the model sees), `trained` (the spans under the loss), `spans` (where
     they are in the text) and `tokens`; for a classifier and KTO `label`, and for a preference `rejected`."""
+    images: int = 0
+    """In all the data. An example's `images` each have a `size`, `seen_at`, `tokens` and a `thumbnail`."""
     rollouts: list[dict[str, Any]] = field(default_factory=list)
     """For GRPO: a few prompts, each with `completions` that the model has sampled, and their rewards."""
 
@@ -91,7 +95,14 @@ def preview(recipe: RecipeLike | Any = None, /, *, limit: int | None = 5, **keys
             check_trainer_keys(loaded := with_profile(loaded))
             module = "inference.by_reward"
         frozen = freeze(loaded, Path(inputs)).model_dump(mode="json", exclude_unset=True)
-        return Preview(**call(f"nbfinetune.{module}:preview", recipe=frozen, limit=limit))
+        return Preview(
+            **call(
+                f"nbfinetune.{module}:preview",
+                on_progress=lambda text: say(text.capitalize()),
+                recipe=frozen,
+                limit=limit,
+            )
+        )
 
 
 def _is_recipe(value: Any) -> bool:
@@ -110,7 +121,7 @@ def _summary(facts: dict[str, Any]) -> str:
     )
     return (
         f"Format {facts['format']}, task {facts['task']}. {facts['rows']:,} rows read: {', '.join(counts)}. "
-        f"{facts['tokens']:,} tokens{trained}."
+        f"{facts['tokens']:,} tokens{trained}." + (f" {facts['images']:,} images." if facts["images"] else "")
     )
 
 
@@ -129,8 +140,8 @@ def _bins(facts: dict[str, Any]) -> list[tuple[str, int, bool]]:
     ]
 
 
-def _examples(facts: dict[str, Any]) -> Iterator[tuple[str, bool, list[tuple[str, bool]]]]:
-    """Each example's heading, whether its answer is a bad one, and its text as (stretch, is trained)."""
+def _examples(facts: dict[str, Any]) -> Iterator[tuple[str, bool, list[tuple[str, bool]], list[Any]]]:
+    """Each example's heading, whether its answer is bad, its text as (stretch, is trained), and images."""
     for number, example in enumerate(facts["examples"], 1):
         sides = (
             {", chosen": example, ", rejected": example["rejected"]}
@@ -143,7 +154,25 @@ def _examples(facts: dict[str, Any]) -> Iterator[tuple[str, bool, list[tuple[str
             stretches = [(shown["text"][cuts[n] : cuts[n + 1]], n % 2 == 1) for n in range(len(cuts) - 1)]
             heading = f"Example {number}{side}: {shown['tokens']:,} tokens{label}"
             is_bad = shown is not example or (TASKS[facts["task"]].rated and shown["label"] == "undesirable")
-            yield heading, is_bad, [(_shortened(text), trained) for text, trained in stretches if text]
+            if token := shown.get("image_token"):
+                run = re.compile(f"({re.escape(token)}){{2,}}")
+                stretches = [
+                    (run.sub(lambda n: f"[{n[1]} x {len(n[0]) // len(n[1])}]", text), on)
+                    for text, on in stretches
+                ]
+            yield (
+                heading,
+                is_bad,
+                [(_shortened(text), on) for text, on in stretches if text],
+                shown.get("images", []),
+            )
+
+
+def _about(image: dict[str, Any]) -> str:
+    scaled = (
+        ", seen at {} x {}".format(*image["seen_at"]) if image["seen_at"] not in (None, image["size"]) else ""
+    )
+    return "Image of {} x {}{}: {:,} tokens".format(*image["size"], scaled, image["tokens"])
 
 
 def _shortened(text: str) -> str:
@@ -170,9 +199,14 @@ def _as_text(facts: dict[str, Any]) -> str:
             lines.append(
                 f"{name:>18} {'#' * -(-count * 40 // most)} {count:,}{' too long' if beyond else ''}"
             )
-    for heading, _, stretches in _examples(facts):
+    for heading, _, stretches, images in _examples(facts):
         key = "; ⟦trained⟧" if any(trained for _, trained in stretches) else ""
-        lines += ["", f"--- {heading}{key}", "".join(f"⟦{text}⟧" if on else text for text, on in stretches)]
+        lines += [
+            "",
+            f"--- {heading}{key}",
+            *map(_about, images),
+            "".join(f"⟦{text}⟧" if on else text for text, on in stretches),
+        ]
     for group in facts["rollouts"]:
         lines += ["", f"--- Completions of: {_shortened(group['prompt'])}"]
         lines += [f"[{caption(one)}] {_shortened(one['completion'])}" for one in group["completions"]]
@@ -216,7 +250,7 @@ def _group_as_html(group: dict[str, Any]) -> str:
         f"<td {cell.format(75)}>{_safe(_shortened(one['completion']))}</td></tr>"
         for one in group["completions"]
     )
-    prompt = _safe(_shortened(group["prompt"]))
+    prompt = images_html(group.get("images", [])) + _safe(_shortened(group["prompt"]))
     return f'<p><b>{prompt}</b></p><table style="width:100%;margin:0 0 10px">{rows}</table>'
 
 
@@ -235,10 +269,17 @@ def _as_html(facts: dict[str, Any]) -> str:
         good, bad = (f'<mark style="{style}">this</mark>' for style in (_TRAINED, _AVOIDED))
         learns = f"learns {good}" if task.imitates else f"learns to prefer {good} and to avoid {bad}"
         parts.append(f"<p>The model sees it all, and {learns}.</p>")
-    for heading, is_bad, stretches in _examples(facts | {"examples": facts["examples"][:_SHOWN]}):
+    for heading, is_bad, stretches, images in _examples(facts | {"examples": facts["examples"][:_SHOWN]}):
         style = _AVOIDED if is_bad else _TRAINED
         text = "".join(f'<mark style="{style}">{_safe(t)}</mark>' if on else _safe(t) for t, on in stretches)
-        parts.append(f'<div>{_safe(heading)}</div><pre style="{_TEXT};border:1px solid #8886">{text}</pre>')
+        shown = "".join(
+            f'<div style="display:inline-block;margin-right:12px">'
+            f"{images_html([one['thumbnail']])}<br>{_about(one)}</div>"
+            for one in images
+        )
+        parts.append(
+            f'<div>{_safe(heading)}</div>{shown}<pre style="{_TEXT};border:1px solid #8886">{text}</pre>'
+        )
     if len(facts["examples"]) > _SHOWN:
         parts.append(f"<p>The other {len(facts['examples']) - _SHOWN:,} are in <code>.examples</code>.</p>")
     return f'<div class="nbf-preview tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,7 +1,8 @@
 """What a run's methods return."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
@@ -11,6 +12,13 @@ from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import status_of
 
 
+def images_html(thumbnails: Iterable[str]) -> str:
+    style = "display:inline-block;margin:2px 6px 2px 0;border:1px solid #8886"
+    return "".join(
+        f'<img alt="An image of the prompt" style="{style}" src="{escape(uri)}">' for uri in thumbnails
+    )
+
+
 @dataclass(frozen=True)
 class Answer:
     """The answers to one prompt, before and after fine-tuning."""
@@ -18,6 +26,7 @@ class Answer:
     prompt: str
     base: str
     tuned: str
+    _images: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     def __str__(self) -> str:
         return f"base:  {self.base}\ntuned: {self.tuned}"
@@ -27,7 +36,7 @@ class Answer:
             f'<tr><th>{label}</th><td style="text-align:left;white-space:pre-wrap">{escape(text)}</td></tr>'
             for label, text in (("Prompt", self.prompt), ("Base", self.base), ("Tuned", self.tuned))
         )
-        return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
+        return f'{images_html(self._images)}<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
 
 
 @dataclass(frozen=True)

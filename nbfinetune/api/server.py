@@ -67,13 +67,20 @@ class Server:
         self,
         prompt: str | Sequence[dict[str, Any]],
         *,
+        images: Any = (),
         system: str | None = None,
         temperature: float = 0.0,
         max_tokens: int = 256,
     ) -> str:
-        """A chat model's answer to a text, or to a list of messages."""
-        messages = [{"role": "system", "content": system}] if system else []
+        """A chat model's answer to a text, or to a list of messages. `images` go with the last."""
+        from nbfinetune.recipe.images import image_uris
+
+        messages: list[Any] = [{"role": "system", "content": system}] if system else []
         messages += [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if parts := [{"type": "image_url", "image_url": {"url": uri}} for uri in image_uris(images)]:
+            messages[-1] = messages[-1] | {
+                "content": [*parts, {"type": "text", "text": messages[-1]["content"]}]
+            }
         reply = self.predict({"messages": messages, "temperature": temperature, "max_tokens": max_tokens})
         return reply[0]["choices"][0]["message"]["content"]
 

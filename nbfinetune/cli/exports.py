@@ -98,6 +98,9 @@ def chat(
     name: RunName,
     prompt: Annotated[str | None, typer.Argument(help="Default: each line of standard input.")] = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="An image to ask about. Repeat it for more.")
+    ] = None,
     max_new_tokens: int = 256,
 ) -> None:
     """Answer with the base and the tuned model."""
@@ -109,5 +112,7 @@ def chat(
         given = [line.strip() for line in sys.stdin if line.strip()] if prompt is None else [prompt]
         batches = (batch for batch in [given])
     for prompts in batches:
-        for answer in run.chat(prompts, system=system, max_new_tokens=max_new_tokens):
+        for answer in run.chat(
+            prompts, images=[image] * len(prompts), system=system, max_new_tokens=max_new_tokens
+        ):
             print(answer, flush=True)

@@ -21,7 +21,7 @@ _SHOWN = 200
 def columns(recipe: dict[str, Any]) -> dict[str, str]:
     """For a frozen recipe with a `limit`. Each column comes with the start of its first value."""
     found: dict[str, str] = {}
-    for row in Reader(load_recipe(recipe).data.parts()[0], Notes()).rows():
+    for row in Reader(load_recipe(recipe).data.parts()[0], Notes()).rows_with_images():
         for name, value in row.value.items() if isinstance(row.value, dict) else ():
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             found[str(name)] = found.get(str(name)) or ("" if value is None else text[:_SHOWN])

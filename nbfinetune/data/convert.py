@@ -25,6 +25,7 @@ from nbfinetune.data.formats.examples import (
 from nbfinetune.data.formats.labels import RATINGS, Classes
 from nbfinetune.data.formats.layouts import Layout, recognise
 from nbfinetune.data.formats.messages import Conversation
+from nbfinetune.data.images import RowImages
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.read.textfiles import NO_TEXT
 from nbfinetune.data.rows import BadRow, LeftOut, Notes, Row, listed
@@ -71,11 +72,19 @@ class RowCounts:
 
 class Converter:
     def __init__(
-        self, recipe: Recipe, task: str, tokenizer: Any, model_dir: Path, max_length: int, notes: Notes
+        self,
+        recipe: Recipe,
+        task: str,
+        tokenizer: Any,
+        model_dir: Path,
+        max_length: int,
+        notes: Notes,
+        images: RowImages,
     ) -> None:
         self._recipe, self._tokenizer = recipe, tokenizer
         self._task_name, self._task = task, TASKS[task]
         self._max_length, self._notes = max_length, notes
+        self._images = images
         self._may_cut = recipe.train.max_length is not None
         self._stops = known_stops(model_dir, tokenizer)
         self._encoder = Encoder(tokenizer, self._task)
@@ -104,7 +113,10 @@ class Converter:
         return "chat" in vars(self)
 
     def convert(self, readers: list[Reader], path: Path) -> RowCounts:
-        counts, schema = RowCounts(row_hashes=RowHashes(strict=self._task.rated)), store.schema(self._task)
+        counts, schema = (
+            RowCounts(row_hashes=RowHashes(strict=self._task.rated)),
+            store.schema(self._task, self._images.token_id is not None),
+        )
         with pa.ipc.new_stream(str(path), schema) as writer:
             for batch in self._batches(readers, counts):
                 texts = [item for _, items in batch for item in items if isinstance(item, Text)]
@@ -112,7 +124,10 @@ class Converter:
                 kept: list[Tokens] = []
                 for row, items in batch:
                     self._notes.row = row
-                    examples = [next(encoded) if isinstance(item, Text) else item for item in items]
+                    examples = [
+                        next(encoded)._replace(images=item.images) if isinstance(item, Text) else item
+                        for item in items
+                    ]
                     try:
                         kept += self._counted(self._fitted(items[0], examples, counts), counts)
                     except BadRow as problem:
@@ -162,6 +177,7 @@ class Converter:
 
     def _items(self, row: Row, reader: Reader, layouts: dict[tuple[str, ...], Layout]) -> list[_Item]:
         columns = columns_of(row.value)
+        self._images.take(row, reader.source.fetch_images, self._task.chats)
         if (layout := layouts.get(names := tuple(columns))) is None:
             layout = recognise(names, reader.source, self._recipe.task)
             if (task := self._task_name) not in layout.tasks:
@@ -195,13 +211,15 @@ class Converter:
             return [text._replace(label=example.label)]
         if isinstance(example, Conversation):
             writer = self.chat
-            turns = [self._special.checked(turn) for turn in example.turns]
+            turns = [self._special.checked(turn) for turn in self._images.placed(example.turns)]
             if not (texts := writer.write(replace(example, turns=turns))):
                 raise LeftOut(_UNTRAINED)
-            return list(texts)
+            return [self._images.written(text, turns, whole=len(texts) == 1) for text in texts]
         if example.label is not None:
             example = example._replace(label=self.classes.name(example.label))
         if isinstance(example, Tokens):
+            if self._notes.row and self._notes.row.images:
+                raise BadRow("it is tokenised already, and has images. Give its messages instead")
             return [example]
         if not example.text.strip():
             empty = BadRow("the text is empty. Fill it in, or remove the row")
@@ -229,6 +247,7 @@ class Converter:
         if max(full) <= limit:
             return examples
         kept = [lengths.cut(example, limit, self._encoder.after) for example in examples]
+        kept = list(itertools.compress(kept, map(self._images.survive, examples, kept)))
         kept = list(itertools.compress(kept, map(lengths.trained_count, kept)))
         if self._task.paired and (len(kept) < 2 or kept[0].ids == kept[1].ids):
             kept = []
@@ -240,13 +259,12 @@ class Converter:
         return kept
 
     def _check_vocabulary(self, example: Tokens) -> None:
+        self._images.check_tokens(example)
         labels = example.labels or []
         known = range(self._vocabulary)
-        wrong = (
-            [token for token in (min(example.ids), max(example.ids)) if token not in known]
-            if example.ids
-            else []
-        )
+        # An image's token may have no embedding, since the image's features take its place.
+        ids = set(example.ids) - {self._images.token_id} if example.images else example.ids
+        wrong = [token for token in (min(ids), max(ids)) if token not in known] if ids else []
         if not wrong and "tokens" in self.formats:
             wrong = [token for token in set(labels) if token != IGNORED and token not in known]
         if wrong:

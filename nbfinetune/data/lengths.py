@@ -36,7 +36,7 @@ def cut(example: Tokens, limit: int, closing: list[int]) -> Tokens:
     if len(example.ids) <= limit:
         return example
     if example.labels is not None:
-        return Tokens(example.ids[:limit], example.labels[:limit], example.label)
+        return Tokens(example.ids[:limit], example.labels[:limit], example.label, example.images)
     return Tokens(example.ids[: limit - len(closing)] + closing, None, example.label)
 
 

@@ -1,7 +1,7 @@
 """Prepares a recipe's data once, for training and for the preview alike."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ import numpy as np
 from nbfinetune.data.columns import choose_task
 from nbfinetune.data.convert import Converter, RowCounts
 from nbfinetune.data.formats.labels import RATINGS, check_ratings
+from nbfinetune.data.images import RowImages
 from nbfinetune.data.prompts import PromptConverter
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
@@ -20,6 +21,7 @@ from nbfinetune.data.store import files as store
 from nbfinetune.data.template.call_parser import add_call_parser
 from nbfinetune.data.template.tokenizer import known_stops, load_tokenizer, set_template
 from nbfinetune.errors import InputError
+from nbfinetune.progress import progress
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.tasks import TASKS, Task, setting_of
 from nbfinetune.rewards.signatures import Needs
@@ -63,11 +65,14 @@ class Prepared:
     """What else was found or done, as plain information."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """For GRPO: the JSON schemas of those that the prompts offer."""
+    images: int = 0
 
 
-def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> Prepared:
-    """Puts `train.arrow`, `eval.arrow` (if there are eval rows) and `tokenizer/` into `target`."""
-    with prepared_folder(recipe, model_dir, max_length) as (folder, prepared):
+def prepare(
+    recipe: Recipe, model_dir: Path, target: Path, max_length: int, report: Callable[[str], None] = progress
+) -> Prepared:
+    """Puts `train.arrow`, `eval.arrow` (if there are eval rows), `images/` and `tokenizer/` into `target`."""
+    with prepared_folder(recipe, model_dir, max_length, report=report) as (folder, prepared):
         ignore = shutil.ignore_patterns(_SUMMARY)
         shutil.copytree(folder, target, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)
     return prepared
@@ -75,7 +80,11 @@ def prepare(recipe: Recipe, model_dir: Path, target: Path, max_length: int) -> P
 
 @contextmanager
 def prepared_folder(
-    recipe: Recipe, model_dir: Path, max_length: int, for_training: bool = True
+    recipe: Recipe,
+    model_dir: Path,
+    max_length: int,
+    for_training: bool = True,
+    report: Callable[[str], None] = progress,
 ) -> Iterator[tuple[Path, Prepared]]:
     """The cache's folder for a frozen recipe."""
     notes = Notes()
@@ -86,7 +95,16 @@ def prepared_folder(
     needs = Needs.of(recipe) if recipe.task and TASKS[recipe.task].on_policy else None
 
     def build(folder: Path) -> None:
-        built = _build(recipe, readers, model_dir, max_length, folder, notes, needs)
+        built = _build(
+            recipe,
+            readers,
+            model_dir,
+            max_length,
+            folder,
+            notes,
+            needs,
+            RowImages(recipe, model_dir, folder, notes, report),
+        )
         write_json(folder / _SUMMARY, asdict(built))
         if _changed(stamps):
             raise InputError("The data changed while it was being read. Start again once it is written.")
@@ -126,13 +144,14 @@ def _build(
     folder: Path,
     notes: Notes,
     needs: Needs | None,
+    images: RowImages,
 ) -> Prepared:
     task_name = choose_task(recipe, readers[0] + readers[1])
     task = TASKS[task_name]
     tokenizer = load_tokenizer(recipe, model_dir)
     set_template(tokenizer, recipe, notes)
     tokenizer.save_pretrained(folder / "tokenizer")
-    shared = tokenizer, model_dir, max_length, notes
+    shared = tokenizer, model_dir, max_length, notes, images
     converter = PromptConverter(recipe, needs, *shared) if needs else Converter(recipe, task_name, *shared)
 
     files = [folder / f"{number}.staged" for number, group in enumerate(readers) if group]
@@ -172,6 +191,8 @@ def _build(
     elif names:
         converter.classes.check_counts(dict(zip(names, label_counts, strict=True)), notes)
     stop_token_ids = _stop_token_ids(converter, tokenizer, recipe, task, notes)
+    if images.count:
+        images.tokens.save(folder / "tokenizer")
     if needs and needs.tools:
         add_call_parser(converter.chat.probe, needs.tools)
         tokenizer.save_pretrained(folder / "tokenizer")
@@ -197,6 +218,7 @@ def _build(
         truncated=sum(counts.truncated for counts in all_counts),
         trained_tokens=int(np.asarray(all_counts[0].trained)[train].sum()),
         label_counts=label_counts,
+        images=images.count,
         tools=needs.tools if needs else [],
         pad_token_id=tokenizer.pad_token_id,
         histogram=_histogram(np.concatenate([counts.full_lengths for counts in all_counts]), max_length),

@@ -10,9 +10,13 @@ from nbfinetune.data.formats.examples import IGNORED
 from nbfinetune.data.formats.labels import RATINGS
 from nbfinetune.data.prepare import prepared_folder
 from nbfinetune.data.store import files as store
+from nbfinetune.data.store.images import ImageStore, image_token_id
+from nbfinetune.data.template.image_tokens import size_seen
 from nbfinetune.data.template.tokenizer import load_tokenizer
+from nbfinetune.pictures import thumbnail
 from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model
+from nbfinetune.processor import load_processor
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.recipe.tasks import TASKS
 
@@ -27,6 +31,9 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
         task = TASKS[prepared.task]
         names = RATINGS if task.rated else prepared.label_names
         examples = (_example(row, tokenizer, names) for row in _rows(folder / "train.arrow"))
+        if prepared.images:
+            shower = _Shower(folder, model.tokenizer)
+            examples = (shower.example(row, tokenizer, names) for row in _rows(folder / "train.arrow"))
         if task.paired:
             pairs = zip(examples, examples, strict=True)  # stored one after the other
             examples = (chosen | {"rejected": rejected} for chosen, rejected in pairs)
@@ -40,6 +47,34 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
     for batch in store.batches(path):
         yield from batch.to_pylist()
+
+
+class _Shower:
+    """Shows a row's images at the proportions that the model gets, with what each costs."""
+
+    def __init__(self, folder: Path, model_dir: Path) -> None:
+        from transformers import AutoConfig
+
+        self._store, self._token = ImageStore(folder), image_token_id(model_dir)
+        self._processor = load_processor(folder / "tokenizer", AutoConfig.from_pretrained(model_dir))
+
+    def example(self, row: dict[str, Any], tokenizer: Any, label_names: list[str]) -> dict[str, Any]:
+        token = tokenizer.convert_ids_to_tokens(self._token)
+        example = _example(row, tokenizer, label_names)
+        return example | {"images": list(map(self._image, row["images"].split())), "image_token": token}
+
+    def _image(self, name: str) -> dict[str, Any]:
+        image = self._store.open(name)
+        seen = self._processor(
+            images=[[image]], text=[str(self._processor.image_token)], add_special_tokens=False
+        )
+        size = size_seen(self._processor.image_processor, image, seen)
+        facts = {
+            "size": list(image.size),
+            "seen_at": size and list(size),
+            "tokens": len(seen["input_ids"][0]),
+        }
+        return facts | {"thumbnail": thumbnail(image.resize(size or image.size), 256)}
 
 
 def _example(row: dict[str, Any], tokenizer: Any, label_names: list[str]) -> dict[str, Any]:

@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from nbfinetune.data.cells import is_blank
 from nbfinetune.data.convert import Converter, RowCounts, check_unicode
-from nbfinetune.data.formats.examples import Tokens, columns_of, read_prompt
+from nbfinetune.data.formats.examples import Text, Tokens, columns_of, read_prompt
 from nbfinetune.data.formats.layouts import Layout, recognise_prompt
 from nbfinetune.data.formats.messages import Turn
+from nbfinetune.data.images import RowImages
 from nbfinetune.data.read.sources import Reader
-from nbfinetune.data.rows import BadRow, Notes, listed
+from nbfinetune.data.rows import IMAGE_MARK, BadRow, Notes, listed
 from nbfinetune.data.store import files as store
 from nbfinetune.data.store.rows import PromptFacts
 from nbfinetune.data.template.tokenizer import frame
@@ -34,21 +35,34 @@ _OBSERVATION = (
 
 def _message(turn: Turn) -> dict[str, Any]:
     calls = [{"type": "function", "function": {"name": c.name, "arguments": c.arguments}} for c in turn.calls]
-    return {"role": turn.role, "content": turn.content} | ({"tool_calls": calls} if calls else {})
+    return {"role": turn.role, "content": IMAGE_MARK.sub("", turn.content)} | (
+        {"tool_calls": calls} if calls else {}
+    )
 
 
 class PromptConverter(Converter):
     def __init__(
-        self, recipe: Recipe, needs: Needs, tokenizer: Any, model_dir: Path, max_length: int, notes: Notes
+        self,
+        recipe: Recipe,
+        needs: Needs,
+        tokenizer: Any,
+        model_dir: Path,
+        max_length: int,
+        notes: Notes,
+        images: RowImages,
     ) -> None:
-        super().__init__(recipe, "grpo", tokenizer, model_dir, max_length, notes)
+        super().__init__(recipe, "grpo", tokenizer, model_dir, max_length, notes, images)
         self._needs, self._has_environment = needs, bool(recipe.environment_factory)
         self._before = frame(tokenizer)[0]
         self._seen: dict[str, str] = {}
         self.formats["prompts"] = None
 
     def convert(self, readers: list[Reader], path: Path) -> RowCounts:
-        counts, schema, self._seen = RowCounts(), store.schema(self._task), {}
+        counts, schema, self._seen = (
+            RowCounts(),
+            store.schema(self._task, self._images.token_id is not None),
+            {},
+        )
         prompts = self._prompts(readers, counts)
         with pa.ipc.new_stream(str(path), schema) as writer:
             while batch := list(itertools.islice(prompts, _BATCH_ROWS)):
@@ -58,7 +72,7 @@ class PromptConverter(Converter):
                 raise self._no_column(name)
         return counts
 
-    def _prompts(self, readers: list[Reader], counts: RowCounts) -> Iterator[tuple[list[int], str]]:
+    def _prompts(self, readers: list[Reader], counts: RowCounts) -> Iterator[tuple[Tokens, str]]:
         for reader in readers:
             layouts: dict[tuple[str, ...], Layout] = {}
             for row in self._rows(reader, counts):
@@ -70,19 +84,27 @@ class PromptConverter(Converter):
                         )
                         self._seen |= {normalized(name): name for name in names}
                     self._check_filled(columns)
-                    ids, facts = self._prompt(layouts[names], dict(columns), bool(reader.source.columns))
+                    self._images.take(row, reader.source.fetch_images, True)
+                    prompt, facts = self._prompt(layouts[names], dict(columns), bool(reader.source.columns))
                 except BadRow as problem:
                     self._leave_out(row, problem, counts)
                     continue
-                text = json.dumps(facts, default=plain_value)
+                ids, text = prompt.ids, json.dumps(facts, default=plain_value)
                 # An environment can make different tasks of one prompt, from the other columns.
                 counts.row_hashes.add(
-                    [Tokens(ids + [zlib.crc32(text.encode()) >> 1] * self._has_environment, None)]
+                    [
+                        Tokens(
+                            ids + [zlib.crc32(text.encode()) >> 1] * self._has_environment,
+                            None,
+                            None,
+                            prompt.images,
+                        )
+                    ]
                 )
                 for numbers, value in ((counts.sizes, 1), (counts.lengths, len(ids)), (counts.trained, 0)):
                     numbers.append(value)
                 counts.full_lengths.append(len(ids))
-                yield ids, text
+                yield prompt, text
 
     def _no_column(self, name: str) -> InputError:
         return InputError(
@@ -102,8 +124,11 @@ class PromptConverter(Converter):
                     "that parameter a default"
                 )
 
-    def _prompt(self, layout: Layout, columns: dict[str, Any], mapped: bool) -> tuple[list[int], PromptFacts]:
-        turns = [self._special.checked(turn) for turn in read_prompt(layout, columns, self._has_environment)]
+    def _prompt(self, layout: Layout, columns: dict[str, Any], mapped: bool) -> tuple[Tokens, PromptFacts]:
+        turns = [
+            self._special.checked(turn)
+            for turn in self._images.placed(read_prompt(layout, columns, self._has_environment))
+        ]
         while turns[-1].role == "assistant":
             turns.pop()
             self._notes.count("Left out the last answer of {rows}, since the model writes its own.")
@@ -117,21 +142,22 @@ class PromptConverter(Converter):
             self._notes.say("The model has no chat template, so it continues each prompt as plain text.")
             text = (self._tokenizer.decode(self._before) if self._before else "") + marked[0].content
         check_unicode(text)
+        text, *_, images = self._images.written(Text(text), turns, whole=True)
         ids = self._tokenizer(text.replace(_OBSERVATION, ""), add_special_tokens=False, verbose=False)[
             "input_ids"
         ]
-        self._check_vocabulary(Tokens(ids, None))
+        self._check_vocabulary(prompt := Tokens(ids, None, None, images))
         if len(ids) >= self._max_length:
             raise BadRow(
                 f"the prompt has {len(ids):,} tokens, which leaves no room for a completion within "
                 f"{self._max_length:,}. Shorten it, or raise `train.max_length` if that is set"
             )
-        return ids, PromptFacts(
+        return prompt, PromptFacts(
             messages=list(map(_message, turns)),
             as_text=is_one_text
             and not mapped
             and isinstance(columns.get("prompt"), str)
-            and turns[0].content == columns["prompt"],
+            and IMAGE_MARK.sub("", turns[0].content) == columns["prompt"],
             around_observation=text.split(_OBSERVATION) if self._has_environment else [],
             columns={
                 name: value for name, value in columns.items() if normalized(name) not in layout.ignored

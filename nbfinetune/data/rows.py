@@ -1,11 +1,14 @@
 """A row as it was read, the limits on it, and the tally of what was noticed on the way."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 MAX_ROW_CHARACTERS = 16_000_000  # about four million tokens
 MAX_NESTING = 64
+IMAGE_MARKS = "".join(map(chr, range(0xFDD0, 0xFDF0)))  # Unicode's noncharacters, which no text has
+IMAGE_MARK = re.compile(f"([{IMAGE_MARKS}])")
 
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it"
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it"
@@ -32,6 +35,8 @@ class Row(NamedTuple):
     number: int
     value: Any
     """Usually a dict of columns. A BadRow if the row could not be read, or is left out."""
+    images: tuple[Any, ...] = ()
+    """Paths, addresses or bytes. In the row's texts, `IMAGE_MARKS[n]` stands for image n."""
 
     @property
     def place(self) -> str:

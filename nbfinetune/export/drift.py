@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from nbfinetune.data.store.images import ImageStore
 from nbfinetune.data.store.rows import Rows
 from nbfinetune.model.adapter_files import load_adapter
 from nbfinetune.model.loading import four_bits, load_base
 from nbfinetune.model.result import Result
-from nbfinetune.model.scoring import predictions
+from nbfinetune.model.scoring import predictions, vision_of
 from nbfinetune.model.served import placement
 from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.progress import progress
@@ -34,7 +35,12 @@ def measure_drift(result: Result, merged: Path) -> str:
     count = max(int((stored.lengths[:_ROWS].cumsum() <= _TOKENS).sum()), 1)
 
     def measure(model: Any) -> tuple[float, torch.Tensor]:
-        losses, guesses = zip(*(predictions(model.eval(), stored[n]) for n in range(count)), strict=True)
+        vision = (
+            vision_of(result, model, ImageStore(result.folder.data).open) if plan.data.get("images") else None
+        )
+        losses, guesses = zip(
+            *(predictions(model.eval(), stored[n], vision) for n in range(count)), strict=True
+        )
         return float(torch.cat(losses).mean()), torch.cat(guesses)
 
     options = placement(merged)

@@ -1,10 +1,12 @@
 """Makes an MLflow model of a run's result, and registers it."""
 
+import re
 import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from nbfinetune import pictures, processor
 from nbfinetune.data.store.cache import hash_files
 from nbfinetune.export.merge import check_adapter_stands_alone, link_adapter, merged_folder
 from nbfinetune.model import served
@@ -16,6 +18,7 @@ from nbfinetune.tracking.package import Package
 from nbfinetune.tracking.registry import register_model
 
 _SERVED = Path(served.__file__)
+_INLINED = {module.__name__: Path(str(module.__file__)) for module in (pictures, processor)}
 
 
 def register(
@@ -41,13 +44,14 @@ def package_of(result: Result, dtype: str | None = None, adapter: bool = False) 
             "name": result.folder.name,
             "stops": result.stops,
             "labels": plan.data["label_names"],
+            "sees": bool(plan.data.get("images")),
             "max_length": plan.max_length,
             "trust_remote_code": result.recipe.trust_remote_code,
             "base": {"name": plan.model_name, "revision": plan.model_commit} if adapter else None,
         }
         write_json(path / "served.json", facts)
 
-    libraries = ["mlflow", "torch", "transformers", "tokenizers", "accelerate", *["peft"] * adapter]
+    libraries = ["mlflow", "torch", "transformers", "tokenizers", "accelerate", "pillow", *["peft"] * adapter]
     generation = "llm/v1/chat" if result.chats else "llm/v1/completions"
     return Package(
         identity=f"{result.digest}-{'adapter' if adapter else dtype or 'merged'}",
@@ -56,8 +60,13 @@ def package_of(result: Result, dtype: str | None = None, adapter: bool = False) 
         adapter=adapter,
         # Without the build's tag (+cpu): no index has a release by that name.
         requirements=[f"{name}=={version(name).partition('+')[0]}" for name in libraries],
-        loader=_SERVED,
+        sees=bool(plan.data.get("images")),
+        loader=re.sub(
+            r"from (nbfinetune\.\w+) import .*",
+            lambda found: _INLINED[found[1]].read_text("utf-8"),
+            _SERVED.read_text("utf-8"),
+        ),
         # Two models in one process may come from two releases, and must not share a module.
-        loader_name=f"tuned_model_{hash_files([_SERVED])[:8]}",
+        loader_name=f"tuned_model_{hash_files([_SERVED, *_INLINED.values()])[:8]}",
         write_files=write_files,
     )

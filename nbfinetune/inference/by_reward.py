@@ -8,13 +8,15 @@ import torch
 
 from nbfinetune.data import preview as data_preview
 from nbfinetune.data.prepare import prepared_folder
-from nbfinetune.data.store.rows import Row, open_rows
+from nbfinetune.data.store.images import ImageStore
+from nbfinetune.data.store.rows import Row, images_of, open_rows
 from nbfinetune.data.template.tokenizer import load_tokenizer
 from nbfinetune.inference.rollouts import Rollouts, shown
 from nbfinetune.inference.teacher import Teacher, load_frozen
 from nbfinetune.model.result import Result
-from nbfinetune.model.scoring import base_and_tuned, tokenizer_of
+from nbfinetune.model.scoring import base_and_tuned, tokenizer_of, vision_of
 from nbfinetune.model.served import placement
+from nbfinetune.model.vision import FeatureCache, Vision
 from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model, fetch_weights
 from nbfinetune.plan.memory.shape import Shape
@@ -44,6 +46,7 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
         )
         count = min(len(facts["examples"]), _PREVIEWED_PROMPTS)
         rows = [(stored[n], (loaded.train.seed, 0, n)) for n in range(count)]
+        store = ImageStore(folder)
     with closing(Rollouts(loaded, vars(prepared), tokenizer, max_length, usable_cores())) as rollouts:
         weights = (
             files.base
@@ -51,11 +54,13 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
             else fetch_weights(files.name, files.commit, files.pretrained)
         )
         model, settings = load_frozen(weights, files.adapter, loaded, **placement(weights)), rollouts.settings
-        groups = rollouts.sample(
-            model, rows, min(settings.num_generations, _PREVIEWED_COMPLETIONS), settings.temperature
+        vision = (
+            Vision.of(model, folder / "tokenizer", store.open, FeatureCache()) if prepared.images else None
         )
+        count = min(settings.num_generations, _PREVIEWED_COMPLETIONS)
+        groups = rollouts.sample(model, rows, count, settings.temperature, vision=vision)
         rollouts.score(groups, 0, loaded.train.max_steps or 1)
-    found = [best_first(shown(group)) for group in groups]
+    found = [best_first(shown(group, vision)) for group in groups]
     return facts | {"rollouts": found, "warnings": facts["warnings"] + _doubts(found)}
 
 
@@ -86,7 +91,9 @@ def _doubts(groups: list[dict[str, Any]]) -> list[str]:
     return doubts
 
 
-def evaluate_rollouts(result: Result, rows: list[Row], limit: int | None) -> list[dict[str, Any]]:
+def evaluate_rollouts(
+    result: Result, rows: list[Row], limit: int | None, store: ImageStore
+) -> list[dict[str, Any]]:
     """Greedy answers; or samples if there is only a teacher, since a KL estimate needs those."""
     plan, teacher = result.plan, None
     if facts := plan.data.get("teacher"):
@@ -99,21 +106,22 @@ def evaluate_rollouts(result: Result, rows: list[Row], limit: int | None) -> lis
 
     def work(model: Any, name: str) -> list[dict[str, Any]]:
         done: list[dict[str, Any]] = []
+        vision = vision_of(result, model, store.open, FeatureCache()) if images_of(rows) else None
         temperature = 0.0 if rollouts.has_rewards else rollouts.settings.temperature
         for start in range(0, len(rows), _PROMPTS_AT_ONCE):
             progress(f"Scoring the {name} model: {start} of {len(rows)} prompts.")
             groups = rollouts.sample(
-                model, seeded[start : start + _PROMPTS_AT_ONCE], 1, temperature, limit=limit
+                model, seeded[start : start + _PROMPTS_AT_ONCE], 1, temperature, limit=limit, vision=vision
             )
             rollouts.score(groups, result.step, plan.max_steps)
             for group in groups:
-                (one,), (kept,) = group, (whole := shown(group))["completions"]
+                (one,), (kept,) = group, (whole := shown(group, vision))["completions"]
                 scores = {"reward": one.reward} if one.rewards else {}
                 scores |= {
                     f"rewards/{key}": value for key, value in kept["rewards"].items() if len(one.rewards) > 1
                 }
                 scores |= {"teacher_kl": float(np.mean(one.teacher_kl))} if teacher else {}
-                prompts[len(done)] = whole["prompt"]
+                prompts[len(done)] = {key: value for key, value in whole.items() if key != "completions"}
                 done.append(
                     {"answer": kept["completion"], "scores": scores | {"truncated": float(one.truncated)}}
                 )
@@ -121,4 +129,4 @@ def evaluate_rollouts(result: Result, rows: list[Row], limit: int | None) -> lis
 
     with closing(rollouts):
         both = zip(*base_and_tuned(result, work), strict=True)
-    return [{"prompt": prompts[n], "base": base, "tuned": tuned} for n, (base, tuned) in enumerate(both)]
+    return [{**prompts[n], "base": base, "tuned": tuned} for n, (base, tuned) in enumerate(both)]

@@ -14,10 +14,11 @@ from nbfinetune.compat import cache_keyword
 from nbfinetune.errors import InputError
 from nbfinetune.model.adapter_files import load_adapter
 from nbfinetune.model.loading import load_base
-from nbfinetune.model.prompts import as_prompt
+from nbfinetune.model.prompts import asking, open_uri
 from nbfinetune.model.result import Result
-from nbfinetune.model.scoring import tokenizer_of
-from nbfinetune.model.served import placement, prompt_tokens
+from nbfinetune.model.scoring import tokenizer_of, vision_of
+from nbfinetune.model.served import placement
+from nbfinetune.model.vision import Vision
 from nbfinetune.progress import progress
 from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.files import read_json
@@ -38,17 +39,27 @@ def _sides(result: Result) -> dict[str, _Side]:
     return {"base": (load(*result.start()), nullcontext), "tuned": (tuned, nullcontext)}
 
 
-def _tokens(side: _Side, prompt: list[int], stops: list[int], limit: int) -> Iterator[int]:
+def _tokens(
+    side: _Side, prompt: list[int], stops: list[int], limit: int, vision: Vision | None, images: list[str]
+) -> Iterator[int]:
     (model, as_this_side), new, cache = side, prompt, None
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 10**9
     if len(prompt) > context:
         raise InputError(
             f"The conversation has {len(prompt):,} tokens, and the model takes {context:,}. Clear it."
         )
-    for _ in range(min(limit, context + 1 - len(prompt))):
+    shift = 0
+    for done in range(min(limit, context + 1 - len(prompt))):
         with torch.no_grad(), as_this_side():
             ids = torch.tensor([new], device=model.device)
-            output = model(input_ids=ids, **{cache_keyword(model): cache}, use_cache=True, logits_to_keep=1)
+            seen = vision.inputs(ids, images) if vision and cache is None else {}
+            if vision and (spatial := vision.positions(ids, [len(new)], seen)) is not None:
+                seen["position_ids"], shift = spatial, int(spatial.max()) + 1 - len(new)
+            elif done and vision:  # or the model would go by the images of the last prompt that it read
+                seen["position_ids"] = torch.tensor([[len(prompt) + done - 1 + shift]], device=model.device)
+            output = model(
+                **seen, input_ids=ids, **{cache_keyword(model): cache}, use_cache=True, logits_to_keep=1
+            )
         new, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
         if new[0] in stops:
             return
@@ -67,6 +78,7 @@ def converse(
     if TASKS[result.plan.task].classifies:
         raise InputError(f"The run {result.folder.name} trained a classifier, which does not chat.")
     tokenizer, sides, answered, since = tokenizer_of(result), _sides(result), None, time.monotonic()
+    visions: dict[str, Vision] = {}
     while time.monotonic() - since < idle_seconds or answered is None:
         if (request := read_json(Path(inbox))) == answered or not request["turns"]:
             answered = request
@@ -75,11 +87,13 @@ def converse(
         if request["attempt"] != attempt:
             return
         streams = []
+        images = request.get("images") or []
         for name, side in sides.items():
-            prompt = prompt_tokens(
-                tokenizer, as_prompt(result.plan, tokenizer, system, request["turns"][name])
-            )
-            streams.append(_tokens(side, prompt, result.stops, max_new_tokens))
+            if any(images) and name not in visions:
+                visions[name] = vision_of(result, side[0], open_uri)
+            prompt = asking(result.plan, tokenizer, system, request["turns"][name], images, visions.get(name))
+            every = [uri for own in images for uri in own]
+            streams.append(_tokens(side, prompt, result.stops, max_new_tokens, visions.get(name), every))
         answers: dict[str, list[int]] = {name: [] for name in sides}
 
         def tell(done: bool, number: int = request["number"], answers: Any = answers) -> None:

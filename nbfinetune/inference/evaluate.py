@@ -10,9 +10,11 @@ import numpy as np
 
 from nbfinetune.data.formats.labels import RATINGS
 from nbfinetune.data.store.cache import hash_files
-from nbfinetune.data.store.rows import IGNORED, open_rows
+from nbfinetune.data.store.images import ImageStore
+from nbfinetune.data.store.rows import IGNORED, images_of, open_rows
 from nbfinetune.errors import InputError
 from nbfinetune.model.result import Result
+from nbfinetune.pictures import thumbnail
 from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model
 from nbfinetune.progress import progress
@@ -44,9 +46,9 @@ def evaluate(
             if TASKS[result.plan.task].on_policy:
                 from nbfinetune.inference.by_reward import evaluate_rollouts
 
-                done = evaluate_rollouts(result, rows, max_new_tokens)
+                done = evaluate_rollouts(result, rows, max_new_tokens, ImageStore(file.parent))
             else:
-                done = _work_through(result, rows, max_new_tokens or _USUAL_ANSWER)
+                done = _work_through(result, rows, max_new_tokens or _USUAL_ANSWER, ImageStore(file.parent))
             write_json(kept, done)
     objective = objective_name(result.plan.task, result.recipe.train)
     return {"task": result.plan.task, "objective": objective, "rows": done, "available": len(stored)}
@@ -80,7 +82,7 @@ def _relabelled(row: dict[str, Any], names: list[str], result: Result) -> dict[s
     if "label" not in row:
         return row
     if TASKS[result.plan.task].rated:
-        return {"input_ids": row["input_ids"], "labels": row["labels"], "desirable": bool(row["label"])}
+        return {key: row[key] for key in row.keys() - {"label"}} | {"desirable": bool(row["label"])}
     known = result.plan.data["label_names"]
     if (name := names[row["label"]]) not in known:
         raise InputError(f"The data has the label {name!r}, and the model knows {', '.join(known[:20])}.")
@@ -97,16 +99,18 @@ def _last_answer(row: dict[str, Any]) -> tuple[list[int], list[int]] | None:
     return row["input_ids"][:start].tolist(), row["input_ids"][start : trained[-1] + 1].tolist()
 
 
-def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> list[dict[str, Any]]:
+def _work_through(
+    result: Result, rows: list[dict[str, Any]], limit: int, store: ImageStore
+) -> list[dict[str, Any]]:
     from nbfinetune.inference.generator import greedy
-    from nbfinetune.model.scoring import base_and_tuned, predictions, tokenizer_of
+    from nbfinetune.model.scoring import base_and_tuned, feature_caches, predictions, tokenizer_of, vision_of
 
     tokenizer, labels = tokenizer_of(result), result.plan.data["label_names"]
     sides = [row.get("chosen", row) for row in rows]
     answered = {n: parts for n, row in enumerate(sides) if not labels and (parts := _last_answer(row))}
     # An undesirable answer is not one to expect.
     asked = {n: parts for n, parts in answered.items() if rows[n].get("desirable", True)}
-    reported = 0.0
+    reported, caches = 0.0, feature_caches(result)
 
     def report(text: str) -> None:
         nonlocal reported
@@ -120,14 +124,15 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
 
     def work(model: Any, name: str) -> list[dict[str, Any]]:
         done: list[dict[str, Any]] = []
+        vision = vision_of(result, model, store.open, caches[name]) if images_of(rows) else None
         for number, (row, side) in enumerate(zip(rows, sides, strict=True)):
             report(f"Scoring the {name} model: {number} of {len(rows)} rows.")
-            losses, guesses = predictions(model, side)
+            losses, guesses = predictions(model, side, vision)
             done.append({"loss": float(losses.sum()), "terms": len(losses)})
             if labels:
                 done[-1]["answer"] = labels[guesses[0]]
             if "rejected" in row:
-                rejected = predictions(model, row["rejected"])[0]
+                rejected = predictions(model, row["rejected"], vision)[0]
                 done[-1]["lead"] = float(rejected.sum() - losses.sum())
                 done[-1]["lead_per_token"] = float(rejected.mean() - losses.mean())
         answers = greedy(
@@ -136,6 +141,8 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
             result.stops,
             limit,
             lambda count: report(f"The {name} model has answered {count} of {len(asked)} prompts."),
+            vision,
+            [sides[number].get("images", []) for number in asked],
         )
         for number, answer in zip(asked, answers, strict=True):
             done[number]["answer"] = text(answer)
@@ -147,7 +154,10 @@ def _work_through(result: Result, rows: list[dict[str, Any]], limit: int) -> lis
     for number, (prompt, answer) in answered.items():
         kind = "expected" if number in asked else "undesirable"
         found[number] |= {"prompt": tokenizer.decode(prompt, True).strip(), kind: text(answer)}
-    for one, row in zip(found, rows, strict=True):
+    for one, row, side in zip(found, rows, sides, strict=True):
+        one |= (
+            {"images": [thumbnail(store.open(name)) for name in side["images"]]} if "images" in side else {}
+        )
         one |= {"label": RATINGS[row["desirable"]]} if "desirable" in row else {}
     for number, row in enumerate(rows if labels else []):
         prompt = tokenizer.decode(row["input_ids"].tolist(), True)

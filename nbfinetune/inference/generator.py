@@ -17,6 +17,7 @@ from transformers import GenerationConfig
 
 from nbfinetune.errors import InputError
 from nbfinetune.inference.slots import has_slots, slots_of
+from nbfinetune.model.vision import Vision
 from nbfinetune.plan.memory.sampling import sequences_at_once
 from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.model_config import language_config
@@ -31,6 +32,7 @@ class Completion:
     prompt: list[int]
     limit: int
     seed: Sequence[int] = (0,)
+    images: list[str] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     """With the stop token, if one came."""
     log_probs: list[float] = field(default_factory=list)
@@ -55,10 +57,22 @@ def _free_memory(device: torch.device) -> int:
 
 class Generator:
     def __init__(
-        self, model: Any, stops: Sequence[int], temperature: float = 0.0, room: int | None = None
+        self,
+        model: Any,
+        stops: Sequence[int],
+        temperature: float = 0.0,
+        room: int | None = None,
+        vision: Vision | None = None,
     ) -> None:
         """A temperature of 0 is greedy. `room` is the memory that it may take; by default, what is free."""
         self._model, self._stops, self._temperature, self._room = model, set(stops), temperature, room
+        self._vision = vision
+        marks = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+        self._never = [
+            token
+            for token in marks
+            if token is not None and token < model.config.get_text_config().vocab_size
+        ]
         self._draws: dict[int, np.ndarray] = {}
 
     @torch.no_grad()
@@ -76,18 +90,21 @@ class Generator:
         longest = max(len(one.prompt) + one.limit for one in completions)
         room = int(0.6 * _free_memory(device)) if self._room is None else self._room
         count = sequences_at_once(shape, self._model.dtype.itemsize, longest, room, device.type != "cpu")
-        write = self._in_slots if has_slots(self._model) else self._in_padded_batches
+        is_known = not self._vision or self._vision.is_known
+        write = self._in_slots if is_known and has_slots(self._model) else self._in_padded_batches
         write(completions, min(count, len(completions)), on_progress)
 
     def _in_slots(
         self, completions: list[Completion], count: int, on_progress: Callable[[int], None]
     ) -> None:
-        groups = (list(same) for _, same in itertools.groupby(completions, lambda one: one.prompt))
+        groups = (
+            list(same) for _, same in itertools.groupby(completions, lambda one: (one.prompt, one.images))
+        )
         waiting = deque(
             same[start : start + count] for same in groups for start in range(0, len(same), count)
         )
         active: list[Completion] = []
-        with slots_of(self._model, count) as slots:
+        with slots_of(self._model, count, self._vision) as slots:
             while active or waiting:
                 # A group joins as soon as it fits, and whole, so that its prompt is read once.
                 joining, tokens = list[Completion](), 0
@@ -99,7 +116,9 @@ class Generator:
                     tokens += len(waiting[0][0].prompt)
                     joining += waiting.popleft()
                 if joining:
-                    self._choose(joining, slots.add([one.prompt for one in joining]))
+                    self._choose(
+                        joining, slots.add([one.prompt for one in joining], [one.images for one in joining])
+                    )
                     active += joining
                 else:
                     self._choose(active, slots.step([one.ids[-1] for one in active]))
@@ -136,8 +155,10 @@ class Generator:
         pads = [[0] * (len(batch[0].prompt) - len(one.prompt)) for one in batch]
         ids = [pad + one.prompt for pad, one in zip(pads, batch, strict=True)]
         mask = [pad + [1] * len(one.prompt) for pad, one in zip(pads, batch, strict=True)]
+        padded, names = torch.tensor(ids, device=model.device), [name for one in batch for name in one.images]
         model.generate(
-            input_ids=torch.tensor(ids, device=model.device),
+            input_ids=padded,
+            **self._vision.inputs(padded, names) if self._vision else {},
             attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=batch[0].limit,
             use_cache=True,
@@ -147,9 +168,15 @@ class Generator:
 
     def _choose(self, completions: list[Completion], logits: Tensor) -> None:
         log_probs = (logits.float() / (self._temperature or 1)).log_softmax(-1)
+        if self._never:  # in a completion they would stand for images that are not there
+            logits = logits.index_fill(
+                1, never := torch.tensor(self._never, device=logits.device), -torch.inf
+            )
         if self._temperature:
             draws = log_probs.new_tensor([[self._draws[id(one)][len(one.ids)]] for one in completions])
-            totals = log_probs.exp().cumsum_(-1)
+            totals = (log_probs.exp().index_fill_(1, never, 0) if self._never else log_probs.exp()).cumsum_(
+                -1
+            )
             tokens = torch.searchsorted(totals, (1 - draws).clamp_(min=1e-9) * totals[:, -1:]).clamp_(
                 max=totals.shape[1] - 1
             )
@@ -171,13 +198,18 @@ def greedy(
     stops: Sequence[int],
     limit: int,
     on_progress: Callable[[int], None] = lambda done: None,
+    vision: Vision | None = None,
+    images: Sequence[list[str]] = (),
 ) -> list[list[int]]:
-    """Each prompt's answer, without its stop token."""
+    """Each prompt's answer, without its stop token. `images` has the names of each prompt's."""
     context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 10**9
     if (longest := max(map(len, prompts), default=0)) > context:
         raise InputError(f"A prompt has {longest:,} tokens, and the model takes {context:,}. Shorten it.")
     if not all(prompts):
         raise InputError("A prompt is empty. Give some text to go on from.")
-    completions = [Completion(prompt, min(limit, context + 1 - len(prompt))) for prompt in prompts]
-    Generator(model, stops).complete(completions, on_progress)
+    completions = [
+        Completion(prompt, min(limit, context + 1 - len(prompt)), images=list(names))
+        for prompt, names in zip(prompts, images or [[]] * len(prompts), strict=True)
+    ]
+    Generator(model, stops, vision=vision).complete(completions, on_progress)
     return [one.without_stop for one in completions]

@@ -14,6 +14,8 @@ from nbfinetune.errors import InputError
 from nbfinetune.inference.generator import Completion, Generator
 from nbfinetune.inference.teacher import Teacher
 from nbfinetune.inference.turns import Turns, reasoning_and_answer
+from nbfinetune.model.vision import Vision
+from nbfinetune.pictures import thumbnail
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.grpo import GrpoSettings
 from nbfinetune.rewards.pool import Call, Pool
@@ -29,6 +31,7 @@ class Rollout:
     seed: tuple[int, ...]
     facts: PromptFacts
     prompt: list[int]
+    images: list[str]
     ids: list[int] = field(default_factory=list)
     """All that follows the prompt."""
     sampled: list[bool] = field(default_factory=list)
@@ -67,7 +70,11 @@ class Rollout:
     def row(self) -> Row:
         """The very tokens that were sampled: none is decoded and encoded again."""
         labels = [IGNORED] * len(self.prompt) + np.where(self.sampled, self.ids, IGNORED).tolist()
-        return {"input_ids": np.array(self.prompt + self.ids), "labels": np.array(labels)}
+        return {
+            "input_ids": np.array(self.prompt + self.ids),
+            "labels": np.array(labels),
+            "images": self.images,
+        }
 
     def shown(self) -> dict[str, Any]:
         """As runs/rollouts.py stores it."""
@@ -85,8 +92,9 @@ class Rollout:
 Group = list[Rollout]
 
 
-def shown(group: Group) -> dict[str, Any]:
-    return {"prompt": redact(group[0].question), "completions": [one.shown() for one in group]}
+def shown(group: Group, vision: Vision | None = None) -> dict[str, Any]:
+    images = {"images": [thumbnail(vision.open(name)) for name in group[0].images]} if vision else {}
+    return {"prompt": redact(group[0].question), **images, "completions": [one.shown() for one in group]}
 
 
 def _is_number(value: float | None) -> bool:
@@ -130,11 +138,18 @@ class Rollouts:
         temperature: float,
         room: int | None = None,
         limit: int | None = None,
+        vision: Vision | None = None,
     ) -> list[Group]:
         """`count` completions for each row, which comes with its seed."""
         groups = [
             [
-                Rollout((place, n), (*seed, n), json.loads(row["facts"]), row["input_ids"].tolist())
+                Rollout(
+                    (place, n),
+                    (*seed, n),
+                    json.loads(row["facts"]),
+                    row["input_ids"].tolist(),
+                    row.get("images", []),
+                )
                 for n in range(count)
             ]
             for place, (row, seed) in enumerate(rows)
@@ -145,10 +160,11 @@ class Rollouts:
         )
         if self._recipe.environment_factory:
             self._reset(every)
-        generator, going = Generator(model, self._stops, temperature, room), every
+        generator, going = Generator(model, self._stops, temperature, room, vision), every
         for turn in range(self.settings.max_tool_calling_iterations + 1):
             completions = [
-                Completion(one.prompt + one.ids, self._room(one, limit), (*one.seed, turn)) for one in going
+                Completion(one.prompt + one.ids, self._room(one, limit), (*one.seed, turn), one.images)
+                for one in going
             ]
             generator.complete(completions)
             for one, completion in zip(going, completions, strict=True):

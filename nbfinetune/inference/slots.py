@@ -21,10 +21,11 @@ from nbfinetune.model import row_attention
 from nbfinetune.model.loading import is_mixer
 from nbfinetune.model.prefix_tree import PrefixTree
 from nbfinetune.model.routed_experts import RoutedExperts
+from nbfinetune.model.vision import Vision
 
 FAMILIES = (
     *("llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
-    *("gemma3_text", "gemma4_text", "gpt_oss", "lfm2", "nemotron_h", "mixtral"),
+    *("gemma3_text", "gemma4_text", "gpt_oss", "lfm2", "nemotron_h", "mixtral", "qwen3_vl_text"),
 )
 """Those that tests/train/test_generator.py holds to Transformers' `generate`."""
 _NAME = "nbfinetune_slots"
@@ -62,13 +63,13 @@ class _States(DynamicCache):
 
 
 @contextmanager
-def slots_of(model: Any, count: int) -> Iterator["Slots"]:
+def slots_of(model: Any, count: int, vision: Vision | None) -> Iterator["Slots"]:
     body = model.get_decoder()
     own, experts = body.config._attn_implementation, RoutedExperts(body)
     body.set_attn_implementation(_NAME)
     experts.turn(on=True)
     try:
-        yield Slots(model, count)
+        yield Slots(model, count, vision)
     finally:
         body.set_attn_implementation(own)
         experts.turn(on=False)
@@ -77,8 +78,8 @@ def slots_of(model: Any, count: int) -> Iterator["Slots"]:
 class Slots:
     """The sequences fill the first slots, with no gap."""
 
-    def __init__(self, model: Any, count: int) -> None:
-        self._model, self._count, self._device = model, count, model.device
+    def __init__(self, model: Any, count: int, vision: Vision | None) -> None:
+        self._model, self._count, self._device, self._vision = model, count, model.device, vision
         self._cache_keyword = cache_keyword(model)
         self._has_states = any(map(is_mixer, model.get_decoder().modules()))
         self._states: _States | None = None
@@ -86,17 +87,23 @@ class Slots:
             nn.Module, list[Tensor]
         ] = {}  # keys and values, as (slots, heads, tokens, head_dim)
         self._lengths: list[int] = []
+        self._shifts: list[
+            int
+        ] = []  # of the next position from the length: an image may take fewer positions
 
-    def add(self, prompts: list[list[int]]) -> Tensor:
+    def add(self, prompts: list[list[int]], images: list[list[str]]) -> Tensor:
         """Returns the logits that follow each. What the prompts share is computed once."""
-        if not self._has_states:
-            return self._read(prompts, None)
-        # A state runs along all the tokens of a pass, so each prompt has a pass of its own.
+        if not (self._has_states or any(images)):
+            return self._read(prompts, None, [])
+        # A state runs along all the tokens of a pass, and all images have the same tokens.
+        # So each prompt has its own pass.
         logits = []
-        for _, same in itertools.groupby(prompts):
-            states, copies = _States(config=self._model.config), list(same)
-            logits.append(self._read(copies, states))
-            states.reorder_cache(self._integers([0] * len(copies)))
+        for (prompt, names), same in itertools.groupby(zip(prompts, images, strict=True)):
+            states, copies = _States(config=self._model.config) if self._has_states else None, len(list(same))
+            logits.append(self._read([prompt] * copies, states, names))
+            if states is None:
+                continue
+            states.reorder_cache(self._integers([0] * copies))
             if self._states is None:
                 self._states = states
             else:
@@ -111,7 +118,9 @@ class Slots:
             order[gap], length = mover, self._lengths[mover]
             for held in itertools.chain.from_iterable(self._cache.values()):
                 held[gap, :, :length] = held[mover, :, :length]
-        self._lengths = [self._lengths[slot] for slot in order]
+        self._lengths, self._shifts = (
+            [each[slot] for slot in order] for each in (self._lengths, self._shifts)
+        )
         if not order:
             self._states = None
         elif self._states is not None:
@@ -140,11 +149,14 @@ class Slots:
             return result.reshape(count, 1, query.shape[1], -1), None
 
         self._lengths = [length + 1 for length in self._lengths]
-        return self._logits(attend, self._integers(tokens)[:, None], positions[:, None], self._states, 1)[
-            :, 0
-        ]
+        inputs = {
+            "input_ids": self._integers(tokens)[:, None],
+            "position_ids": (positions + self._integers(self._shifts))[:, None],
+        }
+        return self._logits(attend, inputs, self._states, 1)[:, 0]
 
-    def _read(self, prompts: list[list[int]], states: _States | None) -> Tensor:
+    def _read(self, prompts: list[list[int]], states: _States | None, images: list[str]) -> Tensor:
+        """With `images`, the prompts are all the same."""
         tree, lengths = PrefixTree.of(list(map(np.array, prompts)), self._device), list(map(len, prompts))
         sources = self._integers(np.concatenate(tree.paths))
         slots = self._integers(np.repeat(len(self._lengths) + np.arange(len(prompts)), lengths))
@@ -154,11 +166,26 @@ class Slots:
         ) -> Any:
             k, v = (x[0].transpose(0, 1)[sources] for x in (key, value))
             self._store(module, k, v, slots, tree.positions[sources], max(lengths))
-            return row_attention.attention(module, query, key, value, *mask, rows=tree, **options)
+            return row_attention.attention(
+                module,
+                query,
+                key,
+                value,
+                *mask,
+                rows=lengths[:1] if images else tree,
+                with_images=bool(images),
+                **options,
+            )
 
+        inputs, shift = {"input_ids": tree.ids[None], "position_ids": tree.positions[None]}, 0
+        if self._vision and images:
+            inputs |= self._vision.inputs(tree.ids[None], images)
+            if (spatial := self._vision.positions(tree.ids[None], lengths[:1], inputs)) is not None:
+                inputs["position_ids"], shift = spatial, int(spatial.max()) + 1 - lengths[0]
         self._lengths += lengths
+        self._shifts += [shift] * len(prompts)
         ends, whose = np.unique([path[-1] for path in tree.paths], return_inverse=True)
-        logits = self._logits(attend, tree.ids[None], tree.positions[None], states, self._integers(ends))
+        logits = self._logits(attend, inputs, states, self._integers(ends))
         return logits[0, self._integers(whose)]
 
     def _store(
@@ -177,16 +204,12 @@ class Slots:
         return held
 
     def _logits(
-        self, attend: Any, ids: Tensor, positions: Tensor, states: _States | None, kept: int | Tensor
+        self, attend: Any, inputs: dict[str, Any], states: _States | None, kept: int | Tensor
     ) -> Tensor:
         before = _attend.set(attend)
         try:
             # With no mask, Transformers would take each jump in the positions for the start of a row.
-            inputs: dict[str, Any] = {
-                "input_ids": ids,
-                "position_ids": positions,
-                "attention_mask": torch.ones_like(ids),
-            }
+            inputs = inputs | {"attention_mask": torch.ones_like(inputs["input_ids"])}
             inputs |= {self._cache_keyword: states, "use_cache": states is not None, "logits_to_keep": kept}
             return self._model(**inputs).logits
         finally:

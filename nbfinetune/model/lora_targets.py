@@ -1,4 +1,4 @@
-"""Finds the layers that a recipe's `lora:` section means: the language model's, and never a tower's."""
+"""Finds the layers that a recipe's `lora:` section means: the language model's, unless it says `vision`."""
 
 import difflib
 from dataclasses import dataclass
@@ -28,6 +28,12 @@ def tower_modules(model: Any) -> set[nn.Module]:
 
 def _is_linear(module: nn.Module) -> bool:
     return isinstance(module, Conv1D) or hasattr(module, "in_features")  # quantised ones too
+
+
+def _sees(name: str, module: nn.Module) -> bool:
+    """A tower's layer that images pass through. A pooling head, if there is one, is not used."""
+    is_unused = "audio" in name or ".head." in name or "patch_embed" in name
+    return isinstance(module, nn.Linear) and not is_unused
 
 
 def is_router(model: Any, name: str) -> bool:
@@ -94,6 +100,10 @@ class Targets:
             layers, parameters = _named(model, modules, stacks, lora.target_modules)
         if parameters:
             _check_stacks_can_take(lora)
+        if lora.vision:
+            layers += [
+                name for name, module in model.named_modules() if module in towers and _sees(name, module)
+            ]
         whole: list[str] = []
         for wanted in lora.modules_to_save:
             if not (found := [name for name in modules if _ends_with(name, wanted)]):

@@ -51,6 +51,7 @@ def attention(
     attention_mask: Mask,
     *,
     rows: list[int] | PrefixTree,
+    with_images: bool = False,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -59,7 +60,8 @@ def attention(
 ) -> tuple[Tensor, None]:
     """`rows` has their lengths, or their tree. `s_aux` are the sinks.
 
-    Transformers gives (1, heads, tokens, head_dim), and wants the heads third.
+    `with_images`, the mask may let an image's tokens see later ones, and knows them by their place in
+    the batch. Transformers gives (1, heads, tokens, head_dim), and wants the heads third.
     """
     # Only flash attention takes shared keys, and it takes neither a mask nor the widest heads.
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
@@ -80,16 +82,21 @@ def attention(
             q, k, v = query[:, :, block.queries], key[:, :, block.keys], value[:, :, block.keys]
             parts.append(attend(q, k, v, seen.detach))
     else:
+        both_ways, offset = with_images and mask.causal_up_to < torch.inf, 0
         for q, k, v in zip(*(x.split(rows, dim=2) for x in (query, key, value)), strict=True):
             length = q.shape[2]
-            if is_plain and length <= mask.causal_up_to:
+            if is_plain and length <= mask.causal_up_to and not both_ways:
                 parts.append(
                     functional.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale)
                 )
                 continue
-            places, size = torch.arange(length, device=q.device), length if is_plain else _QUERIES_AT_ONCE
+            places, size = (
+                torch.arange(offset, offset + length, device=q.device),
+                length if is_plain else _QUERIES_AT_ONCE,
+            )
+            offset += length * both_ways
             for start in range(0, length, size):
-                own, end = slice(start, start + size), start + size
+                own, end = slice(start, start + size), length if both_ways else start + size
                 parts.append(
                     attend(
                         q[:, :, own],

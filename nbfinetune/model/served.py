@@ -1,16 +1,21 @@
-"""The code of a registered model. MLflow loads a copy of this file, so it imports nothing of nbfinetune."""
+"""The code of a registered model. MLflow loads a copy of this file, with its two imports of nbfinetune
+replaced by those files' text. So it imports nothing else of nbfinetune.
+"""
 
 import json
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 import transformers
+
+from nbfinetune.pictures import from_data_uri, open_image
+from nbfinetune.processor import load_processor
 
 MAX_TOKENS = 256
 _NOT_OFFERED = ("stream", "frequency_penalty", "presence_penalty")
@@ -44,11 +49,38 @@ def placement(weights: Path | None) -> dict[str, Any]:
     return {"dtype": torch.float32 if 2.5 * size < psutil.virtual_memory().available else torch.bfloat16}
 
 
-def prompt_tokens(tokenizer: Any, prompt: str | list[dict[str, Any]], tools: Any = None) -> list[int]:
+def prompt_tokens(
+    tokenizer: Any,
+    prompt: str | list[dict[str, Any]],
+    tools: Any = None,
+    images: Sequence[Any] = (),
+    processor: Any = None,
+) -> list[int]:
+    """A message's content may be a list of parts. `images` are those of its image parts, in their order."""
     if isinstance(prompt, str):
         return tokenizer(prompt)["input_ids"]
-    text = tokenizer.apply_chat_template(prompt, tools=tools, add_generation_prompt=True, tokenize=False)
+    options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
+    if _wants_parts(tokenizer):
+        prompt = [
+            turn | {"content": [{"type": "text", "text": turn["content"]}]}
+            if isinstance(turn.get("content"), str)
+            else turn
+            for turn in prompt
+        ]
+    text = tokenizer.apply_chat_template(prompt, **options)
+    if images:
+        return list(processor(images=[list(images)], text=[text], add_special_tokens=False)["input_ids"][0])
     return tokenizer(text, add_special_tokens=False)["input_ids"]  # the template has written its own BOS
+
+
+def _wants_parts(tokenizer: Any) -> bool:
+    """Some templates for images leave out a content that is plain text, or fail on it."""
+    try:
+        return "9041726" not in tokenizer.apply_chat_template(
+            [{"role": "user", "content": "9041726"}], tokenize=False
+        )
+    except Exception:
+        return True
 
 
 def generate(
@@ -109,6 +141,33 @@ def _with_parsed_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return messages
 
 
+def _images_in(messages: list[dict[str, Any]]) -> list[Any]:
+    """Of OpenAI's `image_url` parts, which become the template's. An address is never fetched."""
+    images = []
+    for message in messages:
+        if isinstance(parts := message["content"], str):
+            continue
+        for place, part in enumerate(parts):
+            if part.get("type") == "image_url":
+                url = (
+                    part["image_url"]["url"]
+                    if isinstance(part.get("image_url"), dict)
+                    else str(part.get("image_url"))
+                )
+                try:
+                    if not url.startswith("data:"):
+                        raise ValueError("give it as a `data:image/...;base64,` address")
+                    images.append(open_image(from_data_uri(url)))
+                except ValueError as error:
+                    raise BadRequest(f"An image cannot be used: {error}.") from None
+                parts[place] = {"type": "image"}
+            elif part.get("type") != "text":
+                raise BadRequest("A content part must have the type `text` or `image_url`.")
+        if all(part["type"] == "text" for part in parts):
+            message["content"] = "".join(part["text"] for part in parts)
+    return images
+
+
 def _refusal(error: BadRequest) -> Exception:
     """MLflow's servers tell a client the text of their own exceptions only. It stays a ValueError too."""
     from mlflow.exceptions import MlflowException  # `run.chat()` need not wait for this import
@@ -122,8 +181,8 @@ def _refusal(error: BadRequest) -> Exception:
 class Generator:
     """Answers requests in the form of OpenAI's chat or completions API."""
 
-    def __init__(self, model: Any, tokenizer: Any, facts: dict[str, Any]) -> None:
-        self.model, self.tokenizer, self._facts = model, tokenizer, facts
+    def __init__(self, model: Any, tokenizer: Any, facts: dict[str, Any], processor: Any = None) -> None:
+        self.model, self.tokenizer, self._facts, self._processor = model, tokenizer, facts, processor
         self._one_at_a_time = threading.Lock()
 
     def predict(self, requests: Any, params: dict[str, Any] | None = None) -> list[dict[str, Any]]:
@@ -146,7 +205,19 @@ class Generator:
             options |= {"top_p": float(request.get("top_p", 1)), "top_k": int(request.get("top_k", 0))}
         chat = "messages" in request
         prompt = _with_parsed_calls(request["messages"]) if chat else request["prompt"]
-        ids = prompt_tokens(self.tokenizer, prompt, request.get("tools"))
+        if (images := _images_in(prompt) if chat else []) and not self._processor:
+            raise BadRequest("This model was trained on text only. Leave out the images.")
+        ids = prompt_tokens(self.tokenizer, prompt, request.get("tools"), images, self._processor)
+        if images:
+            text = str(self._processor.image_token) * len(images)
+            seen = self._processor(images=[images], text=[text], return_tensors="pt").to(
+                self.model.device, self.model.dtype
+            )
+            types = (torch.tensor([ids], device=self.model.device) == self.model.config.image_token_id).long()
+            options |= {
+                key: types if key.endswith("token_type_ids") else seen[key]
+                for key in seen.keys() - {"input_ids", "attention_mask"}
+            }
         choices, used = [], 0
         for index in range(int(request.get("n", 1))):
             text, reason, count = self._choice(ids, limit, request.get("stop", []), options)
@@ -219,4 +290,7 @@ def _load_pyfunc(path: str) -> Generator | Classifier:
     tokenizer = transformers.AutoTokenizer.from_pretrained(files, **trust)
     if facts["labels"]:
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-    return (Classifier if facts["labels"] else Generator)(model.eval(), tokenizer, facts)
+        return Classifier(model.eval(), tokenizer, facts)
+    return Generator(
+        model.eval(), tokenizer, facts, load_processor(files, model.config) if facts["sees"] else None
+    )

@@ -15,7 +15,8 @@ from nbfinetune.errors import InputError
 from nbfinetune.launch.child import replies
 from nbfinetune.notebook.assets import one_module, static_text
 from nbfinetune.notebook.controls import message_of
-from nbfinetune.runs.files import write_json
+from nbfinetune.pictures import as_data_uri, open_image, thumbnail
+from nbfinetune.runs.files import read_json, write_json
 
 _SIDES = ("base", "tuned")
 _UNLOADED = "The models are not in memory. A message loads them."
@@ -30,6 +31,8 @@ class Chat(anywidget.AnyWidget):
     _esm = one_module("chat.js")
     _css = static_text("chart.css") + static_text("chat.css")
     _turns: Any = traitlets.List().tag(sync=True)
+    _sees = traitlets.Bool().tag(sync=True)
+    _attached: Any = traitlets.List().tag(sync=True)
     _answering = traitlets.Bool().tag(sync=True)
     _status = traitlets.Unicode(_UNLOADED).tag(sync=True)
     _problem = traitlets.Unicode().tag(sync=True)
@@ -51,6 +54,8 @@ class Chat(anywidget.AnyWidget):
         self._folder = tempfile.TemporaryDirectory(prefix="nbfinetune-")
         self._inbox, self._number = Path(self._folder.name, "request.json"), 0
         self._guard, self._serving = threading.RLock(), False
+        self._images: list[list[str]] = [[]]  # of each turn, and of the next
+        self._sees = bool((read_json(self._run._folder.plan_file) or {}).get("data", {}).get("images"))
         self.on_msg(self._receive)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
@@ -62,6 +67,8 @@ class Chat(anywidget.AnyWidget):
 
     def _receive(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
         with self._guard:
+            if "attach" in message:
+                return self._attach(message["attach"], buffers)
             prompt, self._problem = message.get("say"), ""
             if prompt and self._answering:  # Enter, pressed twice
                 return
@@ -70,19 +77,40 @@ class Chat(anywidget.AnyWidget):
             except InputError as error:
                 self._problem = str(error)
                 return
-            self._turns = [] if message.get("clear") else self._turns
+            if message.get("clear"):
+                self._turns, self._images, self._attached = [], [[]], []
             self._number, self._answering, turns = self._number + 1, bool(prompt), None
             if prompt:
                 self.send({"taken": prompt})
-                self._turns = [*self._turns, {"prompt": prompt, **dict.fromkeys(_SIDES, "")}]
+                shown = {"images": self._attached} if self._attached else {}
+                self._turns = [*self._turns, {"prompt": prompt, **shown, **dict.fromkeys(_SIDES, "")}]
+                self._images, self._attached = [*self._images, []], []
                 turns = {
                     s: [text for turn in self._turns for text in (turn["prompt"], turn[s])][:-1]
                     for s in _SIDES
                 }
-            write_json(self._inbox, {"number": self._number, "attempt": self._attempt, "turns": turns})
+            write_json(
+                self._inbox,
+                {
+                    "number": self._number,
+                    "attempt": self._attempt,
+                    "turns": turns,
+                    "images": self._images[:-1],
+                },
+            )
             if prompt and not self._serving:
                 self._serving = True
                 threading.Thread(target=self._serve, daemon=True).start()
+
+    def _attach(self, name: str, buffers: list[Any]) -> None:
+        try:
+            if not buffers:
+                raise ValueError("it is over 9 MiB. Scale it down, or use run.chat(images=...)")
+            self._attached = [*self._attached, thumbnail(open_image(content := bytes(buffers[0])))]
+        except ValueError as error:
+            self._problem = f"{name} cannot be used: {error}."
+        else:
+            self._images[-1], self._problem = [*self._images[-1], as_data_uri(content)], ""
 
     def _attempt_with_the_result(self) -> int:
         if (status := self._run.status) in ("queued", "running") or not self._run.output:
@@ -100,6 +128,7 @@ class Chat(anywidget.AnyWidget):
                 with self._guard:
                     if self._answering:
                         self.send({"returned": self._turns[-1]["prompt"]})
+                        self._attached, self._images = self._turns[-1].get("images", []), self._images[:-1]
                         self._turns = self._turns[:-1]
                     self._problem, self._answering = message_of(error), False
             with self._guard:

@@ -9,7 +9,7 @@ from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precisio
 from nbfinetune.plan.hardware.placement import Placement, expected_placement
 from nbfinetune.plan.hub import ModelFiles, check_model_name
 from nbfinetune.plan.memory.tokens import longest_row, pack_length
-from nbfinetune.plan.model_config import expert_count, is_mxfp4, stays_quantised
+from nbfinetune.plan.model_config import expert_count, for_data, is_mxfp4, stays_quantised
 from nbfinetune.plan.plan import PLAN_VERSION, Plan, Precision
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.plan.teacher import about_the_teacher
@@ -69,8 +69,16 @@ def decide(
     `stop_tokens` are those whose own weights the adapter must train, and `against_packing` is why the model
     cannot take unpadded rows.
     """
-    train = recipe.train
+    train, config = recipe.train, for_data(config, data)
     _check_quantisation(recipe, config)
+    if recipe.lora and recipe.lora.vision and not data.get("images"):
+        raise InputError(
+            "lora.vision: the data has no images, so the vision encoder would learn nothing. Remove the key."
+        )
+    if recipe.teacher and data.get("images"):
+        raise InputError(
+            "teacher: distillation takes only text, and the data has images. Use a reward instead."
+        )
     if not data["eval_rows"]:
         for key in ("load_best_model_at_end", "early_stopping_patience"):
             if getattr(train, key):

@@ -75,15 +75,17 @@ def choose_engine(
 
 
 def takes_loss_from_trl(recipe: Recipe, plan: Plan, head_is_adapted: bool) -> bool:
-    """TRL's losses skip an adapter on the head, and its reference model cannot be sharded."""
+    """TRL's losses skip an adapter on the head and get no images. Its reference model cannot be sharded."""
     objective = objective_of(plan.task, recipe.train)
-    if plan.engine == "fast" or not objective.trl_config or head_is_adapted:
+    if plan.engine == "fast" or not objective.trl_config or head_is_adapted or plan.data.get("images"):
         return False
     return plan.strategy == "ddp" or not objective.has_reference
 
 
 def _beyond_unsloth(recipe: Recipe, config: Config) -> str | None:
     """Unsloth builds the adapter anew, from the keys that a recipe has."""
+    if config.get("has_images"):
+        return "it is not used for images"
     if adapts_head(recipe, config):
         return "it cannot put an adapter on lm_head"
     if recipe.lora and "embed_tokens" in recipe.lora.target_modules:

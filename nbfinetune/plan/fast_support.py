@@ -10,6 +10,7 @@ from nbfinetune.recipe.tasks import library_keys
 
 AMPERE = (8, 0)  # the first GPUs with bf16
 FUSED_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
+IMAGE_FAMILIES = ("idefics3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "gemma3", "gemma4")
 _ROPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
 _DROPOUTS = ("attention_dropout", "resid_pdrop", "embd_pdrop")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj")
@@ -74,6 +75,8 @@ def fuses(config: Config) -> bool:
 def _against_model(recipe: Recipe, config: Config) -> str | None:
     if recipe.trust_remote_code and "auto_map" in config:
         return "the model brings its own code"
+    if config.get("has_images") and config.get("whole_model_type") not in IMAGE_FAMILIES:
+        return "it does not know how this family takes images"
     if stays_quantised(config):
         return "the model's files are already quantised"
     if config.get("is_causal") is False or "bert" in config.get("model_type", ""):

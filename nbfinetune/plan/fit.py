@@ -21,6 +21,7 @@ from nbfinetune.plan.memory.usage import (
     memory_of,
     state_bytes,
 )
+from nbfinetune.plan.model_config import for_data
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
@@ -114,7 +115,7 @@ def fit_of(
     precision = choose_precision(recipe, placement)[0]
     check_strategy(recipe, placement, precision)
     strategy = choose_strategy(recipe, placement, config, task, precision)[0]
-    engine = choose_engine(recipe, placement, config, task, strategy)[0]
+    engine = choose_engine(recipe, placement, for_data(config, data), task, strategy)[0]
     steps = _steps(recipe, data, placement.ranks)
     tokens = Tokens.of(recipe, data, steps or 1) if data else Tokens.unread(recipe, max_length)
     if TASKS[task].on_policy:

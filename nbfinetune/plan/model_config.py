@@ -25,7 +25,15 @@ def language_config(config: Config, adapter: Config | None = None) -> Config:
     """
     text = config.get("text_config") or config
     outer = {key: config[key] for key in _OUTER if config.get(key) is not None}
+    outer |= (
+        {"whole_model_type": config["model_type"]} if text is not config and "model_type" in config else {}
+    )
     return _LEFT_OUT.get(text.get("model_type", ""), {}) | text | outer | {"adapter_config": adapter}
+
+
+def for_data(config: Config, data: dict[str, Any] | None) -> Config:
+    """With `has_images`, on which the engine depends. `data` is what preparing it found."""
+    return config | {"has_images": bool(data and data.get("images"))}
 
 
 def first_of(config: Config, *keys: str) -> Any:

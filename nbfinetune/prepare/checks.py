@@ -93,6 +93,10 @@ def _check_keys_have_effect(recipe: Recipe, plan: Plan, head_is_adapted: bool) -
         raise InputError(
             "train.label_smoothing_factor: this run's loss has no label smoothing. Remove the key."
         )
+    if plan.data.get("images") and (of_trl := sorted(given.keys() - transformers_keys())):
+        raise InputError(
+            f"train.{of_trl[0]}: it needs TRL's own loss, which is not used with images. Remove the key."
+        )
     if head_is_adapted and (of_trl := sorted(given.keys() - transformers_keys())):
         raise InputError(
             f"lora.target_modules: train.{of_trl[0]} cannot adapt lm_head. Put it under modules_to_save; "

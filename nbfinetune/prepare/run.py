@@ -87,7 +87,9 @@ def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[Mo
     from nbfinetune.data.prepare import prepare
 
     with whole_folder(folder.data) as draft:
-        prepared = prepare(recipe, model.tokenizer, draft, longest_row_allowed(recipe, model.config()))
+        prepared = prepare(
+            recipe, model.tokenizer, draft, longest_row_allowed(recipe, model.config()), log.phase
+        )
     if not TASKS[prepared.task].on_policy:
         return model, asdict(prepared)
     from nbfinetune.prepare.grpo import checked_for_grpo
@@ -126,10 +128,11 @@ def plan_for(
 
 def _announce_data(log: EventLog, recipe: Recipe, plan: Plan) -> None:
     data = plan.data
+    images = f", {data['images']:,} images" if data.get("images") else ""
     unit = "prompts" if TASKS[plan.task].on_policy else "packs" if recipe.train.packing else "rows"
     held_out = f", {data['eval_rows']:,} held out" if data["eval_rows"] else ""
     log.note(
-        f"Data: {data['train_rows']:,} rows ({data['format']}), {data['tokens']:,} tokens{held_out}. "
+        f"Data: {data['train_rows']:,} rows ({data['format']}), {data['tokens']:,} tokens{images}{held_out}. "
         f"{plan.max_steps:,} steps of {plan.global_batch} {unit}."
     )
     for note in data.get("notes", []):  # absent if an earlier release tokenised a job that is still queued

@@ -13,12 +13,21 @@ from nbfinetune.recipe.section import Count, Section
 
 ROLES = (
     *("messages", "system", "tools", "history", "prompt", "input", "reasoning", "completion"),
-    *("text", "label", "chosen", "rejected", "input_ids", "labels"),
+    *("text", "label", "chosen", "rejected", "input_ids", "labels", "image"),
 )
 FROZEN_PREFIX = "notebook-value-"  # of the files that hold notebook values once a run is launched
 _SPLIT_NAME = re.compile(r"(train|test|val|valid|validation|dev|eval)(_\w+)?(\[.*\])?")
 _NUMBER = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", re.I)
-_HOW_TO_READ = ("columns", "column_names", "ignore", "formatting_func", "sample_by", "encoding")
+_HOW_TO_READ = (
+    "columns",
+    "column_names",
+    "ignore",
+    "formatting_func",
+    "sample_by",
+    "encoding",
+    "image_folder",
+    "fetch_images",
+)
 
 
 def _as_names(value: Any) -> Any:
@@ -65,6 +74,10 @@ class Source(Section):
     """How to split a text file into rows."""
     encoding: str = "utf-8"
     """The encoding of text files, such as `cp1252` or `utf-16`."""
+    image_folder: str | None = None
+    """Where relative paths of images start. Default: the data file's folder."""
+    fetch_images: bool = False
+    """Download the images that rows give as http or https addresses."""
     limit: Count | None = None
     """Read only this many rows from the start of each source."""
 
@@ -100,6 +113,11 @@ class Source(Section):
             if not isinstance(column, str | int):
                 raise ValueError(f'{role} must be a column, or a format string in quotes: "{{a}} {{b}}"')
         return {role: str(column) for role, column in value.items()}
+
+    @field_validator("image_folder", mode="before")
+    @classmethod
+    def _path(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("encoding", mode="before")
     @classmethod
@@ -156,6 +174,8 @@ class Data(Source):
     """Make one example from each assistant turn. By default a chat is split only to keep its reasoning."""
     label_names: _Names | None = None
     """A classifier's classes, in order. Default: the labels found in the data."""
+    max_pixels: Count | None = None
+    """Scale larger images down to about this many pixels, in the export too. Default: 1,048,576."""
 
     @field_validator("label_names")
     @classmethod

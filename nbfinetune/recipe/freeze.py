@@ -1,5 +1,6 @@
 """Makes a recipe independent of the notebook that wrote it: values become files, and paths absolute."""
 
+import base64
 import dataclasses
 import glob
 import itertools
@@ -12,12 +13,14 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import callables
 from nbfinetune.recipe.data import FROZEN_PREFIX, Source
+from nbfinetune.recipe.images import checked_image, image_bytes
 from nbfinetune.recipe.pickles import pack
 from nbfinetune.recipe.schema import Recipe
 from nbfinetune.shell import current_shell
 
 TEMPLATE_NAMES = ("chatml", "plain")
 VARIABLE_SUFFIX = ".variable"  # of the file beside a frozen value that has the name of its variable
+IMAGES_SUFFIX = ".images"  # of the folder beside it that has its images
 OPAQUE = "python object"  # the key of what stands for a value that JSON cannot hold
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|xls[xm]?|txt|md|gz|zip)", re.I)
@@ -40,9 +43,17 @@ def freeze(recipe: Recipe, inputs: Path) -> Recipe:
             changes[key] = [callables.write(function, new_file(), key) for function in functions]
     if factory := recipe.environment_factory:
         changes["environment_factory"] = callables.write(factory, new_file(), "environment_factory")
+    if recipe.samples and recipe.samples.images:
+        images = [image and _write_image(image, new_file()) for image in recipe.samples.images]
+        changes["samples"] = recipe.samples.model_copy(update={"images": images})
     if recipe.chat_template is not None and recipe.chat_template not in TEMPLATE_NAMES:
         changes["chat_template"] = _template_file(recipe.chat_template)
     return recipe.model_copy(update=changes)
+
+
+def _write_image(image: Any, path: Path) -> str:
+    path.write_bytes(checked_image(image, "samples.images"))
+    return str(path)
 
 
 def _template_file(name: str) -> str:
@@ -65,6 +76,10 @@ def _freeze_source(section: Source, new_file: Callable[[], Path]) -> Source:
         changes["source"] = str(_write_value(section, path := new_file()))
         if variable := _variable_of(section.source):
             path.with_suffix(VARIABLE_SUFFIX).write_text(variable, encoding="utf-8")
+    if section.image_folder:
+        if not (folder := Path(section.image_folder).expanduser().absolute()).is_dir():
+            raise InputError(f"data.image_folder: there is no folder {folder}.")
+        changes["image_folder"] = str(folder)
     if callable(section.formatting_func):
         changes["formatting_func"] = str(_write_function(section.formatting_func, new_file()))
     return section.model_copy(update=changes)
@@ -141,6 +156,8 @@ def _rows_of(value: Any) -> Iterator[Any]:
 
 def plain_value(value: Any) -> Any:
     """For `json.dumps`. An unknown object may sit in a column that is never used, so it is no error yet."""
+    if (content := image_bytes(value)) is not None:
+        return f"data:image/png;base64,{base64.b64encode(content).decode()}"
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "isoformat"):
@@ -158,7 +175,16 @@ def plain_value(value: Any) -> Any:
 
 def _write_rows(rows: Iterable[Any], path: Path) -> Path:
     # JSON, not Arrow: a table has one type per key, and would change a tool argument whose type varies.
-    encode = json.JSONEncoder(default=plain_value).encode
+    images, numbers = path.with_suffix(IMAGES_SUFFIX), itertools.count(1)
+
+    def plain_or_file(value: Any) -> Any:
+        if (content := image_bytes(value)) is None:
+            return plain_value(value)
+        images.mkdir(exist_ok=True)
+        (file := images / f"{next(numbers)}.png").write_bytes(content)
+        return str(file.relative_to(path.parent))
+
+    encode = json.JSONEncoder(default=plain_or_file).encode
     with path.open("w", encoding="ascii") as file:
         for number, row in enumerate(rows, 1):
             try:

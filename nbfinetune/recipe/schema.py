@@ -40,6 +40,8 @@ class Lora(Section):
     """The layers to adapt, matched by name suffix. `all-linear` means all projections and experts."""
     modules_to_save: Names = []
     """Layers to train in full and save with the adapter, such as embed_tokens and lm_head."""
+    vision: bool = False
+    """Adapt the vision encoder too. It needs data with images."""
     use_rslora: bool = False
     """Scale by lora_alpha / sqrt(r) (rank-stabilised LoRA)."""
     use_dora: bool = False
@@ -66,10 +68,18 @@ class Lora(Section):
 class Samples(Section):
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=32)]
     """The prompts to answer."""
+    images: list[Any] = []
+    """An image file for each prompt, or null for a prompt without one."""
     system: str | None = None
     """A system message to put before each prompt."""
     max_new_tokens: Count = 64
     """The maximum length of an answer, in tokens."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.images and len(self.images) != len(self.prompts):
+            raise ValueError("`images` needs one item for each prompt. Use null for a prompt with no image")
+        return self
 
 
 class Recipe(Section):

@@ -105,6 +105,7 @@ class RunFolder:
     base = _File("base")  # base weights that exist nowhere else: LoftQ's, or an earlier full fine-tune's
     first_adapter = _File("first-adapter")  # where the adapter starts, if not from nothing
     teacher = _File("teacher")  # of the model to distil from, what an earlier run made
+    features = _File("features")  # of images, while the run trains; they can be made again
     checkpoints = _File("checkpoints")
     output = _File("output")
     exports = _File("exports")

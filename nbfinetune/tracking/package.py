@@ -11,6 +11,7 @@ from typing import Any
 import mlflow
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, llm
+from mlflow.types.schema import AnyType, Array
 
 from nbfinetune.runs.files import read_json
 
@@ -25,19 +26,22 @@ class Package:
     step: int
     adapter: bool
     requirements: list[str]
-    loader: Path
+    sees: bool
+    loader: str
+    """The source of the module that loads it."""
     loader_name: str
     write_files: Callable[[Path], None]
     """Puts `model/`, and what the loader reads, into a folder."""
 
     def save_model(self, path: str, mlflow_model: Any = None, **_: Any) -> None:
         mlflow_model = mlflow_model or Model()
-        signature, example = _interface(self.task)
+        signature, example = _interface(self.task, self.sees)
         with tempfile.TemporaryDirectory() as code:
+            (module := Path(code, f"{self.loader_name}.py")).write_text(self.loader, encoding="utf-8")
             mlflow.pyfunc.save_model(
                 path,
                 loader_module=self.loader_name,
-                code_paths=[str(shutil.copyfile(self.loader, Path(code, f"{self.loader_name}.py")))],
+                code_paths=[str(module)],
                 mlflow_model=mlflow_model,
                 signature=signature,
                 input_example=example,
@@ -51,14 +55,19 @@ class Package:
         mlflow_model.save(Path(path, "MLmodel"))
 
 
-def _interface(task: str) -> tuple[Any, Any]:
+def _interface(task: str, sees: bool) -> tuple[Any, Any]:
     if task == "text-classification":
         outputs = Schema([ColSpec("string", "label"), ColSpec("double", "score")])
         return ModelSignature(Schema([ColSpec("string")]), outputs), ["A text to classify."]
     # As parameters too: there a request's `"temperature": 0` may be a whole number.
     params = ParamSchema([ParamSpec("temperature", "double", 0.0), ParamSpec("max_tokens", "long", 256)])
     if task == "llm/v1/chat":
-        signature = ModelSignature(llm.CHAT_MODEL_INPUT_SCHEMA, llm.CHAT_MODEL_OUTPUT_SCHEMA, params)
+        # MLflow's own schema takes a content only as text, and not as parts.
+        free = ColSpec(Array(AnyType()), "messages")
+        inputs = Schema(
+            [free if sees and each.name == "messages" else each for each in llm.CHAT_MODEL_INPUT_SCHEMA]
+        )
+        signature = ModelSignature(inputs, llm.CHAT_MODEL_OUTPUT_SCHEMA, params)
         return signature, {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     signature = ModelSignature(
         llm.COMPLETIONS_MODEL_INPUT_SCHEMA, llm.COMPLETIONS_MODEL_OUTPUT_SCHEMA, params

@@ -1,5 +1,6 @@
 """The training loop: one rank's work, from loading the model to the run's output."""
 
+import shutil
 from importlib import import_module
 
 from nbfinetune.model.output import write_output
@@ -80,6 +81,7 @@ def _write_output(job: Job, parts: Parts) -> None:
         if job.group.rank == 0:
             write_output(job.folder, job.plan, files)
             flush_to_disk(job.folder.output)
+            shutil.rmtree(job.folder.features, ignore_errors=True)
 
 
 def _output_step(job: Job) -> int:

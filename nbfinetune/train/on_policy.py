@@ -50,7 +50,9 @@ class OnPolicy(Source):
         self._groups = groups = self._rolled_out(rows, settings.num_generations, settings.temperature, step)
         gains = advantages(rewards_of(groups), settings.scale_rewards)
         if job.group.rank == 0:
-            append_rollouts(job.attempt, step + 1, list(map(shown, groups)))
+            append_rollouts(
+                job.attempt, step + 1, [shown(group, self.parts.engine.vision) for group in groups]
+            )
         every = [
             (one, gain)
             for group, own in zip(groups, gains, strict=True)
@@ -102,7 +104,7 @@ class OnPolicy(Source):
     def after_step(self, step: int) -> None:
         self._stalls.after_step(step, self._groups)
 
-    def evaluate(self, step: int) -> dict[str, Any]:
+    def _evaluate(self, step: int) -> dict[str, Any]:
         """Greedy answers; or samples if there is only a teacher, since a KL estimate needs those."""
         job, groups = self.job, []
         assert job.eval_rows
@@ -133,7 +135,12 @@ class OnPolicy(Source):
             try:
                 with job.autocast():
                     own = self._rollouts.sample(
-                        self.parts.model, rows[group.rank :: group.size], count, temperature, room
+                        self.parts.model,
+                        rows[group.rank :: group.size],
+                        count,
+                        temperature,
+                        room,
+                        vision=self.parts.engine.vision,
                     )
                 self._rollouts.score(own, step, job.plan.max_steps)
             except InputError as error:
@@ -160,5 +167,5 @@ class OnPolicy(Source):
     def _meet(self) -> None:
         """A short pass on all ranks. FSDP gathers weights in it, and prefetches by the latest pass."""
         if self.job.plan.strategy == "fsdp":
-            ids = self.job.train_rows[0]["input_ids"][:1].repeat(2)
+            ids = np.zeros(2, np.int64)
             self.parts.scorer.token_log_probs([{"input_ids": ids, "labels": ids}])

@@ -1,12 +1,14 @@
 """Answers the recipe's `samples:` as the model learns."""
 
 import math
+from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from nbfinetune.inference.generator import greedy
-from nbfinetune.model.prompts import as_prompt
-from nbfinetune.model.served import prompt_tokens
+from nbfinetune.model.prompts import asking
+from nbfinetune.model.vision import Vision
+from nbfinetune.pictures import open_image, thumbnail
 from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.train.engines.base import Engine
 from nbfinetune.train.job import Job
@@ -21,6 +23,7 @@ class Samples:
         self._job, self._engine, self._model = job, engine, engine.model
         self._every = job.plan.eval_steps or math.ceil(job.plan.max_steps / _TIMES_WITH_NO_EVAL_DATA)
         self._rows: list[list[int]] = []
+        self._vision: Vision | None = None
         self.are_on = job.recipe.samples is not None
         if self.are_on and TASKS[job.plan.task].classifies:
             self._give_up("a classifier answers no prompts")
@@ -35,26 +38,45 @@ class Samples:
         assert samples
         self._engine.release()
         try:
-            self._rows = self._rows or self._tokenise(samples.prompts, samples.system)
+            images = [[path] if path else [] for path in samples.images or [None] * len(samples.prompts)]
+            if any(images) and not self._vision:
+                self._vision = Vision.of(
+                    self._model,
+                    job.folder.tokenizer if self._engine.vision else Path(job.plan.model_dir),
+                    lambda path: open_image(Path(path).read_bytes()),
+                )
+            self._rows = self._rows or self._tokenise(samples.prompts, samples.system, images)
             with job.autocast():
-                found = greedy(self._model.eval(), self._rows, self._stops, samples.max_new_tokens)
+                found = greedy(
+                    self._model.eval(),
+                    self._rows,
+                    self._stops,
+                    samples.max_new_tokens,
+                    vision=self._vision,
+                    images=images,
+                )
             texts = self._tokenizer.batch_decode(found, skip_special_tokens=True)
-            pairs = zip(samples.prompts, texts, strict=True)
-            job.log.write("samples", step=step, answers=[{"prompt": p, "answer": text} for p, text in pairs])
+            answers = [
+                {"prompt": prompt, "answer": text}
+                | ({"images": [thumbnail(self._vision.open(own[0]))]} if own and self._vision else {})
+                for prompt, text, own in zip(samples.prompts, texts, images, strict=True)
+            ]
+            job.log.write("samples", step=step, answers=answers)
         except Exception as error:  # they are for watching, and must not cost the run
             self._give_up(f"{type(error).__name__}: {str(error)[:300]}", "error")
         finally:
             self._model.train()
         job.device.empty_cache()
 
-    def _tokenise(self, prompts: list[str], system: str | None) -> list[list[int]]:
+    def _tokenise(self, prompts: list[str], system: str | None, images: list[list[str]]) -> list[list[int]]:
         job = self._job
         self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(
             job.folder.tokenizer, trust_remote_code=job.recipe.trust_remote_code
         )
         ends = [*job.plan.data["stop_token_ids"], tokenizer.eos_token_id]
         self._stops = [token for token in dict.fromkeys(ends) if token is not None]
-        return [prompt_tokens(tokenizer, as_prompt(job.plan, tokenizer, system, [text])) for text in prompts]
+        pairs = zip(prompts, images, strict=True)
+        return [asking(job.plan, tokenizer, system, [text], [own], self._vision) for text, own in pairs]
 
     def _give_up(self, why: str, level: str = "warning") -> None:
         self.are_on = False

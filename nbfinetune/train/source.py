@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from nbfinetune.data.store.rows import Example
+from nbfinetune.data.store.rows import Example, images_of
 from nbfinetune.train.parts import Parts
 
 
@@ -24,6 +24,13 @@ class Source:
         self.parts, self.job = parts, parts.job
 
     def examples(self, step: int) -> list[Example]:
+        plan, examples = self.job.plan, self._stored(step)
+        if vision := self.parts.engine.vision:
+            vision.reuses = step + plan.steps_per_epoch - step % plan.steps_per_epoch < plan.max_steps
+            vision.decode_ahead(images_of(examples + self._stored(step + 1)))
+        return examples
+
+    def _stored(self, step: int) -> list[Example]:
         return [self.job.train_rows[index] for index in self.job.schedule.rows(step)]
 
     def measured(self, metrics: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -34,6 +41,11 @@ class Source:
         pass
 
     def evaluate(self, step: int) -> dict[str, Any]:
+        if vision := self.parts.engine.vision:
+            vision.reuses = step < self.job.plan.max_steps
+        return self._evaluate(step)
+
+    def _evaluate(self, step: int) -> dict[str, Any]:
         return self.parts.evaluate()
 
     def close(self) -> None:

@@ -23,6 +23,7 @@ SHOWN = {
     "4-evaluate-merge-register": ["is_correct", "models:/sql-assistant/1", "looks_like_sql"],
     "5-your-own-data": ["mine: finished", "(not in the table)"],
     "6-rewards": ["cut off", "short: finished", "held-out rows"],
+    "7-images": ["Image of 128 x 128", "parcels: finished", "data:image/jpeg", "held-out rows"],
     "qwen-grpo-gsm8k": ["gsm8k: finished", "rewards/correct"],
     "llama-unsloth": ["models:/main.default.llama_finetome/1", "version '2'"],
     "phi-classifier-rocm": ["eval_accuracy", "tokens a second"],
@@ -67,6 +68,12 @@ def test_the_lessons_run_with_their_solutions(tmp_path, monkeypatch, tiny_model,
     monkeypatch.setenv("NBFINETUNE_TRACKING", "off")
     for number in numbers:
         execute(LESSONS[int(number) - 1], tmp_path)
+
+
+@pytest.mark.slow
+def test_the_lesson_on_images_runs(tmp_path, monkeypatch, model_of, no_mlflow):
+    monkeypatch.setenv("NBFINETUNE_EXAMPLE_MODEL", str(model_of("idefics3")))
+    execute(LESSONS[6], tmp_path)
 
 
 @pytest.mark.slow

@@ -28,12 +28,15 @@ class Text(NamedTuple):
     label: str | None = None
     ended: bool = False
     """Whether a plain text already ends in a stop token."""
+    images: tuple[str, ...] = ()
+    """Their names in the store, in the order of the text."""
 
 
 class Tokens(NamedTuple):
     ids: list[int]
     labels: list[int] | None
     label: str | None = None
+    images: tuple[str, ...] = ()
 
 
 class Preference(NamedTuple):

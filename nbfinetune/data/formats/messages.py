@@ -1,6 +1,7 @@
 """Brings every spelling of a conversation into one: OpenAI's old and new, ShareGPT's, and content parts."""
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -90,7 +91,11 @@ def joined(*texts: str) -> str:
 
 def media_refused(kind: str, key: str | None = None) -> BadRow:
     fix = f". If the text does not need them, {how_to_ignore(key)}" if key else ""
-    return BadRow(f"it holds media ({kind}). Only text can be trained on: remove the images and audio{fix}")
+    if key and not re.search("audio|wav|video|input_features", key, re.IGNORECASE):
+        fix = f". If it has images, set `columns: {{image: {key}}}`{fix}"
+    return BadRow(
+        f"it holds media ({kind}) that cannot be trained on as it is. Audio and video are not supported{fix}"
+    )
 
 
 def _call(value: Any) -> Call:

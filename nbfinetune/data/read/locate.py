@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from nbfinetune.data.read.images import IMAGE_FILE
 from nbfinetune.data.read.splits import files_of_split, no_such_split, split_name, split_word
 from nbfinetune.data.rows import Notes, listed
 from nbfinetune.errors import InputError
@@ -50,6 +51,22 @@ def _saved_dataset(folder: Path, split: str | None) -> list[Path] | None:
         raise InputError(f"{folder} is not a whole saved dataset ({error}). Save it again.") from None
 
 
+def _class_folders(images: dict[Path, Path], source: str, split: str | None) -> list[Path]:
+    """Images with no table: each one's folder is its label. A folder above that may name a split."""
+    splits = {
+        file: split_word(name.parts[0]) if len(name.parts) > 2 else None for file, name in images.items()
+    }
+    chosen = [file for file in images if (splits[file] or "train") == split_name(split or "train")]
+    if not chosen:
+        raise no_such_split(source, split or "train", {name or "train" for name in splits.values()})
+    if len({file.parent.name for file in chosen}) < 2:
+        raise InputError(
+            f"{source} has images, but no answers for them. Put each class in a folder of its own, or add a "
+            "metadata.csv with the columns file_name, question and answer."
+        )
+    return chosen
+
+
 def local_files(source: str, split: str | None, notes: Notes) -> list[Path]:
     path = Path(source)
     if path.is_file():
@@ -68,6 +85,10 @@ def local_files(source: str, split: str | None, notes: Notes) -> list[Path]:
         found = {file: Path(file.name) for file in matches if file.is_file()}
     found = {file: name for file, name in found.items() if not any(map(_HIDDEN.fullmatch, name.parts))}
     files = {file: name for file, name in found.items() if kind_of(file) and not _is_about_the_data(name)}
+    images = {file: name for file, name in found.items() if IMAGE_FILE.search(file.name)}
+    found = {file: name for file, name in found.items() if file not in images}
+    if images and not files:
+        return _class_folders(images, source, split)
     if not files:
         raise InputError(f"{source} holds no data file. The names must end in {', '.join(KINDS)}.")
     chosen = list(files)

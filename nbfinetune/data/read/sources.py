@@ -9,6 +9,7 @@ from typing import Any
 
 from nbfinetune.data.read import arrowfiles, locate, tables, textfiles
 from nbfinetune.data.read.headers import Header
+from nbfinetune.data.read.images import IMAGE_FILE, ImageFinder
 from nbfinetune.data.read.totals import without_totals
 from nbfinetune.data.rows import BadRow, LeftOut, Notes, Row
 from nbfinetune.errors import InputError
@@ -21,7 +22,10 @@ class Reader:
     """Reads a single source of a frozen recipe, as often as it is asked to."""
 
     def __init__(self, source: Source, notes: Notes) -> None:
-        self.source, self._notes = source, notes
+        self._given, self._images, self._notes = source, ImageFinder(source), notes
+        self.source = source.model_copy(update={"columns": self._images.mapping})
+        """Its `columns` are those of the rows as they are read, with no image."""
+        self._file = Path()
         self._dataset = None
         self._pieces: list[tuple[str | None, str, list[Path]]] = []
         path = Path(source.source)
@@ -43,10 +47,15 @@ class Reader:
 
     def identity(self) -> list[Any]:
         """With the content of `files`, all that decides which rows are read and what they are called."""
-        settings = self.source.model_dump(include=Source.model_fields.keys() - {"source", "formatting_func"})
+        settings = self._given.model_dump(include=Source.model_fields.keys() - {"source", "formatting_func"})
         return [settings, self.name, [_name(str(file)) for file in self.files]]
 
     def rows(self) -> Iterator[Row]:
+        for row in self.rows_with_images():
+            yield self._images.taken_from(row, self._file)
+        self._images.check_column_was_there(self.name)
+
+    def rows_with_images(self) -> Iterator[Row]:
         rows = itertools.islice(self._stored_rows(), self.source.limit)
         if self.source.formatting_func is None:
             return rows
@@ -64,7 +73,11 @@ class Reader:
             yield from itertools.islice(self._read(files, split), start, stop)
 
     def _read(self, files: list[Path], split: str | None) -> Iterator[Row]:
-        for path in files:
+        for number, path in enumerate(files, 1):
+            self._file = path
+            if IMAGE_FILE.search(path.name):  # in a folder for each class
+                yield Row(f"{self.name}, image", number, {"image": str(path), "label": path.parent.name})
+                continue
             try:
                 yield from self._read_file(path, split)
             except OSError as error:

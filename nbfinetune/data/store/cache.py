@@ -14,6 +14,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from nbfinetune.data.read.sources import Reader
+from nbfinetune.data.store.images import image_token_id
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.files import whole_folder
@@ -36,12 +37,20 @@ def hash_files(paths: list[Path]) -> str:
     return digest.hexdigest()
 
 
+def _image_files(reader: Reader) -> str:
+    digest = xxhash.xxh3_128()
+    for image in (image for row in reader.rows() for image in row.images if isinstance(image, Path)):
+        is_there = os.access(image, os.R_OK) and image.is_file()
+        digest.update(hash_files([image]).encode() if is_there else b"none")
+    return digest.hexdigest()
+
+
 def _content(reader: Reader) -> str:
     if reader.source.formatting_func is None:
         return hash_files(reader.files)
     # A function can depend on anything, so only its results tell whether it has changed.
     digest = xxhash.xxh3_128()
-    for row in reader.rows():
+    for row in reader.rows_with_images():
         digest.update(json.dumps([row.number, row.value], default=repr).encode())
     return digest.hexdigest()
 
@@ -58,9 +67,10 @@ def cache_key(
     templates = [path for path in model if path.suffix == ".jinja" or "config" in path.name] + model[-1:]
     dated = any(b"strftime_now" in path.read_bytes() for path in templates)
     code = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".jinja"))
-    data = recipe.data
+    data, sees = recipe.data, image_token_id(model_dir) is not None
     facts = [
         [[(reader.identity(), _content(reader)) for reader in group] for group in readers],
+        [data.max_pixels, sees and [_image_files(reader) for group in readers for reader in group]],
         [data.on_bad_rows, data.split_turns, data.label_names, recipe.task, recipe.trust_remote_code],
         [max_length, recipe.train.max_length is None, needs, bool(recipe.environment_factory)],
         [data.eval, recipe.train.seed] if isinstance(data.eval, int | float) else None,

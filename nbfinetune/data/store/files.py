@@ -14,13 +14,14 @@ from nbfinetune.recipe.tasks import Task
 _TOKENS = pa.list_(pa.int32())
 
 
-def schema(task: Task) -> Any:
-    """`labels` has the trained tokens, and `label` a row's class or KTO's 1 or 0."""
-    if task.on_policy:
-        return pa.schema([("input_ids", _TOKENS), ("facts", pa.large_string()), ("length", pa.int32())])
-    labels = [] if task.classifies else [("labels", _TOKENS)]
+def schema(task: Task, sees: bool = False) -> Any:
+    """`labels` has the trained tokens, `label` a row's class or KTO's 1 or 0, and `images` their names."""
+    labels = (
+        [("facts", pa.large_string())] if task.on_policy else [] if task.classifies else [("labels", _TOKENS)]
+    )
     label = [("label", pa.int64())] if task.classifies or task.rated else []
-    return pa.schema([("input_ids", _TOKENS), *labels, *label, ("length", pa.int32())])
+    images = [("images", pa.string())] if sees and task.chats else []
+    return pa.schema([("input_ids", _TOKENS), *labels, *label, *images, ("length", pa.int32())])
 
 
 def _column(values: Any, kind: Any) -> Any:
@@ -37,8 +38,10 @@ def _lists(rows: list[list[int]]) -> Any:
     return pa.Array.from_buffers(_TOKENS, len(rows), [None, pa.py_buffer(offsets)], children=children)
 
 
-def batch_of(rows: list[Tokens], label_numbers: list[int], layout: Any) -> Any:
-    columns = {
+def batch_of(rows: list[Tokens], label_numbers: list[int], layout: Any, **more: Any) -> Any:
+    if "images" in layout.names:
+        more["images"] = pa.array([" ".join(row.images) for row in rows], pa.string())
+    columns = more | {
         "input_ids": _lists([row.ids for row in rows]),
         "labels": _lists([row.labels or [] for row in rows]),
         "label": _column(array("q", label_numbers), pa.int64()),
@@ -47,12 +50,9 @@ def batch_of(rows: list[Tokens], label_numbers: list[int], layout: Any) -> Any:
     return pa.RecordBatch.from_arrays([columns[name] for name in layout.names], schema=layout)
 
 
-def batch_of_prompts(prompts: list[tuple[list[int], str]], layout: Any) -> Any:
-    ids, facts = zip(*prompts, strict=True)
-    lengths = _column(array("i", map(len, ids)), pa.int32())
-    return pa.RecordBatch.from_arrays(
-        [_lists(list(ids)), pa.array(facts, pa.large_string()), lengths], schema=layout
-    )
+def batch_of_prompts(prompts: list[tuple[Tokens, str]], layout: Any) -> Any:
+    rows, facts = zip(*prompts, strict=True)
+    return batch_of(list(rows), [], layout, facts=pa.array(facts, pa.large_string()))
 
 
 def batches(path: Path) -> Iterator[Any]:

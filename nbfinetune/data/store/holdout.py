@@ -23,9 +23,12 @@ class RowHashes:
     def add(self, examples: list[Tokens]) -> None:
         before, whole = len(self._hashes), xxhash.xxh3_64(seed=1)
         for example in examples:
-            ids = array("i", example.ids)
-            whole.update(ids)
-            self._hashes.extend(xxhash.xxh3_64_intdigest(ids[:start]) for start in _answer_starts(example))
+            ids, seen = array("i", example.ids), " ".join(example.images).encode()
+            whole.update(seen + ids.tobytes())
+            starts = _answer_starts(example)
+            if seen:  # first the images alone, so that all questions about them stay together
+                starts = [0, *(starts or [len(ids)])]
+            self._hashes.extend(xxhash.xxh3_64_intdigest(seen + ids[:start].tobytes()) for start in starts)
         self._hashes.append(whole.intdigest())
         self._sizes.append(len(self._hashes) - before)
 

@@ -1,7 +1,7 @@
 """Reads tokenised rows by their number."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -12,7 +12,7 @@ from nbfinetune.recipe.tasks import TASKS
 
 IGNORED = -100
 Row = dict[str, Any]
-"""`input_ids`, and `labels` for its tokens, a `label` for the whole, or both."""
+"""`input_ids`, and `labels` for its tokens, a `label` for the whole, or both. It may have `images`."""
 Example = dict[str, Any]
 """What a batch counts: a row, or a pair of rows under `chosen` and `rejected`."""
 
@@ -30,6 +30,10 @@ class PromptFacts(TypedDict):
 
 def rows_of(example: Example) -> list[Row]:
     return [example["chosen"], example["rejected"]] if "chosen" in example else [example]
+
+
+def images_of(examples: Iterable[Example]) -> list[str]:
+    return [name for example in examples for row in rows_of(example) for name in row.get("images", ())]
 
 
 def trained_tokens(row: Row) -> int:
@@ -64,7 +68,8 @@ class Rows:
         which = int(np.searchsorted(self._starts, index, side="right")) - 1
         batch, offset = self._batches[which], int(index - self._starts[which])
         cells = {name: batch[name][offset] for name in batch.schema.names if name != "length"}
-        return {
+        names = cells.pop("images").as_py().split() if "images" in cells else []
+        return ({"images": names} if names else {}) | {
             name: cell.values.to_numpy() if isinstance(cell, pa.ListScalar) else cell.as_py()
             for name, cell in cells.items()
         }

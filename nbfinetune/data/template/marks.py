@@ -5,14 +5,17 @@ digits, which comes through trimming, JSON escaping and changes of case unharmed
 """
 
 import re
+import string
 from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
 from nbfinetune.data.formats.messages import Turn
+from nbfinetune.data.rows import IMAGE_MARK, IMAGE_MARKS
 
 _NONCE = "9041726358120473"
 _MARK = re.compile(rf"{_NONCE}(\d{{6}})")
+_AROUND = string.whitespace + IMAGE_MARKS
 _THINK = re.compile(r"(</?think>)")
 
 
@@ -41,7 +44,9 @@ class Marked:
         self.turns = [self._mark_turn(index, turn) for index, turn in enumerate(turns)]
 
     def _wrap(self, text: str, index: int, kind: str, even_if_empty: bool = False) -> str:
-        core = text.strip()
+        core, lead = text.strip(), len(text) - len(text.lstrip())
+        if IMAGE_MARK.search(text):  # a template may look at which kind of part comes first
+            core, lead = text.strip(_AROUND), len(text) - len(text.lstrip(_AROUND))
         if not (core or even_if_empty):
             return text
         number = len(self.pieces)
@@ -54,7 +59,7 @@ class Marked:
         wrapped = f"{_NONCE}{2 * number:06d}{core}{_NONCE}{2 * number + 1:06d}"
         if len(core) == len(text):
             return wrapped
-        lead = len(text) - len(text.lstrip())  # the marks go inside the spaces, which templates trim
+        # The marks go inside the spaces, which templates trim.
         return text[:lead] + wrapped + text[lead + len(core) :]
 
     def _mark_turn(self, index: int, turn: Turn) -> Turn:

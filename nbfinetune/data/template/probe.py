@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from nbfinetune.data.formats.messages import Call, Turn
-from nbfinetune.data.rows import BadRow
+from nbfinetune.data.rows import IMAGE_MARK, BadRow
 from nbfinetune.data.template.marks import mark
 from nbfinetune.errors import InputError
 
@@ -116,7 +116,13 @@ class TemplateProbe:
                 message["name"] = answered.name
             elif turn.name:
                 message["name"] = turn.name
-            if self._as_parts and isinstance(message.get("content"), str):
+            if IMAGE_MARK.search(turn.content):
+                texts = filter(None, IMAGE_MARK.split(turn.content))
+                message["content"] = [
+                    {"type": "image"} if IMAGE_MARK.match(text) else {"type": "text", "text": text}
+                    for text in texts
+                ]
+            elif self._as_parts and isinstance(message.get("content"), str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
             messages.append(message)
         return messages

@@ -9,7 +9,7 @@ import json
 from typing import Any, NamedTuple
 
 from nbfinetune.data.formats.messages import Turn
-from nbfinetune.data.rows import BadRow
+from nbfinetune.data.rows import IMAGE_MARK, BadRow
 from nbfinetune.data.template.marks import Marked, Piece, mark, unmarked
 from nbfinetune.data.template.probe import Rejected, TemplateProbe
 from nbfinetune.data.template.skeletons import Shape, Skeletons, Spans
@@ -52,7 +52,7 @@ class SpanFinder:
         self._skeletons = Skeletons()
 
     def render(self, turns: list[Turn], tools: list[dict[str, Any]]) -> Rendered:
-        shape = None if tools else Shape.of(turns)
+        shape = None if tools or any(IMAGE_MARK.search(turn.content) for turn in turns) else Shape.of(turns)
         if shape and self._skeletons.knows(shape):
             (text,) = self.probe.render([turns])
             if (spans := self._skeletons.spans(shape, text)) is not None:
@@ -80,7 +80,9 @@ class SpanFinder:
 
         found = _without_echoes(found, marked.pieces)
         rewritten = any(
-            number % 2 == 0 and piece.kind != "tool" and not text.startswith(piece.text, at)
+            number % 2 == 0
+            and piece.kind != "tool"
+            and not text.startswith(IMAGE_MARK.split(piece.text)[0].rstrip(), at)
             for at, number in found
             for piece in [marked.pieces[number // 2]]
         )

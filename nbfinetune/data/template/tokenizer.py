@@ -24,6 +24,10 @@ def load_tokenizer(recipe: Recipe, model_dir: Path) -> Any:
         raise InputError(f"The tokenizer of {recipe.model} did not load: {error}") from None
     if not tokenizer("Some words", add_special_tokens=False)["input_ids"] or len(tokenizer) < 16:
         raise InputError(f"{recipe.model} has no tokenizer files. Save its tokenizer into the same folder.")
+    # A model that sees may have its template only in its processor's file.
+    tokenizer.chat_template = tokenizer.chat_template or (
+        read_json(model_dir / "chat_template.json") or {}
+    ).get("chat_template")
     known = range(vocabulary_size(model_dir, tokenizer))
     if tokenizer.pad_token_id not in known:
         # Harmless: the loss mask comes from where a token stands, never from which token it is.

@@ -32,6 +32,7 @@ def check_on_host(recipe: Recipe, name: str, dry_run: bool = False) -> dict[str,
         if (functions := getattr(recipe, key))
     }
     later |= {"environment_factory": "any:any"} if recipe.environment_factory else {}
+    later |= {"samples": None} if recipe.samples else {}
     keys = keys_for_host(recipe.model_copy(update=later))
     for key in ("model", "teacher"):
         if getattr(recipe, key) and Path(getattr(recipe, key)).expanduser().is_dir():

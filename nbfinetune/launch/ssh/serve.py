@@ -29,7 +29,15 @@ _WHILE_RUNNING = (
     "attempts/[0-9]*/*.jsonl",
     "attempts/[0-9]*/*.log",
 )
-_AT_THE_END = ("output/**/*", "base/*", "teacher/*/*", "data/tokenizer/*", "data/eval.arrow", "results/*")
+_AT_THE_END = (
+    "output/**/*",
+    "base/*",
+    "teacher/*/*",
+    "data/tokenizer/*",
+    "data/eval.arrow",
+    "data/images/*",
+    "results/*",
+)
 
 
 def _checked(request: dict[str, Any]) -> tuple[Recipe | Function, Placement]:

@@ -8,18 +8,14 @@ from typing import Any
 from nbfinetune.errors import InputError
 from nbfinetune.plan.hub import earlier_run
 from nbfinetune.recipe import Recipe
+from nbfinetune.recipe.data import FROZEN_PREFIX
+from nbfinetune.recipe.freeze import IMAGES_SUFFIX
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.files import read_json
 
 _PATH_KEYS = (
-    "source",
-    "eval",
-    "formatting_func",
-    "chat_template",
-    "data",
-    "reward",
-    "tools",
-    "environment_factory",
+    *("source", "eval", "formatting_func", "chat_template", "data", "image_folder", "samples", "images"),
+    *("reward", "tools", "environment_factory"),
 )
 
 
@@ -74,6 +70,7 @@ def with_uploads(recipe: Recipe, uploads: str) -> tuple[dict[str, Any], list[Pat
             return value
         value = os.path.normpath(value)
         files.extend(_files_at(value))
+        files.extend(Path(value).with_suffix(IMAGES_SUFFIX).glob("*") if FROZEN_PREFIX in value else ())
         return (uploads if Path(value).exists() else glob.escape(uploads)) + value
 
     keys = moved(keys_for_host(recipe), "")

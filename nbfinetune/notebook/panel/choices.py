@@ -15,6 +15,7 @@ from nbfinetune.plan.memory.usage import GIB
 # Instruct models, smallest first: their parameters, their licence, and whether their terms must be accepted.
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("135M", "apache-2.0", False),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": ("256M", "apache-2.0", False),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ("362M", "apache-2.0", False),
     "Qwen/Qwen3-0.6B": ("0.6B", "apache-2.0", False),
     "meta-llama/Llama-3.2-1B-Instruct": ("1.2B", "llama3.2", True),

@@ -75,7 +75,7 @@ _ADVANCED = {
     "compute.strategy": "Strategy",
     "compute.max_memory": "Memory cap",
 }
-_ROLES = ("prompt", "completion", "system", "messages", "text", "label", "chosen", "rejected")
+_ROLES = ("prompt", "completion", "system", "messages", "text", "label", "chosen", "rejected", "image")
 _LEFT_OUT = {"train.max_steps": "by epochs", "data.eval": "none", "lora.target_modules": "all-linear"}
 _LEFT_OUT |= {"lora.lora_alpha": "the rank", "compute.max_memory": "none"}
 _TOKENISED_BY = (

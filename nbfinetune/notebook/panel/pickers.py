@@ -57,6 +57,7 @@ class _Browser:
         self.show(Path.cwd())
 
     def show(self, folder: Path) -> None:
+        self.folder = folder
         found = sorted((not os.path.isdir(e), e.name.lower(), e.path) for e in entries_of(str(folder)))  # noqa: PTH112
         rows = [[str(folder.parent), "../", ""]] if folder != folder.parent else []
         for is_file, _, name in found[:_ROWS_AT_MOST]:
@@ -127,7 +128,11 @@ class DataPicker:
         self._timer: threading.Timer | None = None
         self._browser = _Browser(form.data, _data_in)
         self._first_row = _Options(lambda _: None)
-        files = box("nbf-column", self._browser.options, Upload(self._use_upload))
+        whole = make_widget(
+            widgets.Button, description="Use this folder", tooltip="All its data files, or its images."
+        )
+        whole.on_click(lambda _: setattr(form.data, "value", _short(self._browser.folder)))
+        files = box("nbf-column", self._browser.options, box("nbf-buttons", Upload(self._use_upload), whole))
         mapping = box("nbf-fields", *form.boxes(*form.columns, form.split))
         above = box("nbf-columns", files, box("nbf-column", self._first_row))
         self.box = box("nbf-column", above, *form.boxes(form.all_columns), mapping)

@@ -55,3 +55,9 @@ export function keepKeys(node) {
   node.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = ""));
   return node;
 }
+
+/** Thumbnails. Only those that are held in their address: a run's folder must not make the page fetch anything. */
+export function pictures(uris = []) {
+  const held = uris.filter((uri) => String(uri).startsWith("data:image/"));
+  return held.map((src) => Object.assign(element("img", "nbf-picture"), { src, alt: "An image of the prompt" }));
+}

@@ -1,6 +1,6 @@
 // The browser of a GRPO run's completions. It asks its host for one step at a time.
 
-import { element, setText } from "./dom.js";
+import { element, pictures, setText } from "./dom.js";
 
 const score = (value) => (value === null ? "unscored" : value.toLocaleString("en-US", { maximumSignificantDigits: 4 }));
 
@@ -62,7 +62,7 @@ export class Rollouts {
   }
 
   #fill() {
-    const { prompt, completions } = this.#groups[this.#choice.selectedIndex];
+    const { prompt, images, completions } = this.#groups[this.#choice.selectedIndex];
     const names = Object.keys(completions[0].rewards);
     const parts = names.length > 1 ? names : [];
     const row = (tag, texts) => element("tr", "", ...texts.map((text) => element(tag, "", text)));
@@ -71,7 +71,7 @@ export class Rollouts {
       return row("td", [...scores, `${tokens}${truncated ? ", cut off" : ""}`, completion]);
     });
     const head = row("th", [...(names.length ? ["Reward"] : []), ...parts, "Tokens", "Completion"]);
-    setText(this.#prompt, prompt);
+    this.#prompt.replaceChildren(...pictures(images), prompt);
     this.#table.replaceChildren(element("table", "", element("thead", "", head), element("tbody", "", ...rows)));
   }
 }

@@ -1,6 +1,6 @@
 // The tables under the plots.
 
-import { element, setText } from "./dom.js";
+import { element, pictures, setText } from "./dom.js";
 import { BLUE, ORANGE, styleOfRun } from "./lines.js";
 
 /** A table and not a heatmap: plotly.js reads labels as markup. */
@@ -77,9 +77,9 @@ export class Samples {
     const before = this.#samples.find(({ step }) => step === 0);
     const tuned = this.#tuned[this.#slider.value];
     setText(this.#step, tuned ? `At step ${tuned.step.toLocaleString("en-US")}` : "Not trained yet");
-    const rows = (before ?? tuned).answers.map(({ prompt }, i) => {
-      const texts = [prompt, before?.answers[i].answer, tuned?.answers[i].answer];
-      return element("tr", "", ...texts.map((text) => element("td", "", text ?? "")));
+    const rows = (before ?? tuned).answers.map(({ prompt, images }, i) => {
+      const texts = [before?.answers[i].answer, tuned?.answers[i].answer];
+      return element("tr", "", element("td", "", ...pictures(images), prompt), ...texts.map((text) => element("td", "", text ?? "")));
     });
     this.#body.replaceChildren(...rows);
   }

@@ -6,7 +6,7 @@ const PIECE = 4 * 2 ** 20;
 
 function render({ model, el }) {
   const input = element("input", "");
-  const button = element("button", "nbf-button", "Upload a file");
+  const button = element("button", "nbf-button", "Upload a file or a zip");
   const status = element("span", "nbf-progress");
   let answered = () => {};
   const receive = (answer) => answered(answer);

@@ -15,6 +15,11 @@ def _tower_size(config: Config) -> int:
     return layers * hidden * (4 * hidden + 2 * (config.get("intermediate_size") or 4 * hidden))
 
 
+def _tower_widths(config: Config) -> int:
+    hidden, layers = config.get("hidden_size") or 0, first_of(config, "num_hidden_layers", "depth") or 0
+    return layers * (10 * hidden + 2 * (config.get("intermediate_size") or 4 * hidden))
+
+
 def _targeted(linears: list[Linear], recipe: Recipe) -> list[Linear]:
     """If the recipe names them in another family's words, all are counted."""
     if not recipe.lora:
@@ -41,6 +46,8 @@ class Shape:
     """Of all layers, as they really are."""
     layer_embeddings: int
     towers: int
+    tower_widths: int = 0
+    """The inputs and outputs of all the vision encoder's projections, roughly."""
 
     @classmethod
     def of(cls, config: Config) -> Self | None:
@@ -70,6 +77,7 @@ class Shape:
             projections=family.of_model(),
             layer_embeddings=layers * vocab_size * (config.get("hidden_size_per_layer_input") or 0),
             towers=sum(map(_tower_size, towers(config))),
+            tower_widths=_tower_widths(config.get("vision_config") or {}),
         )
 
     @property
@@ -102,4 +110,4 @@ class Shape:
             for linear in _targeted(self.projections, recipe)
         )
         whole = len({"embed_tokens", "lm_head"} & set(lora.modules_to_save))
-        return adapters + whole * self.embedding_size
+        return adapters + lora.vision * lora.r * self.tower_widths + whole * self.embedding_size

@@ -11,6 +11,7 @@ _PARTS = {
     "query": "input",
     "response": "completion",
     "kto_tag": "label",
+    "images": "image",
     **{part: part for part in ("prompt", "history", "messages", "system", "tools", "chosen", "rejected")},
 }
 _ALPACA = {"prompt": "instruction", "query": "input", "response": "output"}
@@ -82,7 +83,7 @@ def _columns(entry: dict[str, Any], stage: str) -> dict[str, str]:
     named = {part: column for part, column in named.items() if column}
     if unknown := sorted(named.keys() - _PARTS.keys()):
         raise ValueError(
-            f"columns.{unknown[0]} is not supported: only text is trained on. Use another dataset"
+            f"columns.{unknown[0]} is not supported: only text and images are trained on. Use another dataset"
         )
     if ("kto_tag" in named) != (stage == "kto"):
         raise ValueError("`columns.kto_tag` and `stage: kto` go together. Change the stage, or the dataset")

@@ -61,6 +61,7 @@ ONLY: dict[str, tuple[Any, ...]] = {
     "average_tokens_across_devices": (True,),
     "metric_for_best_model": ("loss", "eval_loss"),
     "logging_strategy": ("steps",),
+    "freeze_language_model": (False,),
     "pref_loss": ("sigmoid", "hinge", "ipo", "simpo", "orpo"),
 }
 # About speed, caches, display or where files go: the trained weights do not depend on them.
@@ -70,6 +71,7 @@ NO_EFFECT = {
     *("dataloader_num_workers", "dataloader_pin_memory", "data_shared_file_system", "low_cpu_mem_usage"),
     *("flash_attn", "enable_liger_kernel", "use_unsloth", "use_unsloth_gc", "use_reentrant_gc"),
     *("do_eval", "eval_on_each_dataset", "print_param_status", "disable_tqdm", "log_level"),
+    *("video_max_pixels", "video_min_pixels", "video_fps", "video_maxlen"),  # video data is refused
     *("include_num_input_tokens_seen", "include_effective_tokens_per_second"),
 }
 FIXES = {

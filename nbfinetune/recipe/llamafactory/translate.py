@@ -12,6 +12,7 @@ from nbfinetune.recipe.schema import Recipe
 from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 
 _WORKED_OUT = {
+    *("media_dir", "image_max_pixels", "freeze_vision_tower", "freeze_multi_modal_projector"),
     *("dataset", "eval_dataset", "dataset_dir", "max_samples", "val_size", "template", "enable_thinking"),
     *("packing", "neat_packing", "deepspeed", "disable_shuffling", "disable_gradient_checkpointing"),
 }
@@ -68,6 +69,13 @@ def _refusals(theirs: dict[str, Any], has_template: bool) -> list[str]:
         found.append(
             "packing: rows would attend to each other. Add `neat_packing: true`, which keeps them apart."
         )
+    if theirs["finetuning_type"] == "full" and False in (
+        theirs.get("freeze_vision_tower"),
+        theirs.get("freeze_multi_modal_projector"),
+    ):
+        found.append(
+            "freeze_vision_tower: a full fine-tune trains only the language model. Use LoRA instead."
+        )
     if theirs.get("val_size") and "eval_dataset" in theirs:
         found.append("val_size: give this or eval_dataset, not both.")
     return found
@@ -79,6 +87,8 @@ def _lora(theirs: dict[str, Any]) -> dict[str, Any] | bool:
     lora = {name: theirs[key] for key, name in tables.LORA.items() if key in theirs}
     if lora.get("target_modules") in ("all", ["all"]):
         del lora["target_modules"]
+    if theirs.get("freeze_vision_tower") is False:
+        lora["vision"] = True
     if isinstance(lora["r"], int):
         lora.setdefault("lora_alpha", 2 * lora["r"])
     return lora
@@ -91,6 +101,12 @@ def _data(theirs: dict[str, Any]) -> dict[str, Any]:
         return (found[0] if len(found) == 1 else {"source": found}) | limit
 
     data = section("dataset")
+    if any(
+        "image" in part["columns"]
+        for part in (data["source"] if isinstance(data["source"], list) else [data])
+    ):
+        data["image_folder"] = str(theirs.get("media_dir", theirs["dataset_dir"]))
+        data["max_pixels"] = theirs.get("image_max_pixels", 768 * 768)
     if "eval_dataset" in theirs:
         data["eval"] = section("eval_dataset")
     elif size := theirs.get("val_size"):

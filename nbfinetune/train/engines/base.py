@@ -1,12 +1,17 @@
 """What the loop and the objectives need of an engine."""
 
+import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
-from nbfinetune.data.store.rows import Example, Row, rows_of
+from nbfinetune.data.store.images import ImageStore
+from nbfinetune.data.store.rows import IGNORED, Example, Row, images_of, rows_of
+from nbfinetune.model.vision import FeatureCache, Vision
 from nbfinetune.train.job import Job
 
 
@@ -35,6 +40,19 @@ def token_count(example: Example) -> int:
     return sum(len(row["input_ids"]) for row in rows_of(example))
 
 
+def _row_with_an_image(job: Job) -> list[Row]:
+    """The shortest of the first few."""
+    stored = (rows[n] for rows in (job.train_rows, job.eval_rows) if rows for n in range(len(rows)))
+    found = itertools.islice((row for example in stored for row in rows_of(example) if "images" in row), 16)
+    row = min(found, key=lambda row: len(row["input_ids"]), default=None)
+    if row is None:
+        return []
+    ids = np.append(row["input_ids"], 0)
+    return [
+        {"input_ids": ids, "labels": np.append(np.full(len(ids) - 1, IGNORED), 0), "images": row["images"]}
+    ]
+
+
 class Engine(ABC):
     """Its results have a gradient, unless torch's gradients are turned off."""
 
@@ -49,6 +67,16 @@ class Engine(ABC):
 
     def __init__(self, job: Job, model: Any) -> None:
         self.job, self.model = job, model
+        self.vision: Vision | None = None
+        self._an_image: list[Row] = []
+        if job.plan.data.get("images"):
+            # Sharded ranks must all call the encoder in every pass, so none can reuse features.
+            together = job.plan.strategy in ("fsdp", "zero3") or (
+                job.plan.strategy == "zero2" and job.recipe.lora and job.recipe.lora.vision
+            )
+            cache = None if together else FeatureCache(job.folder.features)
+            self.vision = Vision.of(model, job.folder.tokenizer, ImageStore(job.folder.data).open, cache)
+            self._an_image = _row_with_an_image(job) if together else []
 
     def start(self, wrapped: nn.Module) -> None:
         """`wrapped` is what the strategy has made of `module`."""
@@ -61,13 +89,20 @@ class Engine(ABC):
         The weights must not change until the next round.
         """
 
-    @abstractmethod
     def log_probs(self, rows: list[Row]) -> list[Tensor]:
         """For each row, those of its trained tokens, in fp32."""
+        return self._log_probs(rows + self._lacking(rows))[: len(rows)]
 
-    @abstractmethod
     def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
         """`weight` times the sum of the trained tokens' losses."""
+        return torch.cat(self.log_probs(rows)).sum() * -weight
+
+    @abstractmethod
+    def _log_probs(self, rows: list[Row]) -> list[Tensor]: ...
+
+    def _lacking(self, rows: list[Row]) -> list[Row]:
+        """What a pass needs beside these rows, to keep in step with ranks that have images."""
+        return [] if images_of(rows) else self._an_image
 
     @abstractmethod
     def class_logits(self, rows: list[Row]) -> Tensor:

@@ -16,7 +16,7 @@ from transformers.integrations.liger import apply_liger_kernel
 from transformers.integrations.neftune import activate_neftune
 
 from nbfinetune.compat import enable_checkpointing
-from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
+from nbfinetune.data.store.rows import IGNORED, Example, Row, images_of, rows_of
 from nbfinetune.model.loading import rope_switch
 from nbfinetune.model.lora_targets import is_router
 from nbfinetune.train.engines.base import Engine, MicroBatch, micro_batches, token_count
@@ -78,11 +78,12 @@ class PaddedEngine(Engine):
         names = "input_ids", "attention_mask", "labels"
         return {name: tensor.view(shape) for name, tensor in zip(names, uploaded, strict=True)}
 
-    def log_probs(self, rows: list[Row]) -> list[Tensor]:
+    def _log_probs(self, rows: list[Row]) -> list[Tensor]:
         inputs, config = self.padded(rows), self.model.config.get_text_config()
         targets = inputs.pop("labels")[:, 1:]
         options = {"output_router_logits": self.balances} if hasattr(config, "output_router_logits") else {}
         with self.job.autocast():
+            options |= self.vision.inputs(inputs["input_ids"], images_of(rows)) if self.vision else {}
             outputs = self.module(**inputs, **options, use_cache=False)
         aux_loss = outputs.get("aux_loss") if self.balances else None
         self.router_loss = (
@@ -94,9 +95,6 @@ class PaddedEngine(Engine):
         chunks = zip(logits.split(_TOKENS_IN_FP32), targets[trained].split(_TOKENS_IN_FP32), strict=True)
         found = [checkpoint(_log_probs, *chunk, self.temperature, use_reentrant=False) for chunk in chunks]
         return list(torch.cat(found).split(trained.sum(1).tolist()))
-
-    def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
-        return torch.cat(self.log_probs(rows)).sum() * -weight
 
     def class_logits(self, rows: list[Row]) -> Tensor:
         inputs = self.padded(rows)

@@ -14,7 +14,8 @@ def _mismatched(asking: Row, answering: Row, max_length: int) -> Row:
     """One row's prompt, with another's completion."""
     end, start = (int(np.argmax(row["labels"][1:] != IGNORED)) + 1 for row in (asking, answering))
     keys = "input_ids", "labels"
-    return {key: np.concatenate([asking[key][:end], answering[key][start:]])[:max_length] for key in keys}
+    joined = {key: np.concatenate([asking[key][:end], answering[key][start:]])[:max_length] for key in keys}
+    return joined | ({"images": asking["images"]} if "images" in asking else {})
 
 
 class Kto(Comparing):

@@ -11,17 +11,25 @@ from nbfinetune.train.objectives.base import Comparing
 from nbfinetune.train.scorer import Scorer
 
 
-def _with_prompt_trained(row: Row) -> Row:
+def _with_prompt_trained(row: Row, image_token: int | None) -> Row:
     labels, end = row["labels"].copy(), np.flatnonzero(row["labels"] != IGNORED)[-1]
     labels[:end] = row["input_ids"][:end]
-    return row | {"labels": labels}
+    return row | {"labels": np.where(labels == image_token, IGNORED, labels)}
 
 
 class Orpo(Comparing):
     def begin(self, examples: list[Example], scorer: Scorer) -> None:
-        self._answers = [pair["chosen"]["labels"][1:] != IGNORED for pair in examples]
+        before, image_token = examples, getattr(self.engine.model.config, "image_token_id", None)
         if self.settings["nll_on_prompt"]:
-            examples = [pair | {"chosen": _with_prompt_trained(pair["chosen"])} for pair in examples]
+            examples = [
+                pair | {"chosen": _with_prompt_trained(pair["chosen"], image_token)} for pair in examples
+            ]
+        # Of each chosen row's trained tokens, which are its answer.
+        labels = (
+            (old["chosen"]["labels"][1:], new["chosen"]["labels"][1:])
+            for old, new in zip(before, examples, strict=True)
+        )
+        self._answers = [old[new != IGNORED] != IGNORED for old, new in labels]
         self._chosen_tokens = sum(trained_tokens(pair["chosen"]) for pair in examples)
         super().begin(examples, scorer)
 

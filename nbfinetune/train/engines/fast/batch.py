@@ -1,12 +1,12 @@
 """A micro-batch: rows end to end, with no padding."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from nbfinetune.data.store.rows import IGNORED, Row
+from nbfinetune.data.store.rows import IGNORED, Row, images_of
 from nbfinetune.model.prefix_tree import PrefixTree
 from nbfinetune.train.device import Device
 
@@ -38,6 +38,7 @@ class PackedBatch:
     """
     key_tiles: torch.Tensor
     """From the row's start, those that the most queries look at first. Long programs must not start last."""
+    images: list[str] = field(default_factory=list)
     tree: PrefixTree | None = None
     """If there is one, `ids`, `positions` and `predicting` are of its tokens, and not of the rows'."""
 
@@ -65,7 +66,11 @@ class PackedBatch:
         if tree:
             parts[2] = np.concatenate(tree.paths)[predicting]
         batch = cls(lengths, [len(row["input_ids"]) for row in rows], *device.upload(parts))  # type: ignore[arg-type]
-        return replace(batch, ids=tree.ids, positions=tree.positions, tree=tree) if tree else batch
+        return (
+            replace(batch, ids=tree.ids, positions=tree.positions, tree=tree)
+            if tree
+            else replace(batch, images=images_of(rows))
+        )
 
     @torch.no_grad()
     def angles(

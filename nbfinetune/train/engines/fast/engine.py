@@ -74,7 +74,7 @@ class FastEngine(Engine):
         self._decoder: FusedDecoder | StockDecoder = (
             FusedDecoder(model, self._ops, job.dtype, job.device)
             if self._fused
-            else StockDecoder(model, job.device)
+            else StockDecoder(model, job.device, self.vision)
         )
         self._budget = self._estimated_budget() if self._sharded else None
         self._retries = self._longest_pass = self._rounds = 0
@@ -115,13 +115,19 @@ class FastEngine(Engine):
 
     @property
     def _as_trees(self) -> bool:
-        """Not where a token depends on more than its ancestors' keys: on a state, or on its row's length."""
-        return self.prefixes_repeat and not self._decoder.pads and rope_switch(self.model.config) == math.inf
+        """Not where a token depends on more than its ancestors' keys: a state, an image, a length."""
+        return (
+            self.prefixes_repeat
+            and not (self._decoder.pads or self.vision)
+            and rope_switch(self.model.config) == math.inf
+        )
 
     def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
+        if self._lacking(rows):
+            return super().cross_entropy(rows, weight)
         return self._pass(rows, lambda hidden, head: head.cross_entropy(hidden, self._matrix(), weight))
 
-    def log_probs(self, rows: list[Row]) -> list[Tensor]:
+    def _log_probs(self, rows: list[Row]) -> list[Tensor]:
         found = self._pass(rows, lambda hidden, head: head.log_probs(hidden, self._matrix()))
         return list(found.split([int((row["labels"][1:] != IGNORED).sum()) for row in rows]))
 

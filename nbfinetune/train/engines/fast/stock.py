@@ -18,6 +18,7 @@ from nbfinetune.compat import enable_checkpointing
 from nbfinetune.model import row_attention
 from nbfinetune.model.loading import is_mixer, rope_switch
 from nbfinetune.model.routed_experts import RoutedExperts
+from nbfinetune.model.vision import Vision
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast.batch import PackedBatch
 
@@ -25,8 +26,12 @@ _OF_THE_PACK = "attention_mask", "position_ids"
 
 
 class StockDecoder:
-    def __init__(self, model: Any, device: Device) -> None:
-        self._body, self._device = model.get_decoder(), device
+    def __init__(self, model: Any, device: Device, vision: Vision | None = None) -> None:
+        self._body, self._device, self._vision = model.get_decoder(), device, vision
+        whole = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._with_towers = whole.base_model
+        if vision:  # an encoder that is trained would keep far more than the rest
+            enable_checkpointing(self._with_towers, None)
         self._batch: PackedBatch | None = None
         self._own_attention = self._body.config._attn_implementation
         self.layers = [each for each in self._body.modules() if isinstance(each, GradientCheckpointingLayer)]
@@ -56,7 +61,13 @@ class StockDecoder:
         ids, positions = batch.ids[None], batch.positions[None]
         # With no mask, Transformers would look for the rows' starts, and wait for the GPU to find them.
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
-        outputs = self._body(**inputs, use_cache=False, rows=batch.tree or batch.lengths)
+        if self._vision and batch.images:
+            seen = self._vision.inputs(ids, batch.images)
+            spatial = self._vision.positions(ids, batch.lengths, seen)
+            inputs |= seen | ({} if spatial is None else {"position_ids": spatial})
+            outputs = self._with_towers(**inputs, use_cache=False, rows=batch.lengths, with_images=True)
+        else:
+            outputs = self._body(**inputs, use_cache=False, rows=batch.tree or batch.lengths)
         return outputs.last_hidden_state[0, batch.predicting]
 
     def release(self) -> None:
@@ -76,7 +87,10 @@ class StockDecoder:
             return None
         packed = args[0] if args else kwargs["hidden_states"]
         padded = nn.utils.rnn.pad_sequence(list(packed[0].split(batch.lengths)), batch_first=True)
-        kwargs = {key: None if key in _OF_THE_PACK else kwargs[key] for key in kwargs.keys() - {"rows"}}
+        kwargs = {
+            key: None if key in _OF_THE_PACK else kwargs[key]
+            for key in kwargs.keys() - {"rows", "with_images"}
+        }
         return ((padded, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": padded})
 
     def _end_to_end(self, _: nn.Module, __: tuple, padded: Tensor) -> Tensor | None:
