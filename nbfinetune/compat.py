@@ -115,3 +115,8 @@ def complete_reference_adapter(model: Any) -> None:
     for name, parameter in parameters.items():
         if (twin := parameters.get(re.sub(r"\.default\b", ".ref", name), parameter)) is not parameter:
             twin.data = parameter.data.clone()
+
+
+def served_object(pyfunc_model: Any) -> Any:
+    """What model/served.py loaded. MLflow unwraps only a PythonModel. Ends when it unwraps others."""
+    return pyfunc_model._model_impl

@@ -21,6 +21,12 @@ export function exportCells(run: string): string[] {
   return ["merge()", `register(${registered})`].map((call) => `import nbfinetune\n\nnbfinetune.Run(${JSON.stringify(run)}).${call}`);
 }
 
+/** The second cell is for the user to complete, once they have looked at the rows. */
+export function exploreCells({ name, step }: { name: string; step: number }): string[] {
+  const run = `import nbfinetune\n\nnbfinetune.Run(${JSON.stringify(name)})`;
+  return [`${run}.suspects().head(20)`, `${run}.fork(max_steps=${2 * step}, exclude=[])  # the ids of wrong rows go in the list`];
+}
+
 /** From a `%%finetune` cell, if one is given. */
 export function panelCell(cell = ""): string {
   const quoted = cell && `"""\\\n${cell.trim().replace(/\\/g, "\\\\").replace(/"(?="")/g, '\\"')}\n"""`;

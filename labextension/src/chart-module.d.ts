@@ -11,7 +11,7 @@ declare module "*/static/view.js" {
       parent: HTMLElement,
       plotly: unknown,
       act: (action: "stop" | "resume") => void,
-      fetchRollouts: (step: number) => Promise<unknown[]>,
+      ask: (what: "rows" | "rollouts", step: number) => Promise<unknown>,
     );
     show(news: News, notice?: string): void;
     dispose(): void;

@@ -79,8 +79,8 @@ export class Client {
     return this.json(addressOf(subject, "/logs", { log, cursor }));
   }
 
-  rollouts(subject: Subject, step: number): Promise<unknown[]> {
-    return this.json(addressOf(subject, `/rollouts/${step}`));
+  ofStep(subject: Subject, what: "rows" | "rollouts", step: number): Promise<unknown> {
+    return this.json(addressOf(subject, `/${what}/${step}`));
   }
 
   /** A view's text and picture, by MIME type. */

@@ -3,7 +3,7 @@
 import { JupyterFrontEnd } from "@jupyterlab/application";
 import { Dialog, InputDialog, Notification, WidgetTracker, showDialog } from "@jupyterlab/apputils";
 
-import { Cells, MAGIC, RECIPE_CELL, exportCells, panelCell } from "./cells";
+import { Cells, MAGIC, RECIPE_CELL, exploreCells, exportCells, panelCell } from "./cells";
 import { Client, Subject, Summary, isGoing, messageOf } from "./client";
 import { COMMANDS } from "./ids";
 import { Runs } from "./runs";
@@ -72,6 +72,9 @@ export function addCommands(app: JupyterFrontEnd, { client, runs, cells, sidebar
   });
   forRun(COMMANDS.insertExport, "Insert Merge and Register Cells", (run) => run.has_output, ({ names }) =>
     cells.insert(exportCells(names[0])),
+  );
+  forRun(COMMANDS.insertExplore, "Insert Cells to Find Wrong Rows and Fork", (run) => run.has_output, ({ names: [name] }) =>
+    cells.insert(exploreCells({ name, step: runs.all.find((run) => run.name === name)?.step ?? 50 })),
   );
 
   commands.addCommand(COMMANDS.compare, {

@@ -42,7 +42,7 @@ export function follow(client: Client, parent: HTMLElement, subject: Subject, ho
       feed.messages.forEach((message) => news.take(message));
       const first = !view;
       waiting.remove();
-      view ??= new View(host, plotly, act, (step) => client.rollouts(subject, step));
+      view ??= new View(host, plotly, act, (what, step) => client.ofStep(subject, what, step));
       if (feed.messages.length || notice !== refusal) view.show(news, (notice = refusal));
       if (first) hooks.shown?.();
       // A run that has just been started in a cell at the foot of the window has its chart below that.

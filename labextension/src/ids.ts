@@ -9,4 +9,5 @@ export const COMMANDS = {
   insertCell: "nbfinetune:insert-cell",
   insertPanel: "nbfinetune:insert-panel",
   insertExport: "nbfinetune:insert-export",
+  insertExplore: "nbfinetune:insert-explore",
 } as const;

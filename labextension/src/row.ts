@@ -1,6 +1,6 @@
 // One run in the sidebar.
 
-import { LabIcon, codeIcon, deleteIcon, runIcon, stopIcon } from "@jupyterlab/ui-components";
+import { LabIcon, codeIcon, deleteIcon, runIcon, searchIcon, stopIcon } from "@jupyterlab/ui-components";
 
 import { Subject, Summary, isGoing, subjectOf } from "./client";
 import { compareIcon } from "./icon";
@@ -88,6 +88,7 @@ export class Row {
     const canResume = status === "stopped" || status === "failed";
     const every: [unknown, LabIcon, string, string][] = [
       [sweep, compareIcon, "Open the sweep", COMMANDS.open],
+      [has_output && model && !isGoing(status), searchIcon, "Insert cells to find wrong rows and fork", COMMANDS.insertExplore],
       [has_output && model && !isGoing(status), codeIcon, "Insert merge and register cells", COMMANDS.insertExport],
       [isGoing(status) && label !== "stopping", stopIcon, "Stop", COMMANDS.stop],
       [canResume, runIcon, "Resume", COMMANDS.resume],

@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from nbfinetune.runs.events import NOT_CURVES, Event, History
+from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899"]
 BLUE, ORANGE, GREEN = COLOURS[:3]
-PALE_BLUE = "#a7c7fb"
+PALE_BLUE, GREY = "#a7c7fb", "#9ca3af"
 _COLUMNS = 3
 
 
@@ -35,10 +36,16 @@ class Chart:
     x_unit: str = "step"
 
 
-def smoothed(loss: Line, max_steps: int | None) -> Line:
-    """An exponential mean over about a 25th of the run. curves.js computes the same."""
+def smoothed(loss: Line, max_steps: int | None, parent: Event | None = None) -> Line:
+    """An exponential mean over about a 25th of the run. curves.js computes the same.
+
+    That of a fork begins at the end of its `parent`'s.
+    """
     decay = 1 - 1 / min(max((max_steps or 0) / 25, 3), 200)
     line, total, weight, previous = Line("smoothed", BLUE, loss.x), 0.0, 0.0, -1.0
+    if parent and parent["x"] and loss.x:
+        previous, weight = parent["x"][-1], 1 / (1 - decay)
+        total, line.x, line.y = weight * parent["y"][-1], [previous, *loss.x], parent["y"][-1:]
     for step, value in zip(loss.x, loss.y, strict=True):
         if value is not None:
             keep = decay ** (step - previous)
@@ -97,7 +104,10 @@ def _hardware(samples: Sequence[Event]) -> list[Chart]:
 
 
 def charts_of(
-    rows: Sequence[dict[str, Any]], hardware: Sequence[Event], max_steps: int | None
+    rows: Sequence[dict[str, Any]],
+    hardware: Sequence[Event],
+    max_steps: int | None,
+    parent: Event | None = None,
 ) -> list[Chart]:
     """The charts that have something to draw, the loss or reward first. `rows` are in order of step."""
 
@@ -111,8 +121,12 @@ def charts_of(
     main = "reward" if "reward" in names else "loss"
     own_metrics, raw = [key for key in names if key != main], line(main, "train", PALE_BLUE)
     scores = [line("eval_accuracy", "accuracy", GREEN), line("eval_macro_f1", "macro F1", ORANGE)]
+    before = [Line("parent", GREY, parent["x"], parent["y"])] if parent else []
     charts = [
-        Chart(main.title(), [raw, smoothed(raw, max_steps), line(f"eval_{main}", "eval", ORANGE)]),
+        Chart(
+            main.title(),
+            [*before, raw, smoothed(raw, max_steps, parent), line(f"eval_{main}", "eval", ORANGE)],
+        ),
         Chart("Eval scores", scores),
         *(
             Chart(
@@ -137,7 +151,7 @@ def overlaid(runs: dict[str, list[Chart]]) -> list[Chart]:
     for number, (name, own) in enumerate(runs.items()):
         for chart in own:
             for line in chart.lines:
-                if chart.x_unit == "step" and line.colour != PALE_BLUE:
+                if chart.x_unit == "step" and line.colour not in (PALE_BLUE, GREY):
                     title = chart.title
                     if line.markers:
                         title = f"Eval {title.lower() if line.name == 'eval' else line.name}"
@@ -146,11 +160,24 @@ def overlaid(runs: dict[str, list[Chart]]) -> list[Chart]:
     return list(charts.values())
 
 
+def parent_curve(folder: RunFolder) -> Event | None:
+    return (read_json(folder.fork) or {}).get("curve")
+
+
 def _charts(folder: RunFolder) -> list[Chart]:
     history = History(folder)
-    return charts_of(
-        [history.rows[step] for step in sorted(history.rows)], history.hardware, history.max_steps
-    )
+    rows = [history.rows[step] for step in sorted(history.rows)]
+    return charts_of(rows, history.hardware, history.max_steps, parent_curve(folder))
+
+
+def main_curve(folder: RunFolder, until: int) -> Event:
+    """The smoothed loss or reward from the very start, as `x` and `y`, in a few hundred points."""
+    lines = [line for chart in _charts(folder)[:1] for line in chart.lines if line.colour in (GREY, BLUE)]
+    points = {
+        x: y for line in lines for x, y in zip(line.x, line.y, strict=True) if x <= until and y is not None
+    }
+    steps = sorted(points)[:: -(len(points) // 300 + 1)][::-1]
+    return {"x": steps, "y": [points[step] for step in steps]}
 
 
 def figure(folder: RunFolder) -> "Figure":

@@ -1,7 +1,9 @@
 """Turns what the base and the tuned model did on held-out rows into scores, and shows them."""
 
+import importlib.util
 import itertools
 import math
+import os
 from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any
@@ -9,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas
 
-from nbfinetune.api.intervals import Interval, bootstrap, of_means
+from nbfinetune.api.intervals import Interval, bootstrap, of_estimates, of_means, wilson
+from nbfinetune.api.judges import Judge, judged
 from nbfinetune.api.results import images_html
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
@@ -19,6 +22,11 @@ _Scored = tuple[dict[str, list[Interval]], list[dict[str, Any]]]
 """Each score's intervals, and the examples."""
 _MODELS = ("base", "tuned")
 _COLUMNS = [f"{name}{end}" for name in (*_MODELS, "change") for end in ("", "_low", "_high")]
+_HARNESS_OPTIONS = (
+    *("limit", "num_fewshot", "batch_size", "apply_chat_template", "system_instruction", "gen_kwargs"),
+    "include_path",
+)
+_FAR = 0.3  # nats a token
 _SHOWN, _CHARACTERS = 6, 300
 
 
@@ -28,9 +36,33 @@ def named_metrics(metric: Any) -> dict[str, Metric]:
         metric = {name if name.isidentifier() else "metric": metric}
     if not (metric is None or (isinstance(metric, Mapping) and all(map(callable, metric.values())))):
         raise InputError("metric is a function of (answer, expected), or a dict of such functions.")
-    if {"loss", "prompt", "expected"} & set(metric or {}):
-        raise InputError("A metric cannot be named loss, prompt or expected. Name it: metric={'mine': ...}.")
+    if {"loss", "prompt", "expected", "drift"} & set(metric or {}):
+        raise InputError(
+            "A metric cannot be named loss, prompt, expected or drift. Name it: metric={'mine': ...}."
+        )
     return {str(name): function for name, function in (metric or {}).items()}
+
+
+def benchmark_request(given: Any) -> dict[str, Any]:
+    """`tasks`, and the harness's other `options`."""
+    options = dict(given) if isinstance(given, Mapping) else {"tasks": given}
+    tasks = options.pop("tasks", None)
+    tasks = (
+        tasks.split(",") if isinstance(tasks, str) else [tasks] if isinstance(tasks, os.PathLike) else tasks
+    )
+    if not (
+        isinstance(tasks, list | tuple)
+        and tasks
+        and all(isinstance(task, str | os.PathLike) for task in tasks)
+    ):
+        raise InputError(
+            'benchmarks is a list of tasks or their YAML files, or {"tasks": [...], "limit": 100}.'
+        )
+    if unknown := sorted(options.keys() - set(_HARNESS_OPTIONS)):
+        raise InputError(f"benchmarks: `{unknown[0]}` is no option. They are {', '.join(_HARNESS_OPTIONS)}.")
+    if not importlib.util.find_spec("lm_eval"):
+        raise InputError("benchmarks need lm-evaluation-harness. Install nbfinetune's `benchmarks` extra.")
+    return {"tasks": [os.fspath(task).strip() for task in tasks], "options": options}
 
 
 def _same(answer: str, expected: str) -> bool:
@@ -96,11 +128,23 @@ class Evaluation:
     """A row for each metric. `base`, `tuned` and `change` each have a 95% interval: `_low` and `_high`."""
     examples: pandas.DataFrame
     """A row for each example: `prompt`, `expected`, the `base` and `tuned` answers, and their scores."""
+    general: pandas.DataFrame
+    """For each general prompt the `base` and `tuned` answers, and `kl`. The most changed come first."""
 
-    def __init__(self, found: dict[str, Any], metrics: dict[str, Metric]) -> None:
+    def __init__(self, found: dict[str, Any], metrics: dict[str, Metric], judge: Judge | None = None) -> None:
+        """`found` may also have `general` prompts and `benchmarks`."""
         rows, task = found["rows"], TASKS[found["task"]]
-        self._available = found["available"]
-        intervals, table = self._by_reward(rows) if task.on_policy else self._by_answers(found, metrics)
+        self._available, self._notes = found["available"], list[str]()
+        intervals: dict[str, list[Interval]] = {}
+        table: list[dict[str, Any]] = []
+        if rows:
+            intervals, table = self._by_reward(rows) if task.on_policy else self._by_answers(found, metrics)
+        if judge:
+            intervals["judge"] = self._by_judge(judge, rows, table)
+        self.general = pandas.DataFrame(found.get("general"), columns=["prompt", *_MODELS, "kl"])
+        if len(self.general):
+            intervals["drift"] = self._drift()
+        intervals |= {name: of_estimates(**both) for name, both in found.get("benchmarks", {}).items()}
         flat = {
             name: [number for interval in three for number in interval] for name, three in intervals.items()
         }
@@ -108,10 +152,38 @@ class Evaluation:
         self._images = [row.get("images", []) for row in rows]
         self.examples = pandas.DataFrame(table)
 
+    def _by_judge(self, judge: Judge, rows: list[Any], table: list[dict[str, Any]]) -> list[Interval]:
+        if not (places := [n for n, row in enumerate(rows) if "answer" in row["tuned"]]):
+            raise InputError(
+                "These rows have no prompt to answer, so a judge has nothing to compare. Leave it out."
+            )
+        shares, note = judged(judge, [rows[n] for n in places])
+        for n, share in zip(places, shares, strict=True):
+            table[n] |= {"base_judge": 1 - share, "tuned_judge": share}
+        self._ranked_by = "judge"
+        self._notes.append(note)
+        # A tie is half a win, and Wilson's bounds stay honest where the judge always says the same.
+        value, low, high = wilson(np.array(shares))
+        return [
+            (1 - value, 1 - high, 1 - low),
+            (value, low, high),
+            (2 * value - 1, 2 * low - 1, 2 * high - 1),
+        ]
+
+    def _drift(self) -> list[Interval]:
+        self.general = general = self.general.sort_values("kl", ascending=False, ignore_index=True)
+        kl, changed = general["kl"].to_numpy(), int((general["base"] != general["tuned"]).sum())
+        far = " That is far: the model may have forgotten things." * bool(kl.mean() > _FAR)
+        self._notes.append(
+            f"`drift` is how far the model has moved on {len(kl)} general prompts, as a token's KL "
+            f"divergence from the base.{far} {changed} of those answers changed; `.general` has them."
+        )
+        return bootstrap(np.zeros(len(kl)), kl, lambda rows: float(rows.mean()))
+
     def _by_reward(self, rows: list[Any]) -> _Scored:
         """A score is over the prompts for which both models have it."""
         names, intervals = list(rows[0]["base"]["scores"]), {}
-        self._judge = names[0]
+        self._ranked_by = names[0]
         for name in names:
             pairs = np.array([[row[model]["scores"][name] for model in _MODELS] for row in rows], dtype=float)
             if len(pairs := pairs[~np.isnan(pairs).any(axis=1)]):
@@ -135,7 +207,7 @@ class Evaluation:
             raise InputError(f"These rows are {kind}, with no answer for a metric to judge. Leave it out.")
         usual = {"accuracy": _same} if task.classifies else {"exact_match": _same} if task.imitates else {}
         metrics = usual | metrics if asked else {}
-        self._judge = next(reversed(metrics), "loss")
+        self._ranked_by = next(reversed(metrics), "loss")
         intervals = _rated_scores(rows) if task.rated else {"loss": _loss(rows)}
         table = [self._example(row, metrics) for row in rows]
         if task.paired:
@@ -170,16 +242,22 @@ class Evaluation:
             return self.examples.iloc[:0]
         rows = self.examples.dropna(subset="tuned")
         rows = rows[rows["base"] != rows["tuned"]]
-        gain = rows[f"tuned_{self._judge}"] - rows[f"base_{self._judge}"]
-        gain = -gain if self._judge in ("loss", "teacher_kl") else gain
+        gain = rows[f"tuned_{self._ranked_by}"] - rows[f"base_{self._ranked_by}"]
+        gain = -gain if self._ranked_by in ("loss", "teacher_kl") else gain
         return rows.loc[gain.where(gain < 0, 1 + gain.max() - gain).sort_values(kind="stable").index]
 
     def to_dict(self) -> dict[str, Any]:
         examples = self.examples.astype(object).where(self.examples.notna(), None).to_dict("records")
-        return {"rows": len(examples), "scores": self.scores.to_dict("index"), "examples": examples}
+        scores = self.scores.astype(object).where(self.scores.notna(), None).to_dict("index")
+        return {
+            "rows": len(examples),
+            "scores": scores,
+            "examples": examples,
+            "general": self.general.to_dict("records"),
+        }
 
     def _to_log(self) -> dict[str, Any]:
-        report = self.to_dict()
+        report = self.to_dict() | {"scores": self.scores.to_dict("index")}
         return {"examples": report.pop("examples"), "report": report}
 
     def _title(self) -> str:
@@ -213,7 +291,11 @@ class Evaluation:
         title, rows = self._shown()
         blocks = ["\n".join(f"{key + ':':10}{text!r}" for key, text in row.items()) for row in rows[:3]]
         return "\n\n".join(
-            [f"{self._title()}\n{self._summary().to_string()}", *([title, *blocks] * bool(rows))]
+            [
+                f"{self._title()}\n{self._summary().to_string()}",
+                *self._notes,
+                *([title, *blocks] * bool(rows)),
+            ]
         )
 
     def _repr_html_(self) -> str:
@@ -222,6 +304,7 @@ class Evaluation:
             'style="text-align:left;vertical-align:top;white-space:pre-wrap;overflow-wrap:anywhere;width:25%"'
         )
         html = f"<p>{self._title()}</p>{self._summary().to_html()}"
+        html += "".join(f"<p>{escape(note)}</p>" for note in self._notes)
         if rows:
             head = "".join(f"<th {style}>{key}</th>" for key in rows[0])
             images = (images_html(self._images[place]) for place in self.changed.index)

@@ -19,6 +19,7 @@ from nbfinetune.shell import in_kernel
 
 if TYPE_CHECKING:
     from nbfinetune.api.evaluation import Evaluation
+    from nbfinetune.recipe import Recipe
 
 Checkpoint = int | Literal["last", "best"] | None
 Dtype = Literal["bf16", "fp16", "fp32"] | None
@@ -43,9 +44,25 @@ def _new_folder(output: Folder) -> Path | None:
     return target
 
 
-def _check_count(name: str, value: Any) -> None:
+def check_count(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise InputError(f"{name} must be a whole number, 1 or more.")
+
+
+def _read_as_in_training(data: Any, recipe: "Recipe", inputs: Path) -> dict[str, Any]:
+    """A frozen `data:` section for other rows, like a recipe's `eval`."""
+    from nbfinetune.recipe.data import HOW_TO_READ, Source, is_section
+    from nbfinetune.recipe.freeze import freeze
+    from nbfinetune.recipe.load import given_keys, load_recipe
+
+    given = dict(given_keys(data)) if is_section(data) else {"source": data}
+    if "eval" in given:
+        raise InputError("data.eval: all of this data is for evaluation. Remove the key.")
+    kept = {*HOW_TO_READ, "on_bad_rows", "split_turns", "label_names", "max_pixels"}
+    kept |= set() if "source" in given else Source.model_fields.keys() - {"limit"}
+    shared = {key: value for key, value in given_keys(recipe.data).items() if key in kept}
+    frozen = freeze(load_recipe({"model": recipe.model, "data": shared | given}), inputs)
+    return frozen.model_dump(mode="json", exclude_unset=True)["data"]
 
 
 class Exports:
@@ -99,7 +116,7 @@ class Exports:
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         if not all(isinstance(text, str) for text in prompts):
             raise InputError("chat() takes a text, or a list of texts.")
-        _check_count("max_new_tokens", max_new_tokens)
+        check_count("max_new_tokens", max_new_tokens)
         each = [images] * len(prompts) if isinstance(prompt, str) or images is None else images
         if not isinstance(each, list | tuple) or len(each) != len(prompts):
             raise InputError(
@@ -124,53 +141,59 @@ class Exports:
         limit: int | None = 200,
         max_new_tokens: int | None = None,
         checkpoint: Checkpoint = None,
+        judge: Any = None,
+        benchmarks: Any = None,
+        drift: bool = True,
     ) -> "Evaluation":
         """Scores the base and the tuned model on held-out rows, and logs the scores to MLflow.
 
         `data` is as in a recipe; left out, it is the run's own eval rows. `metric(answer, expected)` gives
         a number or a bool; a dict names several. `limit` is the size of a random sample; None takes all.
         `max_new_tokens` is by default 256. A GRPO run is scored by its reward, with its own limit.
+
+        `judge` says which model's answer is better: a function of (prompt, a, b), a model, or an OpenAI-style
+        endpoint. `benchmarks` are tasks of lm-evaluation-harness. `drift` adds how far the model has moved on
+        general prompts.
         """
-        from nbfinetune.api.evaluation import Evaluation, named_metrics
-        from nbfinetune.recipe.data import Source, is_section
-        from nbfinetune.recipe.freeze import freeze
-        from nbfinetune.recipe.load import given_keys, load_recipe
+        from nbfinetune.api.evaluation import Evaluation, benchmark_request, named_metrics
+        from nbfinetune.api.judges import judge_of
+        from nbfinetune.plan.plan import Plan
+        from nbfinetune.recipe.tasks import TASKS
 
         metrics, recipe = named_metrics(metric), self._folder.recipe()
         if metrics and recipe.task == "grpo":
             raise InputError(
                 "A GRPO run is scored by its reward, and has no expected answer for a metric. Leave it out."
             )
-        _check_count("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens)
-        _check_count("limit", 1 if limit is None else limit)
-        if data is None and recipe.data.eval is None:
-            raise InputError(
-                f"The run {self._folder.name} held out no rows. Give some: `run.evaluate('test.jsonl')`; "
-                "or train with `eval: 0.1` under `data:`."
-            )
+        check_count("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens)
+        check_count("limit", 1 if limit is None else limit)
+        request = None if benchmarks is None else benchmark_request(benchmarks)
+        referee = None if judge is None else judge_of(judge, self._report)
         with tempfile.TemporaryDirectory(prefix="nbfinetune-") as inputs:
-            if data is not None:
-                given = dict(given_keys(data)) if is_section(data) else {"source": data}
-                if "eval" in given:
-                    raise InputError("data.eval: all of this data is for evaluation. Remove the key.")
-                # Read as the training rows were, like a recipe's `eval`.
-                kept = {"columns", "formatting_func", "sample_by", "on_bad_rows", "split_turns"}
-                kept |= {
-                    "encoding",
-                    "column_names",
-                    "ignore",
-                    "label_names",
-                    "image_folder",
-                    "fetch_images",
-                    "max_pixels",
-                }
-                kept |= set() if "source" in given else Source.model_fields.keys() - {"limit"}
-                shared = {key: value for key, value in given_keys(recipe.data).items() if key in kept}
-                frozen = freeze(load_recipe({"model": recipe.model, "data": shared | given}), Path(inputs))
-                data = frozen.model_dump(mode="json", exclude_unset=True)["data"]
-            options = {"data": data, "limit": limit, "max_new_tokens": max_new_tokens}
-            found = self._export("inference.evaluate:evaluate", checkpoint=checkpoint, **options)
-        evaluation = Evaluation(found, metrics)
+            data = None if data is None else _read_as_in_training(data, recipe, Path(inputs))
+            self._await_result(checkpoint is not None)
+            plan = Plan.of(self._folder)
+            if (classifies := TASKS[plan.task].classifies) and (request or referee):
+                raise InputError("A classifier writes no text, so it takes no judge and no benchmarks.")
+            has_rows = data is not None or plan.data["eval_rows"]
+            if not has_rows and (metrics or referee or not request):
+                raise InputError(
+                    f"The run {self._folder.name} held out no rows. Give some: `run.evaluate('test.jsonl')`; "
+                    "or train with `eval: 0.1` under `data:`."
+                )
+            found: dict[str, Any] = {"task": plan.task, "rows": [], "available": 0}
+            if request:  # first, since a task's name may be wrong
+                found["benchmarks"] = self._export(
+                    "inference.benchmarks:benchmarks", checkpoint=checkpoint, **request
+                )
+            options = {
+                "data": data,
+                "limit": limit,
+                "max_new_tokens": max_new_tokens,
+                "drift": drift and not classifies,
+            }
+            found |= self._export("inference.evaluate:evaluate", checkpoint=checkpoint, **options)
+        evaluation = Evaluation(found, metrics, referee)
         track = os.environ.get("NBFINETUNE_TRACKING") != "off"
         self._export("inference.evaluate:record", checkpoint=checkpoint, track=track, **evaluation._to_log())
         return evaluation

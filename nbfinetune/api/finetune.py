@@ -3,34 +3,25 @@
 import itertools
 import re
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nbfinetune.api.run import Run
+from nbfinetune.api.standings import makes_scores_unlike
+from nbfinetune.api.start import checked_start, start_run, write_recipe
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError
-from nbfinetune.launch.attempt import start_attempt
-from nbfinetune.launch.auto_register import start_registrar
-from nbfinetune.launch.checks import check_machine, check_no_secrets
 from nbfinetune.launch.follower import start_follower
-from nbfinetune.launch.ssh.client import check_on_host, start_on_host
-from nbfinetune.plan.decide import check_before_launch
+from nbfinetune.launch.team import teams_for
 from nbfinetune.plan.hardware.placement import visible_gpus
-from nbfinetune.plan.hub import earlier_run
 from nbfinetune.plan.memory.usage import HOST_OF_A_GPU_RANK
 from nbfinetune.plan.profiles import with_profile
 from nbfinetune.recipe import Recipe
-from nbfinetune.recipe.freeze import freeze
-from nbfinetune.recipe.grid import points_of
-from nbfinetune.recipe.load import RecipeLike, dump_yaml, given_keys, load_recipe
-from nbfinetune.runs.files import write_text
+from nbfinetune.recipe.grid import HALVING, points_of
+from nbfinetune.recipe.load import RecipeLike, given_keys, load_recipe, with_key
 from nbfinetune.runs.folder import RunFolder, check_name, home
 from nbfinetune.runs.sweeps import Member
 from nbfinetune.system import free_host_memory
-
-_Start = Callable[[RunFolder, int], None]
 
 
 def finetune(recipe: RecipeLike, name: str | None = None) -> Any:
@@ -43,24 +34,15 @@ def finetune(recipe: RecipeLike, name: str | None = None) -> Any:
     name = default_name(recipe) if name is None else name
     check_name(name)
     if recipe.sweep:
-        return _start_sweep(recipes_of(recipe), name)
-    recipe = with_profile(recipe)
-    start = _checked(recipe, name)
-    folder = RunFolder.create(name)
-    try:
-        _write_recipe(folder, recipe)
-        start(folder, 1)
-    except BaseException:
-        folder.remove()
-        raise
-    start_follower(folder)
-    start_registrar(folder)
-    return Run(folder.path)
+        return _start_sweep(recipes_of(recipe), name, HALVING in recipe.sweep)
+    return Run(start_run(with_profile(recipe), name).path)
 
 
 def recipes_of(recipe: Recipe) -> list[Recipe]:
     """One for each run, with its profile's keys written out."""
     keys = {key: value for key, value in given_keys(recipe).items() if key != "sweep"}
+    if HALVING in recipe.sweep:
+        keys = _for_halving(recipe, keys)
     recipes = []
     for point in points_of(recipe.sweep):
         try:
@@ -72,36 +54,35 @@ def recipes_of(recipe: Recipe) -> list[Recipe]:
     return recipes
 
 
-def _checked(recipe: Recipe, name: str) -> _Start:
-    check_no_secrets(recipe.compute)
+def _for_halving(recipe: Recipe, keys: dict[str, Any]) -> dict[str, Any]:
+    if recipe.data.eval is None or recipe.train.eval_strategy == "no":
+        raise InputError("sweep: halving ranks the runs by their evaluations. Add `eval: 0.1` under `data:`.")
     if recipe.compute.host:
-        return partial(start_on_host, start=check_on_host(recipe, name))
-    start = partial(start_attempt, placement=check_before_launch(recipe))
-    check_machine(recipe, RunFolder(home() / "runs" / name))
-    return start
+        raise InputError("sweep: halving does not work with compute.host. Start the sweep on that host.")
+    if unlike := [key for key in recipe.sweep if makes_scores_unlike(key, recipe.task == "grpo")]:
+        raise InputError(
+            f"sweep: runs that differ in {unlike[0]} have eval scores that cannot be compared, so "
+            "halving could stop the better one. Remove one of the two keys."
+        )
+    return with_key(keys, "data.eval", 0.1) if recipe.data.eval == "auto" else keys
 
 
-def _write_recipe(folder: RunFolder, recipe: Recipe) -> None:
-    folder.inputs.mkdir()
-    frozen = freeze(_with_absolute_model(recipe), folder.inputs)
-    write_text(folder.recipe_file, dump_yaml(frozen.model_dump(mode="json", exclude_unset=True)))
-
-
-def _start_sweep(recipes: list[Recipe], wanted: str) -> Sweep:
+def _start_sweep(recipes: list[Recipe], wanted: str, halving: bool) -> Sweep:
     """All of its runs, or none."""
     taken = {re.sub(r"\.\d+$", "", path.name) for path in home().glob("runs/*")}
     names = itertools.chain([wanted], (f"{wanted}-{n}" for n in itertools.count(2)))
     name = next(name for name in names if name not in taken)
-    starts = [_checked(recipe, f"{name}.{number}") for number, recipe in enumerate(recipes, 1)]
+    starts = [checked_start(recipe, f"{name}.{number}") for number, recipe in enumerate(recipes, 1)]
     at_once = runs_at_once(recipes)
     folders: list[RunFolder] = []
     try:
         for number, recipe in enumerate(recipes, 1):
             folders.append(RunFolder.create(f"{name}.{number}"))
-            Member(name, number, at_once).write(folders[-1])
-            _write_recipe(folders[-1], recipe)
-        for folder, start in zip(folders, starts, strict=True):
-            start(folder, 1)
+            Member(name, number, at_once, halving).write(folders[-1])
+            write_recipe(folders[-1], recipe)
+        with teams_for(recipes, at_once) as teams:
+            for folder, start, team in zip(folders, starts, teams, strict=True):
+                start(folder, 1, **{"team": team} if team else {})
     except BaseException:
         for folder in reversed(folders):
             if folder.info.exists():
@@ -116,16 +97,6 @@ def _start_sweep(recipes: list[Recipe], wanted: str) -> Sweep:
 def default_name(recipe: Recipe) -> str:
     model = re.sub(r"[^\w.]+", "-", Path(recipe.model).name.lower())[:50].strip("-.")
     return f"{model or 'run'}-{time.strftime('%m%d-%H%M')}"
-
-
-def _with_absolute_model(recipe: Recipe) -> Recipe:
-    """A resume may come from another folder."""
-    changes: dict[str, str] = {}
-    for key in ("model", "teacher"):
-        if name := getattr(recipe, key):
-            path = run.path if (run := earlier_run(name)) else Path(name).expanduser().absolute()
-            changes |= {key: str(path)} if path.is_dir() else {}
-    return recipe.model_copy(update=changes)
 
 
 def runs_at_once(recipes: list[Recipe]) -> int | None:

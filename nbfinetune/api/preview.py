@@ -62,6 +62,8 @@ class Preview:
     they are in the text) and `tokens`; for a classifier and KTO `label`, and for a preference `rejected`."""
     images: int = 0
     """In all the data. An example's `images` each have a `size`, `seen_at`, `tokens` and a `thumbnail`."""
+    mix: list[list[int]] = field(default_factory=list)
+    """If the sources have weights: each one's training rows, and how many of them an epoch draws."""
     rollouts: list[dict[str, Any]] = field(default_factory=list)
     """For GRPO: a few prompts, each with `completions` that the model has sampled, and their rewards."""
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from nbfinetune import hooks
 from nbfinetune.api.charts import figure
-from nbfinetune.api.exports import Exports, say
+from nbfinetune.api.explore import Exploring
+from nbfinetune.api.exports import Checkpoint, say
 from nbfinetune.api.results import results_of
 from nbfinetune.errors import InputError, RunError
 from nbfinetune.launch.auto_register import registration_problem, start_registrar
@@ -27,12 +28,13 @@ if TYPE_CHECKING:
     import pandas
     import plotly.graph_objects
 
+    from nbfinetune.launch.team import Team
     from nbfinetune.recipe import Recipe
 
 _POLL_SECONDS = 0.1
 
 
-class Run(Exports):
+class Run(Exploring):
     """`Run(name)` attaches to a run, whoever started it and whether or not it has ended."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
@@ -151,15 +153,28 @@ class Run(Exports):
 
         Keys of `compute:`, such as `gpus=4` or `slurm={"time": "8:00:00"}`, change where it trains.
         """
+        return self._resume(compute)
+
+    def fork(self, step: Checkpoint = None, *, name: str | None = None, **changes: Any) -> "Run":
+        """Starts a run from a checkpoint, optimizer included, and returns it. By default from the last.
+
+        `changes` are recipe keys: `max_steps=200`, `learning_rate=1e-5`, `data="more.jsonl"`, `exclude=rows`.
+        Steps go on being counted from the parent's start.
+        """
+        from nbfinetune.api.fork import fork_run
+
+        return Run(fork_run(self._folder, step, name, changes).path)
+
+    def _resume(self, compute: dict[str, Any], team: "Team | None" = None) -> Self:
         from nbfinetune.runs.removal import kept
 
         with kept(self._folder):
-            self._start_again(compute)
+            self._start_again(compute, team)
         start_follower(self._folder)
         start_registrar(self._folder)
         return self
 
-    def _start_again(self, compute: dict[str, Any]) -> None:
+    def _start_again(self, compute: dict[str, Any], team: "Team | None") -> None:
         from nbfinetune.launch.attempt import resume_attempt
         from nbfinetune.launch.checks import check_no_secrets
         from nbfinetune.launch.ssh.client import start_on_host
@@ -167,14 +182,14 @@ class Run(Exports):
 
         number = len(self._folder.attempts()) + 1  # before the status, so that two resumes collide
         if (state := self.status) not in ("failed", "stopped"):
-            more = f" To train on from its result, start a run with `model: {self.name}`."
+            more = " To train it longer, fork it: run.fork(max_steps=...)."
             raise InputError(f"The run {self.name} is {state}.{more if state == 'finished' else ''}")
         if moved := changed_compute(self._folder, compute) if compute else None:
             check_no_secrets(moved)
         if self._folder.remote.exists():
             start_on_host(self._folder, number, read_json(self._folder.attempt(1).start), moved)
         else:
-            resume_attempt(self._folder, number, moved)
+            resume_attempt(self._folder, number, moved, team)
 
     def _revive_mirror(self) -> None:
         if self._folder.remote.exists():

@@ -25,7 +25,9 @@ class Server:
     """MLflow's scoring server, on loopback. It ends with `stop()`, with this object, or with the kernel."""
 
     url: str
-    """Where to POST requests."""
+    """Where to POST requests in MLflow's form."""
+    base_url: str
+    """For an OpenAI client, whose `api_key` is the token."""
     token: str
     """Each request needs the header `Authorization: Bearer TOKEN`. `chat` and `predict` send it."""
 
@@ -41,6 +43,7 @@ class Server:
         while not (text := next(self._texts)).startswith(_ADDRESS):
             say(text)
         self._port, self.url = int(text.removeprefix(_ADDRESS)), f"{text}/invocations"
+        self.base_url = f"{text}/v1"
 
     def predict(self, request: dict[str, Any]) -> Any:
         """Sends JSON, such as `{"messages": [...]}` or `{"inputs": [...]}`, and returns the reply."""

@@ -36,10 +36,10 @@ _CHANGE_THE_LOSS = (
 _CHANGE_THE_REWARD = ("reward", "train.reward_weights", "environment_factory", "data.source", "data.eval")
 
 
-def _flat(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat_settings(keys: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in keys.items():
         if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
+            yield from flat_settings(value, f"{prefix}{key}.")
         else:
             yield prefix + key, _portable(value)
 
@@ -49,7 +49,7 @@ def _portable(value: Any) -> Any:
     from nbfinetune.recipe.data import FROZEN_PREFIX
 
     if isinstance(value, list):
-        return [dict(_flat(item)) if isinstance(item, dict) else _portable(item) for item in value]
+        return [dict(flat_settings(item)) if isinstance(item, dict) else _portable(item) for item in value]
     frozen = isinstance(value, str) and re.fullmatch(rf".*/{FROZEN_PREFIX}\d+(?:\.(\w+)\.pkl|\.\w+)?", value)
     return (frozen[1] or "(from the notebook)") if frozen else value
 
@@ -60,7 +60,10 @@ def settings_of(folder: RunFolder) -> dict[str, Any]:
         recipe = folder.recipe()
     except InputError:
         return {}
-    settings = dict(_flat(recipe.model_dump(mode="json"))) | {"lora": bool(recipe.lora)}
+    settings = dict(flat_settings(recipe.model_dump(mode="json"))) | {"lora": bool(recipe.lora)}
+    settings["data.exclude"] = f"{len(recipe.data.exclude):,} rows" if recipe.data.exclude else None
+    fork = read_json(folder.fork)
+    settings["forked from"] = fork and f"{fork['parent']}, step {fork['step']:,}"
     for key in ("task", _RATE):
         if settings[key] is None:
             del settings[key]  # its default depends on the data
@@ -109,6 +112,7 @@ def standings(runs: Sequence[tuple[History, Status, dict[str, Any]]]) -> dict[st
         {
             "name": history.folder.name,
             "status": status.state,
+            "halved": status.halved,
             "error": status.error,
             "step": history.step,
             "max_steps": history.max_steps,
@@ -140,18 +144,17 @@ def _best(rows: list[dict[str, Any]], differing: list[str]) -> tuple[int | None,
     verdict = f"Best{so_far}: {best['name']}, with the {most} {what} ({best['scores'][key]:.4g})."
     if key == "loss":
         verdict += " That favours learning by heart: `eval: 0.1` under `data:` ranks by held-out rows."
-    if key.endswith("reward"):
-        unlike, what = [name for name in differing if name.startswith(_CHANGE_THE_REWARD)], "rewards"
-    else:
-        unlike, what = list(filter(_changes_the_loss, differing)), "losses"
-    if unlike:
+    what = "rewards" if key.endswith("reward") else "losses"
+    if unlike := [name for name in differing if makes_scores_unlike(name, what == "rewards")]:
         verdict += f" The runs differ in {unlike[0]}, so their {what} may not be comparable."
     return rows.index(best), verdict
 
 
-def _changes_the_loss(setting: str) -> bool:
+def makes_scores_unlike(setting: str, by_reward: bool) -> bool:
     from nbfinetune.recipe.tasks import OBJECTIVE_KEYS
 
+    if setting == "data" or by_reward:
+        return setting == "data" or setting.startswith(_CHANGE_THE_REWARD)
     return setting.startswith(_CHANGE_THE_LOSS) or setting.removeprefix("train.") in OBJECTIVE_KEYS
 
 
@@ -172,7 +175,15 @@ def as_cells(table: dict[str, Any]) -> list[list[str]]:
     for row in table["rows"]:
         step = f"{row['step']:,}" + (f"/{row['max_steps']:,}" if row["max_steps"] else "")
         scores = [shown(row["scores"][key], 4) if key in row["scores"] else "" for key in table["scores"]]
-        lines.append([row["name"], row["status"], step, *map(shown, row["settings"].values()), *scores])
+        lines.append(
+            [
+                row["name"],
+                "halved" if row["halved"] else row["status"],
+                step,
+                *map(shown, row["settings"].values()),
+                *scores,
+            ]
+        )
     return lines
 
 

@@ -1,5 +1,6 @@
 """A handle on a sweep. Like a Run it holds no state: its runs queue by themselves."""
 
+import itertools
 import time
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ from nbfinetune.api.run import Run
 from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.runs.folder import home
 from nbfinetune.runs.status import State, status_of
-from nbfinetune.runs.sweeps import joint_state, members
+from nbfinetune.runs.sweeps import Member, joint_state, members
 
 
 class Sweep(Comparison):
@@ -31,7 +32,7 @@ class Sweep(Comparison):
     @property
     def status(self) -> State:
         """As a Run's. It is `failed` only if every run has failed."""
-        return joint_state(run.status for run in self.runs)
+        return joint_state(status_of(run._folder) for run in self.runs)
 
     def wait(self, timeout: float | None = None) -> Self:
         """Returns when every run has ended. Raises only if all of them failed."""
@@ -61,13 +62,20 @@ class Sweep(Comparison):
             run.stop(force=force)
 
     def resume(self, **compute: Any) -> Self:
-        """Goes on with the runs that were stopped or have failed. `compute` is as in Run.resume."""
+        """Goes on with the runs that were stopped, but not by halving, or have failed. See Run.resume."""
+        from nbfinetune.launch.team import teams_for
+
         statuses = {run: status_of(run._folder) for run in self.runs}
-        unfinished = [r for r, s in statuses.items() if s.state in ("stopped", "failed") and not s.pending]
+        unfinished = [
+            r for r, s in statuses.items() if s.state in ("stopped", "failed") and not (s.pending or s.halved)
+        ]
         if not unfinished:
             raise InputError(f"The sweep {self.name} is {self.status}, and has no run to resume.")
-        for run in unfinished:
-            run.resume(**compute)
+        member = Member.of(unfinished[0]._folder)
+        recipes = [] if compute else [run.recipe for run in unfinished]
+        with teams_for(recipes, member and member.at_once) as teams:
+            for run, team in itertools.zip_longest(unfinished, teams):
+                run._resume(compute, team)
         return self
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from nbfinetune.cli import data, doctor, estimate, exports, lab, runs, sweeps, training
+from nbfinetune.cli import data, doctor, estimate, explore, exports, lab, runs, sweeps, training
 from nbfinetune.errors import InputError, NbfinetuneError
 
 app = typer.Typer(
@@ -25,6 +25,10 @@ for command in (
     runs.show,
     runs.logs,
     runs.rollouts,
+    explore.rows,
+    explore.inspect,
+    explore.suspects,
+    explore.fork,
     runs.rm,
     sweeps.compare,
     doctor.doctor,

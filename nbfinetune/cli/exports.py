@@ -18,7 +18,7 @@ Dtype = Annotated[str | None, typer.Option(help="bf16, fp16 or fp32. Default: th
 Adapter = Annotated[bool, typer.Option("--adapter", help="The adapter alone, not the merged model.")]
 
 
-def _chosen(checkpoint: str | None, **more: Any) -> dict[str, Any]:
+def chosen(checkpoint: str | None, **more: Any) -> dict[str, Any]:
     return {"checkpoint": int(checkpoint) if checkpoint and checkpoint.isdecimal() else checkpoint, **more}
 
 
@@ -30,18 +30,32 @@ def evaluate(
         int | None, typer.Option(help="Default: 256, or a GRPO run's own limit.")
     ] = None,
     checkpoint: Checkpoint = None,
+    judge: Annotated[
+        str | None, typer.Option(help="A model, or an OpenAI-style address ending in /v1.")
+    ] = None,
+    judge_model: Annotated[str | None, typer.Option(help="The model to ask for at that address.")] = None,
+    benchmark: Annotated[
+        list[str] | None, typer.Option(help="A task of lm-evaluation-harness. May be repeated.")
+    ] = None,
+    drift: Annotated[bool, typer.Option(help="Measure how far the model moved on general prompts.")] = True,
     as_json: AsJson = False,
 ) -> None:
     """Score the base and the tuned model on held-out rows."""
     found = Run(name).evaluate(
-        data, limit=limit or None, max_new_tokens=max_new_tokens, **_chosen(checkpoint)
+        data,
+        limit=limit or None,
+        max_new_tokens=max_new_tokens,
+        judge={"url": judge, "model": judge_model} if judge_model else judge,
+        benchmarks=benchmark,
+        drift=drift,
+        **chosen(checkpoint),
     )
     print(json.dumps(found.to_dict(), indent=2) if as_json else found)
 
 
 def merge(name: RunName, output: Output = None, checkpoint: Checkpoint = None, dtype: Dtype = None) -> None:
     """Write the tuned model as a plain Transformers folder, and print its path."""
-    print(Run(name).merge(output, **_chosen(checkpoint, dtype=dtype)))
+    print(Run(name).merge(output, **chosen(checkpoint, dtype=dtype)))
 
 
 def register(
@@ -58,7 +72,7 @@ def register(
     if wrong := [word for word in tag or [] if "=" not in word]:
         raise InputError(f"--tag {wrong[0]}: write KEY=VALUE.")
     tags = dict(word.split("=", 1) for word in tag or [])
-    options = _chosen(checkpoint, dtype=dtype, adapter=adapter, new_version=new_version)
+    options = chosen(checkpoint, dtype=dtype, adapter=adapter, new_version=new_version)
     print(Run(name).register(model_name, alias=alias, tags=tags, **options))
 
 
@@ -67,9 +81,9 @@ def serve(
     version: Annotated[str | None, typer.Argument(help="Such as models:/name/1.")] = None,
     port: Annotated[int | None, typer.Option(help="Default: a free one.")] = None,
 ) -> None:
-    """Serve the model on loopback until Ctrl-C. Prints the address, and the header with its token."""
+    """Serve the model on loopback until Ctrl-C. Prints its address, a header and OpenAI's base URL."""
     with Run(name).serve(version, port=port) as server, contextlib.suppress(KeyboardInterrupt):
-        print(f"{server.url}\nAuthorization: Bearer {server.token}", flush=True)
+        print(f"{server.url}\nAuthorization: Bearer {server.token}\n{server.base_url}", flush=True)
         server._wait()
 
 
@@ -80,7 +94,7 @@ def gguf(
     checkpoint: Checkpoint = None,
 ) -> None:
     """Write a GGUF file and a Modelfile with your llama.cpp, and print the GGUF file's path."""
-    print(Run(name).gguf(output, quantization=quantization, **_chosen(checkpoint)))
+    print(Run(name).gguf(output, quantization=quantization, **chosen(checkpoint)))
 
 
 def push(
@@ -91,7 +105,7 @@ def push(
     checkpoint: Checkpoint = None,
 ) -> None:
     """Upload the tuned model to the Hugging Face Hub, as a private repository."""
-    print(Run(name).push(repo, private=not public, adapter=adapter, **_chosen(checkpoint)))
+    print(Run(name).push(repo, private=not public, adapter=adapter, **chosen(checkpoint)))
 
 
 def chat(

@@ -20,12 +20,13 @@ from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.rollouts import caption, rollouts_at
 from nbfinetune.runs.status import status_of
 from nbfinetune.runs.summary import summary_of
+from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 from nbfinetune.secrets import redact, with_names_for
 
 
 def _describe(folder: RunFolder) -> dict[str, Any]:
     status, history, plan = status_of(folder), History(folder), Plan.read(folder)
-    attempts = folder.attempts()
+    attempts, fork = folder.attempts(), read_json(folder.fork)
     return {
         "name": folder.name,
         "status": status.state,
@@ -41,6 +42,8 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "folder": str(folder.path),
         "output": str(folder.output) if folder.output.is_dir() else None,
         "mlflow_run_id": (read_json(folder.tracking) or {}).get("run_id"),
+        "forked_from": fork and {key: fork[key] for key in ("parent", "step")},
+        "symptoms": list(symptoms(history, history.hardware[-HARDWARE_WINDOW:]).values()),
         "notes": [note["text"] for note in history.notes],
         # The eval loss before training has no step of its own to go with.
         "metrics": [row for row in history.rows.values() if row["step"]],
@@ -68,7 +71,7 @@ def show(name: RunName, as_json: AsJson = False) -> None:
     ):
         if facts[key] is not None:
             print(f"{key:<11}{facts[key]}")
-    for note in facts["notes"]:
+    for note in facts["notes"] + facts["symptoms"]:
         print(f"{'note':<11}{note}")
     if facts["metrics"]:
         print(f"{'latest':<11}{metrics_line(facts['metrics'][-1], facts['max_steps'])}")

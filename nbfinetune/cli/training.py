@@ -48,7 +48,7 @@ def run(
     elif dry_run:
         print(_dry_run(loaded, name or default_name(loaded)), end="")
     else:
-        _attend(finetune(loaded, name), detach)
+        attend(finetune(loaded, name), detach)
 
 
 def _dry_run(recipe: Recipe, name: str) -> str:
@@ -73,7 +73,7 @@ def _dry_run(recipe: Recipe, name: str) -> str:
 
 def wait(name: RunName) -> None:
     """Follow a run, or a sweep, until it ends."""
-    _attend(run_or_sweep(name), detach=False)
+    attend(run_or_sweep(name), detach=False)
 
 
 def stop(
@@ -91,10 +91,10 @@ def resume(name: RunName, overrides: Overrides = None, detach: Detach = False) -
     keys = with_overrides({}, parse_overrides(overrides or []))
     if keys.keys() - {"compute"} or not isinstance(compute := keys.get("compute", {}), dict):
         raise InputError("A resume can change only where the run trains, as in compute.gpus=4.")
-    _attend(run_or_sweep(name).resume(**compute), detach)
+    attend(run_or_sweep(name).resume(**compute), detach)
 
 
-def _attend(started: Run | Sweep, detach: bool) -> None:
+def attend(started: Run | Sweep, detach: bool) -> None:
     if detach:
         print(started.name)
     elif isinstance(started, Sweep):

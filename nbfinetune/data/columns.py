@@ -31,6 +31,7 @@ def columns(recipe: dict[str, Any]) -> dict[str, str]:
 def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
     """The task that the first rows of every source fit. Raises at once if a source has no known format."""
     usual: set[str] = set()
+    plain: list[Reader] = []
     for reader in () if recipe.task and TASKS[recipe.task].on_policy else readers:
         found: Counter[tuple[tuple[str, ...], str]] = Counter()
         problem = None
@@ -45,6 +46,9 @@ def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
         if problem and not found:
             raise InputError(problem)
         for (tasks, name), _ in found.most_common(1):
+            if name == "text" and recipe.task in (None, "chat") and len(readers) > 1:
+                plain.append(reader)
+                continue
             if recipe.task and recipe.task not in tasks:
                 raise InputError(
                     f"`task: {recipe.task}` does not fit {reader.name}, whose format is {name}. "
@@ -52,6 +56,12 @@ def choose_task(recipe: Recipe, readers: list[Reader]) -> str:
                 )
             if name != "tokens" or len(tasks) == 1:  # tokenised rows may be of chats or of plain text
                 usual.add(tasks[0])
+    if plain and recipe.task and not usual:
+        raise InputError("`task: chat` does not fit the data, which is all plain text. Use `task: text`.")
+    if plain and "chat" not in usual:
+        usual.add("text")
+    for reader in plain:
+        reader.is_text_among_chats = True
     if not recipe.task and len(usual) > 1:
         raise InputError(
             f"The sources are for different tasks ({', '.join(sorted(usual))}), and a run has one. "

@@ -2,7 +2,8 @@
 
 import itertools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -26,14 +27,15 @@ from nbfinetune.data.formats.labels import RATINGS, Classes
 from nbfinetune.data.formats.layouts import Layout, recognise
 from nbfinetune.data.formats.messages import Conversation
 from nbfinetune.data.images import RowImages
+from nbfinetune.data.origins import Exclusions, OriginWriter
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.read.textfiles import NO_TEXT
-from nbfinetune.data.rows import BadRow, LeftOut, Notes, Row, listed
+from nbfinetune.data.rows import IMAGE_MARK, BadRow, LeftOut, Notes, Row, listed
 from nbfinetune.data.store import files as store
 from nbfinetune.data.store.holdout import RowHashes
 from nbfinetune.data.template.chat import ChatWriter
 from nbfinetune.data.template.special import SpecialTokens
-from nbfinetune.data.template.tokenizer import known_stops, vocabulary_size
+from nbfinetune.data.template.tokenizer import known_stops, own_tokens, vocabulary_size
 from nbfinetune.data.template.tokens import Encoder
 from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
@@ -67,6 +69,10 @@ class RowCounts:
     """Before truncation, and with the examples that it left nothing of."""
     sizes: array = field(default_factory=_numbers)
     """For each row that was kept, how many examples it gave."""
+    excluded: array = field(default_factory=_numbers)
+    """For each row that was kept, whether `data.exclude` names it. It goes once the eval rows are chosen."""
+    source_ends: list[int] = field(default_factory=list)
+    """How many examples there were at the end of each source."""
     row_hashes: RowHashes = field(default_factory=RowHashes)
 
 
@@ -88,9 +94,12 @@ class Converter:
         self._may_cut = recipe.train.max_length is not None
         self._stops = known_stops(model_dir, tokenizer)
         self._encoder = Encoder(tokenizer, self._task)
-        self._vocabulary = vocabulary_size(model_dir, tokenizer)
+        self._vocabulary = max(
+            vocabulary_size(model_dir, tokenizer), *(n + 1 for n in own_tokens(recipe, tokenizer)), 0
+        )
         self._special = SpecialTokens(tokenizer, self._stops, notes)
         self._causes: dict[str, None] = {}
+        self.exclusions = Exclusions(recipe.data.exclude)
         self.formats: dict[str, None] = {}
         self.classes = Classes(RATINGS if self._task.rated else recipe.data.label_names)
 
@@ -117,40 +126,74 @@ class Converter:
             RowCounts(row_hashes=RowHashes(strict=self._task.rated)),
             store.schema(self._task, self._images.token_id is not None),
         )
-        with pa.ipc.new_stream(str(path), schema) as writer:
-            for batch in self._batches(readers, counts):
-                texts = [item for _, items in batch for item in items if isinstance(item, Text)]
-                encoded = iter(self._encoder.encode(texts))
-                kept: list[Tokens] = []
-                for row, items in batch:
-                    self._notes.row = row
-                    examples = [
-                        next(encoded)._replace(images=item.images) if isinstance(item, Text) else item
-                        for item in items
-                    ]
-                    try:
-                        kept += self._counted(self._fitted(items[0], examples, counts), counts)
-                    except BadRow as problem:
-                        self._leave_out(row, problem, counts)
-                if kept:
-                    writer.write_batch(store.batch_of(kept, list(counts.labels[-len(kept) :]), schema))
+        with pa.ipc.new_stream(str(path), schema) as writer, closing(OriginWriter(path)) as origins:
+            for reader in readers:
+                for batch in self._batches(reader, counts):
+                    if kept := self._tokenised(batch, counts, origins):
+                        writer.write_batch(store.batch_of(kept, list(counts.labels[-len(kept) :]), schema))
+                counts.source_ends.append(len(counts.lengths))
         return counts
 
-    def _batches(self, readers: list[Reader], counts: RowCounts) -> Iterator[list[tuple[Row, list[_Item]]]]:
+    def _tokenised(
+        self, batch: list[tuple[Row, list[_Item]]], counts: RowCounts, origins: OriginWriter
+    ) -> list[Tokens]:
+        texts = [item for _, items in batch for item in items if isinstance(item, Text)]
+        encoded = iter(self._encoder.encode(texts))
+        kept: list[Tokens] = []
+        for row, items in batch:
+            self._notes.row = row
+            examples = [
+                next(encoded)._replace(images=item.images) if isinstance(item, Text) else item
+                for item in items
+            ]
+            try:
+                fitted = self._fitted(items[0], examples, counts)
+            except BadRow as problem:
+                self._leave_out(row, problem, counts)
+                continue
+            kept += self._counted(fitted, counts)
+            counts.excluded.append(self.exclusions.has(row))
+            for shown in self._shown(items if fitted == examples else fitted):
+                origins.add(row, *shown)
+        return kept
+
+    def _shown(self, items: Sequence[_Item]) -> list[tuple[str, str, str]]:
+        """Each example's prompt, answer and `other` text. One that was cut is read back from its tokens."""
+        pairs = list(map(self._prompt_and_answer, items))
+        if self._task.paired:
+            return [(*pairs[0], pairs[1][1])]
+        other = items[0].label or "" if self._task.rated else ""
+        return [(*pair, other) for pair in pairs]
+
+    def _prompt_and_answer(self, item: _Item) -> tuple[str, str]:
+        if isinstance(item, Tokens):
+            labels = item.labels or [IGNORED] * len(item.ids)
+            context = [token for token, label in zip(item.ids, labels, strict=True) if label == IGNORED]
+            trained = [label for label in labels if label != IGNORED]
+            prompt, answer = (
+                self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (context, trained)
+            )
+        elif item.spans:
+            prompt = item.text[: item.spans[0][0]] if item.asked is None else item.asked
+            answer = "\n".join(self._special.without_stops(item.text[start:end]) for start, end in item.spans)
+        else:
+            prompt, answer = (item.text, "") if self._task.classifies else ("", item.text)
+        return prompt, item.label or "" if self._task.classifies else answer
+
+    def _batches(self, reader: Reader, counts: RowCounts) -> Iterator[list[tuple[Row, list[_Item]]]]:
         batch, size = [], 0
-        for reader in readers:
-            layouts: dict[tuple[str, ...], Layout] = {}
-            for row in self._rows(reader, counts):
-                try:
-                    items = self._items(row, reader, layouts)
-                except BadRow as problem:
-                    self._leave_out(row, problem, counts)
-                    continue
-                batch.append((row, items))
-                size += sum(len(item[0]) for item in items)
-                if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
-                    yield batch
-                    batch, size = [], 0
+        layouts: dict[tuple[str, ...], Layout] = {}
+        for row in self._rows(reader, counts):
+            try:
+                items = self._items(row, reader, layouts)
+            except BadRow as problem:
+                self._leave_out(row, problem, counts)
+                continue
+            batch.append((row, items))
+            size += sum(len(item[0]) for item in items)
+            if len(batch) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
         yield batch
 
     def _rows(self, reader: Reader, counts: RowCounts) -> Iterator[Row]:
@@ -164,6 +207,8 @@ class Converter:
 
     def _leave_out(self, row: Row, problem: BadRow, counts: RowCounts) -> None:
         counts.skipped += 1
+        if self.exclusions.has(row):
+            return
         if isinstance(problem, LeftOut):
             self._notes.count(str(problem), warning=isinstance(problem, lengths.Emptied))
             return
@@ -180,8 +225,12 @@ class Converter:
         self._images.take(row, reader.source.fetch_images, self._task.chats)
         if (layout := layouts.get(names := tuple(columns))) is None:
             layout = recognise(names, reader.source, self._recipe.task)
-            if (task := self._task_name) not in layout.tasks:
+            if (task := self._task_name) not in layout.tasks and not (
+                reader.is_text_among_chats and layout.format == "text"
+            ):
                 raise BadRow(f"it is in the format {layout.format}, which does not fit the task {task}")
+            if self._recipe.chat_template == "alpaca":
+                layout = replace(layout, input_heading="### Input:\n")
             self.formats[layout.format] = None
             if layout.unused and layout.unused.names and not layouts:
                 self._notes.say(f"Columns not used: {listed(layout.unused.names)}.")
@@ -214,7 +263,15 @@ class Converter:
             turns = [self._special.checked(turn) for turn in self._images.placed(example.turns)]
             if not (texts := writer.write(replace(example, turns=turns))):
                 raise LeftOut(_UNTRAINED)
-            return [self._images.written(text, turns, whole=len(texts) == 1) for text in texts]
+            said = [turn.content for turn in turns if turn.role == "user"]
+            return [
+                self._images.written(text, turns, whole=len(texts) == 1)._replace(
+                    asked=IMAGE_MARK.sub(
+                        "", "\n".join(own for own in said if len(texts) == 1 or own.strip() in text.text)
+                    )
+                )
+                for text in texts
+            ]
         if example.label is not None:
             example = example._replace(label=self.classes.name(example.label))
         if isinstance(example, Tokens):

@@ -13,13 +13,21 @@ from nbfinetune.data.columns import choose_task
 from nbfinetune.data.convert import Converter, RowCounts
 from nbfinetune.data.formats.labels import RATINGS, check_ratings
 from nbfinetune.data.images import RowImages
+from nbfinetune.data.origins import write_sources
 from nbfinetune.data.prompts import PromptConverter
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
-from nbfinetune.data.store import cache, holdout
+from nbfinetune.data.selection import mixed, train_and_eval
+from nbfinetune.data.store import cache
 from nbfinetune.data.store import files as store
 from nbfinetune.data.template.call_parser import add_call_parser
-from nbfinetune.data.template.tokenizer import known_stops, load_tokenizer, set_template
+from nbfinetune.data.template.tokenizer import (
+    known_stops,
+    load_tokenizer,
+    own_tokens,
+    set_template,
+    vocabulary_size,
+)
 from nbfinetune.errors import InputError
 from nbfinetune.progress import progress
 from nbfinetune.recipe import Recipe
@@ -66,12 +74,18 @@ class Prepared:
     tools: list[dict[str, Any]] = field(default_factory=list)
     """For GRPO: the JSON schemas of those that the prompts offer."""
     images: int = 0
+    mix: list[list[int]] = field(default_factory=list)
+    """If the sources have weights: each one's training rows, and how many of them an epoch draws."""
+    special_token_ids: list[int] = field(default_factory=list)
+    """Those of `special_tokens` whose embeddings are to be trained."""
+    vocab_size: int = 0
+    """If the special tokens need more embeddings than the model has."""
 
 
 def prepare(
     recipe: Recipe, model_dir: Path, target: Path, max_length: int, report: Callable[[str], None] = progress
 ) -> Prepared:
-    """Puts `train.arrow`, `eval.arrow` (if there are eval rows), `images/` and `tokenizer/` into `target`."""
+    """Puts the rows' Arrow files, `images/` and `tokenizer/` into `target`."""
     with prepared_folder(recipe, model_dir, max_length, report=report) as (folder, prepared):
         ignore = shutil.ignore_patterns(_SUMMARY)
         shutil.copytree(folder, target, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)
@@ -156,16 +170,18 @@ def _build(
 
     files = [folder / f"{number}.staged" for number, group in enumerate(readers) if group]
     all_counts = [converter.convert(group, file) for group, file in zip(readers, files, strict=False)]
+    converter.exclusions.check(notes)
     _check_cuts(all_counts, recipe, max_length, notes)
     for counts, kind in zip(all_counts, ("training", "eval"), strict=False):
         if not counts.lengths:
             raise InputError(
                 " ".join([f"No {kind} row is left.", *notes.messages(True), *notes.messages(False)])
             )
-    held_out = _held_out(all_counts[0], recipe, task)
-    train = ~held_out
-    if len(all_counts) > 1:
-        held_out = _unseen(all_counts[1], all_counts[0], notes)
+    train, held_out = train_and_eval(all_counts, recipe, task, notes)
+    mix = mixed(all_counts[0], train, readers[0], task, notes)
+    if not task.on_policy:
+        each = task.rows_per_example
+        write_sources(folder / "sources.arrow", [(files[0], train[::each]), (files[-1], held_out[::each])])
 
     names = converter.classes.ordered()
     places = {name: place for place, name in enumerate(names)}
@@ -180,6 +196,7 @@ def _build(
         store.copy_rows(files[0], folder / "train.arrow", train, labels[0])
     for file in files:
         file.unlink(missing_ok=True)
+        file.with_suffix(".origins").unlink(missing_ok=True)
 
     wholes = all_counts[0].row_hashes.wholes
     if repeats := len(wholes) - len(np.unique(wholes)):
@@ -200,10 +217,11 @@ def _build(
         stop_token_ids += sorted(
             {*tokenizer.convert_tokens_to_ids([*known_stops(model_dir, tokenizer)])} - {*stop_token_ids}
         )
+    needed = max(own := own_tokens(recipe, tokenizer), default=0) + 1
     return Prepared(
         task=task_name,
         format="+".join(converter.formats),
-        fingerprint=cache.hash_files(sorted(folder.glob("*.arrow"))),
+        fingerprint=cache.hash_files(sorted({*folder.glob("*.arrow")} - {folder / "sources.arrow"})),
         train_rows=int(train.sum()) // task.rows_per_example,
         eval_rows=int(held_out.sum()) // task.rows_per_example,
         tokens=int(np.asarray(all_counts[0].lengths)[train].sum()),
@@ -219,6 +237,9 @@ def _build(
         trained_tokens=int(np.asarray(all_counts[0].trained)[train].sum()),
         label_counts=label_counts,
         images=images.count,
+        mix=mix,
+        special_token_ids=[n for n in own if n != tokenizer.pad_token_id or n == tokenizer.eos_token_id],
+        vocab_size=needed if needed > vocabulary_size(model_dir, tokenizer) else 0,
         tools=needs.tools if needs else [],
         pad_token_id=tokenizer.pad_token_id,
         histogram=_histogram(np.concatenate([counts.full_lengths for counts in all_counts]), max_length),
@@ -242,36 +263,6 @@ def _check_cuts(all_counts: list[RowCounts], recipe: Recipe, max_length: int, no
             f"{total:,} tokens ({lost / total:.1%}).",
             warning=True,
         )
-
-
-def _held_out(counts: RowCounts, recipe: Recipe, task: Task) -> np.ndarray:
-    """Which examples are for evaluation. Those of one row stay together, and so do rows with one input."""
-    share, seed = recipe.data.eval, recipe.train.seed
-    if not isinstance(share, int | float):
-        return np.zeros(len(counts.lengths), bool)
-    # A single document can only be split within itself.
-    if task.imitates and not task.chats and len(counts.sizes) == 1:
-        if len(counts.lengths) == 1:
-            raise InputError(
-                "data.eval: the data is one short document, so nothing can be held out. Remove the key, or "
-                "make rows of a text file with `data.sample_by: paragraph` or `line`."
-            )
-        return holdout.random_split(np.arange(len(counts.lengths)), share, seed)
-    return np.repeat(holdout.random_split(counts.row_hashes.first_inputs(), share, seed), counts.sizes)
-
-
-def _unseen(given: RowCounts, training: RowCounts, notes: Notes) -> np.ndarray:
-    """Which examples of a given eval set are kept."""
-    seen = holdout.also_in_training(given.row_hashes, training.row_hashes)
-    if seen.all():
-        raise InputError(
-            "data.eval: the input of every eval row is also in the training rows, so they would measure "
-            "nothing. Give other rows, or a fraction such as `eval: 0.1`."
-        )
-    if count := int(seen.sum()):
-        given.skipped += count
-        notes.say(f"Left out {count:,} of the {len(seen):,} eval rows, as training has the same input.")
-    return np.repeat(~seen, given.sizes)
 
 
 def _stop_token_ids(

@@ -39,7 +39,7 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
             examples = (chosen | {"rejected": rejected} for chosen, rejected in pairs)
         shown = list(itertools.islice(examples, limit))
     facts = asdict(prepared)
-    for key in ("fingerprint", "stop_token_ids", "pad_token_id", "tools"):
+    for key in ("fingerprint", "stop_token_ids", "pad_token_id", "tools", "special_token_ids", "vocab_size"):
         del facts[key]
     return facts | {"label_names": names, "max_length": max_length, "examples": shown}
 

@@ -104,7 +104,9 @@ class PromptConverter(Converter):
                 for numbers, value in ((counts.sizes, 1), (counts.lengths, len(ids)), (counts.trained, 0)):
                     numbers.append(value)
                 counts.full_lengths.append(len(ids))
+                counts.excluded.append(self.exclusions.has(row))
                 yield prompt, text
+            counts.source_ends.append(len(counts.lengths))
 
     def _no_column(self, name: str) -> InputError:
         return InputError(

@@ -153,5 +153,5 @@ def check_adapter_stands_alone(result: Result) -> None:
     if result.folder.base.is_dir():
         raise InputError(
             f"The adapter of {result.folder.name} belongs to base weights that only this run has (LoftQ's, "
-            "or an earlier full fine-tune's). Export the merged model."
+            "an earlier full fine-tune's, or those with new tokens). Export the merged model."
         )

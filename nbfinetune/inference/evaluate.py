@@ -1,7 +1,6 @@
 """Runs the base and the tuned model over held-out rows. The kernel turns what they did into scores."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,19 @@ import numpy as np
 from nbfinetune.data.formats.labels import RATINGS
 from nbfinetune.data.store.cache import hash_files
 from nbfinetune.data.store.images import ImageStore
-from nbfinetune.data.store.rows import IGNORED, images_of, open_rows
+from nbfinetune.data.store.rows import images_of, open_rows
 from nbfinetune.errors import InputError
+from nbfinetune.inference.general import on_general_prompts
+from nbfinetune.model.prompts import last_answer
 from nbfinetune.model.result import Result
 from nbfinetune.pictures import thumbnail
 from nbfinetune.plan.decide import longest_row_allowed
 from nbfinetune.plan.hub import fetch_model
-from nbfinetune.progress import progress
+from nbfinetune.progress import Occasional, progress
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.recipe.tasks import TASKS, objective_name
 from nbfinetune.runs.files import read_json, write_json
 
-_SECONDS_BETWEEN_REPORTS = 15
 _USUAL_ANSWER = 256  # tokens
 
 
@@ -32,9 +32,17 @@ def evaluate(
     data: dict[str, Any] | None,
     limit: int | None,
     max_new_tokens: int | None,
+    drift: bool,
 ) -> dict[str, Any]:
     """`rows` have `prompt` and `expected`, where there are such, and what `base` and `tuned` did."""
     result = Result.open(run, checkpoint)
+    found = _on_held_out(result, data, limit, max_new_tokens) if data or result.plan.data["eval_rows"] else {}
+    return found | ({"general": on_general_prompts(result)} if drift else {})
+
+
+def _on_held_out(
+    result: Result, data: dict[str, Any] | None, limit: int | None, max_new_tokens: int | None
+) -> dict[str, Any]:
     with _held_out(result, data) as (file, label_names):
         stored = open_rows(file, result.plan.task)
         # A sample, since files are often sorted.
@@ -63,7 +71,7 @@ def _held_out(result: Result, data: dict[str, Any] | None) -> Iterator[tuple[Pat
     from nbfinetune.data.prepare import prepared_folder
 
     # The run's own tokenizer has the template as trained.
-    keys: dict[str, Any] = {"model": str(result.files), "data": data, "task": plan.task}
+    keys: dict[str, Any] = {"model": str(result.files), "data": data | {"eval": None}, "task": plan.task}
     keys["train"] = {"max_length": result.recipe.train.max_length}
     keys |= result.recipe.model_dump(include={"reward", "tools", "environment_factory", "teacher"})
     if result.recipe.chat_template:  # one that the user chose is not held to the rules for a model's own
@@ -89,16 +97,6 @@ def _relabelled(row: dict[str, Any], names: list[str], result: Result) -> dict[s
     return row | {"label": known.index(name)}
 
 
-def _last_answer(row: dict[str, Any]) -> tuple[list[int], list[int]] | None:
-    """The tokens before the last trained span, and the span. None for plain text, which has no prompt."""
-    trained = np.flatnonzero(row["labels"] != IGNORED)
-    gaps = np.flatnonzero(np.diff(trained) > 1)
-    start = trained[gaps[-1] + 1] if len(gaps) else trained[0]
-    if start <= 1:
-        return None
-    return row["input_ids"][:start].tolist(), row["input_ids"][start : trained[-1] + 1].tolist()
-
-
 def _work_through(
     result: Result, rows: list[dict[str, Any]], limit: int, store: ImageStore
 ) -> list[dict[str, Any]]:
@@ -107,16 +105,10 @@ def _work_through(
 
     tokenizer, labels = tokenizer_of(result), result.plan.data["label_names"]
     sides = [row.get("chosen", row) for row in rows]
-    answered = {n: parts for n, row in enumerate(sides) if not labels and (parts := _last_answer(row))}
+    answered = {n: parts for n, row in enumerate(sides) if not labels and (parts := last_answer(row))}
     # An undesirable answer is not one to expect.
     asked = {n: parts for n, parts in answered.items() if rows[n].get("desirable", True)}
-    reported, caches = 0.0, feature_caches(result)
-
-    def report(text: str) -> None:
-        nonlocal reported
-        if time.monotonic() - reported > _SECONDS_BETWEEN_REPORTS:
-            reported = time.monotonic()
-            progress(text)
+    report, caches = Occasional(), feature_caches(result)
 
     def text(ids: list[int]) -> str:
         end = next((n for n, token in enumerate(ids) if token in result.stops), None)

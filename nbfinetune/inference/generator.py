@@ -8,6 +8,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from nbfinetune.progress import Progress
 from nbfinetune.system import free_host_memory
 
 _PROMPT_TOKENS_AT_ONCE = 4096
+_MOST_ARRIVING = 8
 
 
 @dataclass
@@ -37,10 +39,19 @@ class Completion:
     """With the stop token, if one came."""
     log_probs: list[float] = field(default_factory=list)
     stopped: bool = False
+    temperature: float | None = None
+    """If not the generator's."""
+    top_p: float = 1.0
+    on_token: Callable[[], None] = lambda: None
+    is_unwanted: bool = False
+
+    @cached_property
+    def draws(self) -> np.ndarray:
+        return np.random.RandomState(self.seed).random_sample(self.limit)
 
     @property
     def ended(self) -> bool:
-        return self.stopped or len(self.ids) >= self.limit
+        return self.stopped or self.is_unwanted or len(self.ids) >= self.limit
 
     @property
     def without_stop(self) -> list[int]:
@@ -53,6 +64,20 @@ def _free_memory(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+
+
+def _drawn(completions: list[Completion], chances: Tensor) -> Tensor:
+    for one, own in zip(completions, chances, strict=True):
+        if one.top_p < 1:
+            ordered = own.sort(descending=True).values
+            own.masked_fill_(own < ordered[(ordered.cumsum(0) < one.top_p).sum().clamp(max=len(own) - 1)], 0)
+    draws, totals = (
+        chances.new_tensor([[one.draws[len(one.ids)]] for one in completions]),
+        chances.cumsum_(-1),
+    )
+    return torch.searchsorted(totals, (1 - draws).clamp_(min=1e-9) * totals[:, -1:]).clamp_(
+        max=totals.shape[1] - 1
+    )
 
 
 class Generator:
@@ -73,29 +98,38 @@ class Generator:
             for token in marks
             if token is not None and token < model.config.get_text_config().vocab_size
         ]
-        self._draws: dict[int, np.ndarray] = {}
 
     @torch.no_grad()
     def complete(
-        self, completions: list[Completion], on_progress: Callable[[int], None] = lambda done: None
+        self,
+        completions: list[Completion],
+        on_progress: Callable[[int], None] = lambda done: None,
+        arrivals: Callable[[], list[Completion]] | None = None,
     ) -> None:
-        """Fills them in. Those with the same prompt should be neighbours."""
+        """Fills them in. Those with the same prompt should be neighbours.
+
+        `arrivals` is asked between tokens for more to take on, where the model lets rows join a batch.
+        """
         if not completions:
             return
-        self._draws = {
-            id(one): np.random.RandomState(one.seed).random_sample(one.limit) for one in completions
-        }
         device = self._model.device
         shape = Shape.of(language_config(self._model.config.to_dict()))
         longest = max(len(one.prompt) + one.limit for one in completions)
         room = int(0.6 * _free_memory(device)) if self._room is None else self._room
         count = sequences_at_once(shape, self._model.dtype.itemsize, longest, room, device.type != "cpu")
         is_known = not self._vision or self._vision.is_known
-        write = self._in_slots if is_known and has_slots(self._model) else self._in_padded_batches
-        write(completions, min(count, len(completions)), on_progress)
+        if is_known and has_slots(self._model):
+            most = _MOST_ARRIVING if arrivals else len(completions)
+            self._in_slots(completions, min(count, most), on_progress, arrivals or list)
+        else:
+            self._in_padded_batches(completions, min(count, len(completions)), on_progress)
 
     def _in_slots(
-        self, completions: list[Completion], count: int, on_progress: Callable[[int], None]
+        self,
+        completions: list[Completion],
+        count: int,
+        on_progress: Callable[[int], None],
+        arrivals: Callable[[], list[Completion]],
     ) -> None:
         groups = (
             list(same) for _, same in itertools.groupby(completions, lambda one: (one.prompt, one.images))
@@ -125,6 +159,7 @@ class Generator:
                 if len(going := [slot for slot, one in enumerate(active) if not one.ended]) < len(active):
                     active = [active[slot] for slot in slots.keep(going)]
                     on_progress(len(completions) - len(active) - sum(map(len, waiting)))
+                waiting.extend([one] for one in arrivals())
 
     def _in_padded_batches(
         self, completions: list[Completion], count: int, on_progress: Callable[[int], None]
@@ -144,8 +179,8 @@ class Generator:
 
     def _pad_and_generate(self, model: Any, batch: list[Completion]) -> None:
         def force(_: Tensor, logits: Tensor) -> Tensor:
-            going = [place for place, one in enumerate(batch) if not one.ended]
-            self._choose([batch[place] for place in going], logits[going])
+            if going := [place for place, one in enumerate(batch) if not (one.ended and one.ids)]:
+                self._choose([batch[place] for place in going], logits[going])
             chosen = torch.tensor([one.ids[-1:] for one in batch], device=logits.device)
             return torch.zeros_like(logits).scatter_(1, chosen, 1)
 
@@ -167,21 +202,17 @@ class Generator:
         )
 
     def _choose(self, completions: list[Completion], logits: Tensor) -> None:
-        log_probs = (logits.float() / (self._temperature or 1)).log_softmax(-1)
+        heats = [self._temperature if one.temperature is None else one.temperature for one in completions]
+        logits = logits.float() / logits.new_tensor([[heat or 1] for heat in heats], dtype=torch.float32)
+        log_probs = logits.log_softmax(-1)
         if self._never:  # in a completion they would stand for images that are not there
-            logits = logits.index_fill(
-                1, never := torch.tensor(self._never, device=logits.device), -torch.inf
+            logits.index_fill_(1, never := torch.tensor(self._never, device=logits.device), -torch.inf)
+        tokens = logits.argmax(-1, keepdim=True)
+        if any(heats):
+            chances = log_probs.exp().index_fill_(1, never, 0) if self._never else log_probs.exp()
+            tokens = torch.where(
+                tokens.new_tensor([[heat > 0] for heat in heats]).bool(), _drawn(completions, chances), tokens
             )
-        if self._temperature:
-            draws = log_probs.new_tensor([[self._draws[id(one)][len(one.ids)]] for one in completions])
-            totals = (log_probs.exp().index_fill_(1, never, 0) if self._never else log_probs.exp()).cumsum_(
-                -1
-            )
-            tokens = torch.searchsorted(totals, (1 - draws).clamp_(min=1e-9) * totals[:, -1:]).clamp_(
-                max=totals.shape[1] - 1
-            )
-        else:
-            tokens = logits.argmax(-1, keepdim=True)
         found = zip(
             completions, tokens[:, 0].tolist(), log_probs.gather(1, tokens)[:, 0].tolist(), strict=True
         )
@@ -189,6 +220,7 @@ class Generator:
             one.ids.append(token)
             one.log_probs.append(log_prob)
             one.stopped = token in self._stops
+            one.on_token()
         Progress.steps += 1
 
 

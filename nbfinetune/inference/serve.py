@@ -1,11 +1,13 @@
-"""MLflow's scoring server for one model, on loopback."""
+"""MLflow's scoring server for one model, with OpenAI's routes beside its own, on loopback."""
 
 import socket
 import tempfile
 from pathlib import Path
 
+from nbfinetune.compat import served_object
 from nbfinetune.errors import InputError
 from nbfinetune.export.register import package_of
+from nbfinetune.inference.openai_api import openai_routes
 from nbfinetune.model.result import Result
 from nbfinetune.progress import progress
 from nbfinetune.runs.folder import RunFolder
@@ -26,4 +28,4 @@ def serve(run: str, uri: str | None, port: int, token: str) -> None:
         package_of(Result.open(run)).save_model(str(path))
         model = load_version(RunFolder(Path(run)), str(path))
     address = f"http://127.0.0.1:{listening.getsockname()[1]}"
-    serve_forever(model, listening, token, lambda: progress(address))
+    serve_forever(model, openai_routes(served_object(model)), listening, token, lambda: progress(address))

@@ -9,6 +9,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.launch import slurm
 from nbfinetune.launch.checks import check_machine
 from nbfinetune.launch.script import launch_script, supervisor_command, write_environment
+from nbfinetune.launch.team import Team
 from nbfinetune.plan.fingerprint import check_model_unchanged
 from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.moving import placement_to_resume
@@ -21,7 +22,13 @@ from nbfinetune.runs.status import request_stop
 from nbfinetune.supervisor.processes import module_command, start_detached
 
 
-def start_attempt(folder: RunFolder, number: int, placement: Placement, moved: Compute | None = None) -> None:
+def start_attempt(
+    folder: RunFolder,
+    number: int,
+    placement: Placement,
+    moved: Compute | None = None,
+    team: Team | None = None,
+) -> None:
     """The attempt's folder appears with its lock already held, so it never looks dead while it starts."""
     attempt, asked = folder.attempt(number), folder.asked()
     compute = moved or asked.compute
@@ -31,7 +38,8 @@ def start_attempt(folder: RunFolder, number: int, placement: Placement, moved: C
     lock = hold_lock(draft.alive)
     try:
         device = "cuda" if placement.on_gpu else "cpu"
-        write_json(draft.start, {"time": time.time(), "device": device, "world_size": placement.ranks})
+        start = {"time": time.time(), "device": device, "world_size": placement.ranks}
+        write_json(draft.start, start | ({"team": team.name} if team else {}))
         if moved:
             write_json(draft.compute, moved.model_dump(mode="json", exclude_unset=True))
         write_environment(compute, draft)
@@ -48,19 +56,24 @@ def start_attempt(folder: RunFolder, number: int, placement: Placement, moved: C
             shutil.rmtree(draft.path)
             raise InputError(f"The run {folder.name} has just been resumed from elsewhere.") from None
         folder.publish()
-        start_detached(command, attempt.log("supervisor"), keep=[lock])
+        if team:
+            team.join(folder, attempt, lock)
+        else:
+            start_detached(command, attempt.log("supervisor"), keep=[lock])
     finally:
         os.close(lock)
 
 
-def resume_attempt(folder: RunFolder, number: int, moved: Compute | None = None) -> None:
+def resume_attempt(
+    folder: RunFolder, number: int, moved: Compute | None = None, team: Team | None = None
+) -> None:
     check_room(folder.path)
     if (plan := Plan.read(folder)) and not folder.base.is_dir():
         check_model_unchanged(plan)
     asked = folder.asked().model_copy(update={"compute": moved} if moved else {})
     placement = placement_to_resume(folder, asked.compute)
     check_machine(asked, folder)
-    start_attempt(folder, number, placement, moved)
+    start_attempt(folder, number, placement, moved, team)
 
 
 def stop_attempt(folder: RunFolder, force: bool) -> None:

@@ -107,8 +107,8 @@ def four_bits(compute_dtype: torch.dtype) -> Any:
     )
 
 
-def load_trainable(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.device) -> Any:
-    """The model as training starts: what is trained in fp32, what is frozen in the plan's precision."""
+def load_frozen(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.device) -> Any:
+    """The base model as training needs it."""
     from transformers import set_seed
 
     options: dict[str, Any] = {"dtype": DTYPES[plan.precision] if recipe.lora else torch.float32}
@@ -117,9 +117,19 @@ def load_trainable(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.
     if recipe.load_in_4bit:
         options["quantization_config"] = four_bits(DTYPES[plan.precision])
     set_seed(recipe.train.seed)
-    model = load_base(plan.base_dir(folder), recipe, plan, **options)
+    return load_base(plan.base_dir(folder), recipe, plan, **options)
+
+
+def made_trainable(base: Any, folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
+    """The model as training starts: what is trained in fp32, what is frozen in the plan's precision."""
+    from transformers import set_seed
+
     set_seed(recipe.train.seed)
-    return trainables_in_fp32(with_adapter(model, folder, recipe, plan).train())
+    return trainables_in_fp32(with_adapter(base, folder, recipe, plan).train())
+
+
+def load_trainable(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.device) -> Any:
+    return made_trainable(load_frozen(folder, recipe, plan, device), folder, recipe, plan)
 
 
 def empty_trainable(folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:
@@ -172,8 +182,9 @@ def with_new_adapter(model: Any, lora: Lora, plan: Plan, **more: Any) -> Any:
         new += ["pooler"] if getattr(body, "pooler", None) else []
         settings |= {"task_type": "SEQ_CLS", "modules_to_save": [*(settings["modules_to_save"] or []), *new]}
     else:
-        rows = token_rows(model, plan.trained_token_ids) if plan.trained_token_ids else None
-        settings |= {"task_type": "CAUSAL_LM", "trainable_token_indices": rows}
+        settings["task_type"] = "CAUSAL_LM"
+    if plan.trained_token_ids:
+        settings["trainable_token_indices"] = token_rows(model, plan.trained_token_ids)
     return with_full_names(get_peft_model(model, LoraConfig(**settings)))
 
 

@@ -159,6 +159,6 @@ def _check_stacks_can_take(lora: Lora) -> None:
 def token_rows(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int]]:
     """For PEFT's `trainable_token_indices`, which follows a tied head by itself."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head.weight is embeddings.weight:
+    if head is None or head.weight is embeddings.weight:
         return tokens
     return {name: tokens for name, module in model.named_modules() if module in (embeddings, head)}

@@ -4,6 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from nbfinetune.data.store.rows import IGNORED
 from nbfinetune.pictures import from_data_uri, open_image
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe.tasks import TASKS
@@ -44,3 +47,13 @@ def asking(
     prompt = as_prompt(plan, tokenizer, system, turns, list(map(len, images)))
     opened = [vision.open(name) for own in images for name in own]
     return prompt_tokens(tokenizer, prompt, None, opened, vision and vision.processor)
+
+
+def last_answer(row: dict[str, Any]) -> tuple[list[int], list[int]] | None:
+    """The tokens before the last trained span, and the span. None for plain text, which has no prompt."""
+    trained = np.flatnonzero(row["labels"] != IGNORED)
+    gaps = np.flatnonzero(np.diff(trained) > 1)
+    start = trained[gaps[-1] + 1] if len(gaps) else trained[0]
+    if start <= 1:
+        return None
+    return row["input_ids"][:start].tolist(), row["input_ids"][start : trained[-1] + 1].tolist()

@@ -18,7 +18,7 @@ from nbfinetune.plan.fingerprint import check_model_unchanged
 from nbfinetune.plan.hub import fetch_weights
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Recipe
-from nbfinetune.runs.checkpoints import Checkpoint, best_of, whole_checkpoints
+from nbfinetune.runs.checkpoints import Checkpoint, best_of, choose_checkpoint, whole_checkpoints
 from nbfinetune.runs.events import History
 from nbfinetune.runs.files import read_json
 from nbfinetune.runs.folder import RunFolder
@@ -44,7 +44,7 @@ class Result:
         if checkpoint is None:
             best = best_of(kept) if recipe.train.load_best_model_at_end else None
             return cls(folder, recipe, plan, folder.output, best.step if best else History(folder).step, "")
-        chosen = _choose(folder, kept, checkpoint)
+        chosen = choose_checkpoint(folder, kept, checkpoint)
         files = folder.exports / f"checkpoint-{chosen.step}"
         with FileLock(folder.exports / "checkpoint.lock"):
             # A resume may have made this step anew.
@@ -87,21 +87,6 @@ class Result:
         if self.recipe.lora and self.recipe.lora.init_lora_weights == "loftq":
             return self.pretrained(), None
         return self.base(), self.folder.first_adapter if self.folder.first_adapter.is_dir() else None
-
-
-def _choose(folder: RunFolder, kept: list[Checkpoint], wanted: int | str) -> Checkpoint:
-    if not kept:
-        where = " They stay on the host that trained it." if folder.remote.exists() else ""
-        raise InputError(f"The run {folder.name} has no checkpoint here.{where}")
-    choices: dict[int | str, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in kept}
-    if chosen := (choices | {"last": kept[-1], "best": best_of(kept)}).get(wanted):
-        return chosen
-    if wanted == "best":
-        raise InputError(f"The run {folder.name} has no best checkpoint, since it measured no eval loss.")
-    raise InputError(
-        f"The run {folder.name} has no checkpoint {wanted!r}. Give last, best, or one of the steps "
-        f"{', '.join(map(str, choices))}. `train.save_total_limit` sets how many a run keeps."
-    )
 
 
 def _write_checkpoint(

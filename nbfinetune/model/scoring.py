@@ -55,6 +55,11 @@ def base_and_tuned(result: Result, work: Callable[[Any, str], T]) -> list[T]:
     return done
 
 
+def tuned_model(result: Result) -> Any:
+    weights, adapter = result.tuned()
+    return load_adapter(_load(result, weights), adapter).eval() if adapter else _load(result, weights)
+
+
 def _load(result: Result, weights: Path) -> Any:
     set_seed(result.recipe.train.seed)  # a classifier's new head starts at random
     return load_base(weights, result.recipe, result.plan, **placement(weights))

@@ -55,11 +55,12 @@ def prompt_tokens(
     tools: Any = None,
     images: Sequence[Any] = (),
     processor: Any = None,
+    **variables: Any,
 ) -> list[int]:
     """A message's content may be a list of parts. `images` are those of its image parts, in their order."""
     if isinstance(prompt, str):
         return tokenizer(prompt)["input_ids"]
-    options = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
+    options = {"tools": tools, "add_generation_prompt": True, "tokenize": False, **variables}
     if _wants_parts(tokenizer):
         prompt = [
             turn | {"content": [{"type": "text", "text": turn["content"]}]}
@@ -132,7 +133,7 @@ def _plain(value: Any) -> Any:
     return None if value != value else value
 
 
-def _with_parsed_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def with_parsed_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Requests carry a call's arguments as JSON text, which templates would encode a second time."""
     for message in messages:
         message.setdefault("content", "")
@@ -141,7 +142,7 @@ def _with_parsed_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return messages
 
 
-def _images_in(messages: list[dict[str, Any]]) -> list[Any]:
+def images_in(messages: list[dict[str, Any]]) -> list[Any]:
     """Of OpenAI's `image_url` parts, which become the template's. An address is never fetched."""
     images = []
     for message in messages:
@@ -204,8 +205,8 @@ class Generator:
             options = {"do_sample": True, "temperature": temperature}
             options |= {"top_p": float(request.get("top_p", 1)), "top_k": int(request.get("top_k", 0))}
         chat = "messages" in request
-        prompt = _with_parsed_calls(request["messages"]) if chat else request["prompt"]
-        if (images := _images_in(prompt) if chat else []) and not self._processor:
+        prompt = with_parsed_calls(request["messages"]) if chat else request["prompt"]
+        if (images := images_in(prompt) if chat else []) and not self._processor:
             raise BadRequest("This model was trained on text only. Leave out the images.")
         ids = prompt_tokens(self.tokenizer, prompt, request.get("tools"), images, self._processor)
         if images:

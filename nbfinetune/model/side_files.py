@@ -11,6 +11,11 @@ _KEPT = (
     *("added_tokens.json", "special_tokens_map.json", "chat_template.json", "*processor*config.json"),
     *("*.py", "LICENSE*", "NOTICE*", "USE_POLICY*"),
 )
+_ROLES = "bos_token", "eos_token", "pad_token", "unk_token"
+
+
+def _is(token: object, text: str) -> bool:
+    return (token.get("content") if isinstance(token, dict) else token) == text
 
 
 def add_side_files(base: Path, target: Path) -> None:
@@ -23,8 +28,13 @@ def add_side_files(base: Path, target: Path) -> None:
     theirs.pop("chat_template", None)
     trained = theirs | read_json(target / "tokenizer_config.json")
     write_json(target / "tokenizer_config.json", trained)
-    if (special := read_json(target / "special_tokens_map.json")) and trained.get("pad_token"):
-        write_json(target / "special_tokens_map.json", special | {"pad_token": trained["pad_token"]})
+    if special := read_json(target / "special_tokens_map.json"):
+        roles = {
+            key: trained[key]
+            for key in _ROLES
+            if trained.get(key) and not _is(special.get(key), trained[key])
+        }
+        write_json(target / "special_tokens_map.json", special | roles)
     if (template := target / "chat_template.jinja").is_file():
         for name in ("chat_template.json", "processor_config.json"):  # a processor prefers these
             if "chat_template" in (keys := read_json(target / name) or {}):

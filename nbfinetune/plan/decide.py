@@ -6,6 +6,7 @@ from typing import Any
 
 from nbfinetune.errors import InputError
 from nbfinetune.plan.engine import check_unsloth, choose_engine, choose_precision
+from nbfinetune.plan.fork import Fork
 from nbfinetune.plan.hardware.placement import Placement, expected_placement
 from nbfinetune.plan.hub import ModelFiles, check_model_name
 from nbfinetune.plan.memory.tokens import longest_row, pack_length
@@ -20,6 +21,7 @@ from nbfinetune.recipe.tasks import TASKS, objective_of
 from nbfinetune.system import free_host_memory
 
 _EVALS_PER_RUN = 4
+_AUTO_EVAL_TIME = 0.1  # of the training's
 _ANY_LENGTH = 2**24  # for a model that names no context, such as a state-space model
 
 
@@ -46,12 +48,37 @@ def longest_row_allowed(recipe: Recipe, config: dict[str, Any]) -> int:
     return min(recipe.train.max_length or context, context)
 
 
-def count_steps(train: Train, units: int, ranks: int, task: str) -> tuple[int, int, int]:
+def count_steps(
+    train: Train, units: int, ranks: int, task: str, fork: Fork | None = None
+) -> tuple[int, int, int]:
     """The units in a step, the steps in an epoch, and the steps in the run."""
     batch = train.per_device_train_batch_size * train.gradient_accumulation_steps * ranks
     batch = prompts_per_step(train, ranks) if TASKS[task].on_policy else batch
+    if fork and fork.keeps_batch:  # on any number of ranks
+        batch = fork.plan.global_batch
     per_epoch = math.ceil(units / batch)
-    return batch, per_epoch, train.max_steps or math.ceil(round(train.num_train_epochs * per_epoch, 9))
+    first = fork.first_step if fork else 0
+    return (
+        batch,
+        per_epoch,
+        train.max_steps or first + math.ceil(round(train.num_train_epochs * per_epoch, 9)),
+    )
+
+
+def _interval(steps: float | None, max_steps: int) -> int | None:
+    return steps and math.ceil(round(steps * max_steps, 9) if steps < 1 else steps)  # type: ignore[return-value]
+
+
+def _eval_steps(recipe: Recipe, data: dict[str, Any], max_steps: int, per_epoch: int) -> int | None:
+    train = recipe.train
+    if not data["eval_rows"] or train.eval_strategy != "steps":
+        return per_epoch if data["eval_rows"] and train.eval_strategy == "epoch" else None
+    count = _EVALS_PER_RUN
+    if recipe.data.eval == "auto" and not (train.load_best_model_at_end or train.early_stopping_patience):
+        # Rows that nobody asked for must not slow a short run. One takes a third of a trained row's time.
+        trained = max_steps / per_epoch * data["train_rows"]
+        count = min(count, int(3 * _AUTO_EVAL_TIME * trained / data["eval_rows"]) - 1)
+    return _interval(train.eval_steps, max_steps) or (math.ceil(max_steps / count) if count > 0 else None)
 
 
 def decide(
@@ -63,6 +90,7 @@ def decide(
     units: int,
     stop_tokens: Sequence[int] = (),
     against_packing: str | None = None,
+    fork: Fork | None = None,
 ) -> Plan:
     """`units` is what an epoch consists of: the number of rows, or of packs.
 
@@ -89,29 +117,29 @@ def decide(
     check_objective_keys(recipe, data["task"])
     precision, why_precision = choose_precision(recipe, placement)
     strategy, why_strategy = choose_strategy(recipe, placement, config, data["task"], precision)
+    if fork:  # its checkpoint has that form
+        strategy, why_strategy = fork.plan.strategy, fork.plan.reasons["strategy"]
     engine, why_engine = choose_engine(
         recipe, placement, config, data["task"], strategy, bool(stop_tokens), against_packing
     )
     if stop_tokens and strategy == "zero3":
         # PEFT adds the rows to the whole matrix at moments when ZeRO-3 has not gathered it.
         raise InputError(
-            "compute.strategy: the model's stop token is untrained, and zero3 cannot train its rows alone. "
+            "compute.strategy: a stop or special token is untrained, and zero3 cannot train its rows alone. "
             "Use fsdp or zero2, or add `modules_to_save: [lm_head]` under `lora:`."
         )
-    global_batch, steps_per_epoch, max_steps = count_steps(train, units, placement.ranks, data["task"])
+    global_batch, steps_per_epoch, max_steps = count_steps(train, units, placement.ranks, data["task"], fork)
     if min(global_batch, units) < objective.fewest_examples:
         raise InputError(
             f"train.per_device_train_batch_size: {objective.title} compares the rows of a step, and so needs "
             f"at least {objective.fewest_examples} in each. Raise it, or gradient_accumulation_steps."
         )
-    eval_every = train.eval_steps or math.ceil(max_steps / _EVALS_PER_RUN)
-    eval_steps = {"steps": eval_every, "epoch": steps_per_epoch, "no": None}[train.eval_strategy]
     checkpointing = checkpoints_activations(
         recipe, placement, config, precision, longest_row(recipe, data["longest"]), data["task"]
     )
     with_lora, in_full = objective.learning_rates
     default_rate = with_lora if recipe.lora else in_full
-    return Plan(
+    plan = Plan(
         version=PLAN_VERSION,
         engine=engine,
         device="cuda" if placement.on_gpu else "cpu",
@@ -129,12 +157,15 @@ def decide(
         steps_per_epoch=steps_per_epoch,
         max_steps=max_steps,
         warmup_steps=train.warmup_steps or math.ceil(round(train.warmup_ratio * max_steps, 9)),
-        eval_steps=eval_steps if data["eval_rows"] else None,
-        save_steps={"steps": train.save_steps, "epoch": steps_per_epoch, "no": None}[train.save_strategy],
+        eval_steps=_eval_steps(recipe, data, max_steps, steps_per_epoch),
+        save_steps={"steps": _interval(train.save_steps, max_steps), "epoch": steps_per_epoch, "no": None}[
+            train.save_strategy
+        ],
         learning_rate=default_rate if train.learning_rate is None else train.learning_rate,
         gradient_checkpointing=checkpointing,
         trained_token_ids=list(stop_tokens),
     )
+    return fork.continued(plan) if fork else plan
 
 
 def _check_quantisation(recipe: Recipe, config: dict[str, Any]) -> None:

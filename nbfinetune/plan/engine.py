@@ -13,7 +13,7 @@ from nbfinetune.recipe.schema import Engine
 from nbfinetune.recipe.tasks import TASKS, objective_of
 from nbfinetune.system import cpu_has_bf16
 
-_STOP_TOKEN = "the model's stop token is untrained, and only `trl` can train its own weights"
+_STOP_TOKEN = "a stop or special token is untrained, and only `trl` can train its own weights"
 
 
 def choose_precision(recipe: Recipe, placement: Placement) -> tuple[Precision, str]:

@@ -81,7 +81,8 @@ def _steps(recipe: Recipe, data: dict[str, Any] | None, ranks: int) -> int | Non
     if train.max_steps or not data:
         return train.max_steps
     pack = pack_length(train, data["longest"])
-    units = math.ceil(data["tokens"] / pack) if train.packing else data["train_rows"]
+    rows = sum(drawn for _, drawn in data.get("mix", ())) or data["train_rows"]
+    units = math.ceil(data["tokens"] * rows / data["train_rows"] / pack) if train.packing else rows
     return count_steps(train, units, ranks, data["task"])[2]
 
 
@@ -94,7 +95,8 @@ def _disk(setting: Setting, steps: int | None) -> int:
     elif train.save_total_limit:
         count = train.save_total_limit + 1 + bool(evaluations)
     else:
-        count = math.ceil((steps or 1) / (train.save_steps or steps or 1)) + evaluations
+        every = train.save_steps or steps or 1
+        count = math.ceil((1 if every < 1 else steps or 1) / every) + evaluations
     return min(count, steps or count) * setting.trainable * (4 + state_bytes(recipe))
 
 

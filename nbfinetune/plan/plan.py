@@ -57,7 +57,11 @@ class Plan(BaseModel):
     learning_rate: float
     gradient_checkpointing: bool
     trained_token_ids: list[int] = []
-    """Stop tokens that the base model never learned, whose own weights the adapter trains."""
+    """Special and stop tokens that the base model never learned, whose own weights the adapter trains."""
+    forked_at: int = 0
+    """The step of the checkpoint that a fork took from its parent."""
+    first_step: int = 0
+    """Where the first epoch of this data began: 0, unless a fork has changed the data."""
     memory_gib: dict[str, float] | None = None
     """Of a rank, on its GPU or the host: the estimated `peak`, the `least` it can do with, and `free`."""
 

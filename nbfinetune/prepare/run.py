@@ -10,6 +10,7 @@ from typing import Any
 from nbfinetune.plan.decide import decide, longest_row_allowed
 from nbfinetune.plan.fast_support import fuses
 from nbfinetune.plan.fingerprint import check_model_unchanged, fingerprint, weight_files
+from nbfinetune.plan.fork import Fork
 from nbfinetune.plan.hardware.placement import Placement, place, visible_gpus
 from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
 from nbfinetune.plan.memory.tokens import pack_length
@@ -34,7 +35,7 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         fetch_teacher(folder, plan.data)
         return
 
-    recipe = folder.recipe()
+    recipe, fork = folder.recipe(), Fork.of(folder)
     model, data = model_and_data(folder, recipe, log)
     # The supervisor has left us just the run's GPUs, numbered from 0.
     gpus = visible_gpus()
@@ -58,11 +59,21 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
             log.phase("downloading")
         fetch_weights(model.name, model.commit, model.pretrained)
     fetch_teacher(folder, data)
-    _take_starting_weights(folder, recipe, plan, model, log)
-    from nbfinetune.prepare.stop_tokens import untrained_stop_tokens
+    if fork:
+        if not (
+            folder.base.is_dir() or folder.inputs.joinpath("uploads").is_dir()
+        ):  # over ssh it is sent anew
+            check_model_unchanged(fork.plan)
+        log.note(f"Forked from {fork.parent} at step {fork.step:,}, with its optimizer's state.")
+        tokens = fork.plan.trained_token_ids
+    else:
+        from nbfinetune.prepare.stop_tokens import untrained_tokens
 
-    if tokens := untrained_stop_tokens(folder, recipe, plan):
+        _take_starting_weights(folder, recipe, plan, model, log)
+        tokens = untrained_tokens(folder, recipe, plan)
+    if set(tokens) - set(data.get("special_token_ids", [])):
         log.note("The base model never learned the token that ends an answer, so the adapter trains it too.")
+    if tokens:
         plan = plan_for(folder, recipe, model, data, placement, tokens)
     if not model.commit and weight_files(model.pretrained):
         plan = plan.model_copy(update={"model_fingerprint": fingerprint(model.pretrained)})
@@ -82,7 +93,15 @@ def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[Mo
             while not status_of(earlier).ended:
                 time.sleep(0.5)
     log.phase("downloading")
-    model = fetch_model(recipe.model, recipe.revision)
+    fork = Fork.of(folder)
+    model = fetch_model(
+        recipe.model,
+        fork.plan.model_commit if fork and fork.plan.model_name == recipe.model else recipe.revision,
+    )
+    if fork and fork.keeps_data:
+        return model, fork.plan.data
+    if fork:
+        recipe = _read_as_the_parent(recipe, fork)
     log.phase("tokenising")
     from nbfinetune.data.prepare import prepare
 
@@ -95,6 +114,16 @@ def model_and_data(folder: RunFolder, recipe: Recipe, log: EventLog) -> tuple[Mo
     from nbfinetune.prepare.grpo import checked_for_grpo
 
     return model, checked_for_grpo(folder, recipe, asdict(prepared))
+
+
+def _read_as_the_parent(recipe: Recipe, fork: Fork) -> Recipe:
+    """With the classes that the head has. Rows that the parent trained on cannot be held out any more."""
+    data, before = recipe.data, fork.plan.data
+    if before["label_names"]:
+        data = data.model_copy(update={"label_names": before["label_names"]})
+    if data.eval == "auto" and not before["eval_rows"] and not fork.changes("data.source"):
+        data = data.model_copy(update={"eval": None})
+    return recipe.model_copy(update={"data": data})
 
 
 def fetch_teacher(folder: RunFolder, data: dict[str, Any]) -> None:
@@ -118,8 +147,10 @@ def plan_for(
     config = model.config()
     pack = pack_length(recipe.train, data["longest"], longest_row_allowed(recipe, config))
     rows = open_rows(folder.data / "train.arrow", data["task"])
-    units = len(epoch_units(rows.lengths, recipe.train.packing, pack))
-    plan = decide(recipe, placement, model, config, data, units, stop_tokens, against_packing)
+    units = len(epoch_units(rows.lengths, recipe.train.packing, pack, data.get("mix", ())))
+    plan = decide(
+        recipe, placement, model, config, data, units, stop_tokens, against_packing, Fork.of(folder)
+    )
     check_model(recipe, model, plan)
     from nbfinetune.prepare.forecast import with_forecast
 
@@ -177,6 +208,10 @@ def _take_starting_weights(
             with whole_folder(target) as draft:
                 for path in filter(Path.is_file, source.iterdir()):
                     link_or_copy(path, draft / path.name)
+    if needed := plan.data.get("vocab_size"):
+        from nbfinetune.prepare.vocabulary import write_larger_base
+
+        write_larger_base(plan.base_dir(folder), folder.base, needed)
     if model.adapter and towers(model.config()):
         from nbfinetune.model.adapter_files import fit_to_published
         from nbfinetune.model.loading import empty_model

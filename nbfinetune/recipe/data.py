@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+from nbfinetune.recipe.exclude import row_ids
 from nbfinetune.recipe.messages import explain
-from nbfinetune.recipe.section import Count, Section
+from nbfinetune.recipe.section import Count, Number, Section
 
 ROLES = (
     *("messages", "system", "tools", "history", "prompt", "input", "reasoning", "completion"),
@@ -18,7 +19,7 @@ ROLES = (
 FROZEN_PREFIX = "notebook-value-"  # of the files that hold notebook values once a run is launched
 _SPLIT_NAME = re.compile(r"(train|test|val|valid|validation|dev|eval)(_\w+)?(\[.*\])?")
 _NUMBER = re.compile(r"\s*([+-]?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(%?)\s*", re.I)
-_HOW_TO_READ = (
+HOW_TO_READ = (
     "columns",
     "column_names",
     "ignore",
@@ -80,6 +81,8 @@ class Source(Section):
     """Download the images that rows give as http or https addresses."""
     limit: Count | None = None
     """Read only this many rows from the start of each source."""
+    weight: Annotated[Number, Field(gt=0)] | None = None
+    """In a list of sources: this one's share of the training rows, against the others'. Default: by size."""
 
     @field_validator("source")
     @classmethod
@@ -166,8 +169,10 @@ def _lists_sources(items: Any) -> bool:
 class Data(Source):
     source: Any
     """A file, folder, glob, Hub id or notebook variable, or a list of sources to mix."""
-    eval: int | float | Source | None = None
-    """The evaluation data: a fraction, a count, another source, or `{split: test}`. Default: none."""
+    eval: Literal["auto"] | int | float | Source | None = "auto"
+    """A fraction, a count, another source, `{split: test}` or 0. `auto` is a few of 500 or more rows."""
+    exclude: Annotated[list[str], BeforeValidator(row_ids)] = Field(default=[])
+    """Rows to leave out: some of `run.suspects()` or `run.rows`, or a list such as `[chats.jsonl:12]`."""
     on_bad_rows: Literal["stop", "skip"] = "stop"
     """Whether an unusable row stops the run, or is skipped and counted."""
     split_turns: bool = False
@@ -187,6 +192,8 @@ class Data(Source):
     @field_validator("eval", mode="before")
     @classmethod
     def _share_count_or_source(cls, value: Any) -> Any:
+        if isinstance(value, str) and value == "auto":
+            return value
         if isinstance(value, str) and (number := _NUMBER.fullmatch(value)):
             digits, percent = number.groups()
             value = float(digits) / 100 if percent else int(digits) if digits.isdigit() else float(digits)
@@ -206,6 +213,8 @@ class Data(Source):
             raise ValueError("name a source: a file, a folder, a hub id or a notebook value")
         if isinstance(self.eval, Source) and self.eval.source is None and not self.eval.split:
             raise ValueError("eval needs a `source` or a `split`")
+        if self.weight or any(part.weight for part in self.eval_parts()):
+            raise ValueError("`weight` belongs to an item in the list of training sources. Move or remove it")
         return self
 
     def eval_parts(self) -> list[Source]:
@@ -213,8 +222,8 @@ class Data(Source):
         if not isinstance(self.eval, Source):
             return []
         if self.eval.source is not None:
-            return self.eval.filled_from(self, *_HOW_TO_READ).parts()
-        same = ("config", "revision", *_HOW_TO_READ)
+            return self.eval.filled_from(self, *HOW_TO_READ).parts()
+        same = ("config", "revision", *HOW_TO_READ)
         return [
             self.eval.filled_from(part, *same).model_copy(update={"source": part.source})
             for part in self.parts()

@@ -18,7 +18,7 @@ from nbfinetune.recipe.pickles import pack
 from nbfinetune.recipe.schema import Recipe
 from nbfinetune.shell import current_shell
 
-TEMPLATE_NAMES = ("chatml", "plain")
+TEMPLATE_NAMES = ("chatml", "plain", "llama3", "alpaca")
 VARIABLE_SUFFIX = ".variable"  # of the file beside a frozen value that has the name of its variable
 IMAGES_SUFFIX = ".images"  # of the folder beside it that has its images
 OPAQUE = "python object"  # the key of what stands for a value that JSON cannot hold

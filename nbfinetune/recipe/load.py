@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from ruamel.yaml import YAML, YAMLError
 
 from nbfinetune.errors import InputError
-from nbfinetune.recipe.llamafactory import is_llamafactory, translate
+from nbfinetune.recipe import axolotl, llamafactory
 from nbfinetune.recipe.schema import Recipe
 
 MAX_BYTES = 1 << 20
@@ -124,8 +124,9 @@ def load_recipe(source: RecipeLike, overrides: Mapping[str, Any] | None = None) 
 
 
 def with_overrides(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's keys, from ours or from LLaMA-Factory's. The latter take overrides in either spelling."""
-    if is_llamafactory(keys):
+    """A recipe's keys, from ours, LLaMA-Factory's or Axolotl's. Theirs take overrides in either spelling."""
+    if llamafactory.is_llamafactory(keys) or axolotl.is_axolotl(keys):
+        translate = llamafactory.translate if llamafactory.is_llamafactory(keys) else axolotl.translate
         keys, overrides = {}, translate({str(key): value for key, value in {**keys, **overrides}.items()})
     for dotted, value in overrides.items():
         keys = with_key(keys, dotted, value)

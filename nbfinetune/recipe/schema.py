@@ -65,6 +65,22 @@ class Lora(Section):
         return self
 
 
+_Token = Annotated[str, Field(pattern=r"\S")]
+
+
+class SpecialTokens(Section):
+    additional_special_tokens: list[_Token] = []
+    """Texts that each become one token, whose embeddings are trained."""
+    bos_token: _Token | None = None
+    """The token that begins a text."""
+    eos_token: _Token | None = None
+    """The token that ends a text."""
+    pad_token: _Token | None = None
+    """The token that fills a batch."""
+    unk_token: _Token | None = None
+    """The token for unknown text."""
+
+
 class Samples(Section):
     prompts: Annotated[list[Annotated[str, Field(min_length=1)]], Field(min_length=1, max_length=32)]
     """The prompts to answer."""
@@ -106,9 +122,11 @@ class Recipe(Section):
     teacher: Annotated[str, Field(min_length=1)] | None = None
     """A model to distil from, with or without a reward. It must have the same tokenizer."""
     chat_template: str | None = None
-    """`plain`, `chatml` or a .jinja file. Default: the model's own chat template."""
+    """`plain`, `chatml`, `llama3`, `alpaca` or a .jinja file. Default: the model's own chat template."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Template variables, such as `enable_thinking: false`. They become the exported model's defaults."""
+    special_tokens: SpecialTokens = SpecialTokens()
+    """Tokens to add to the tokenizer. A list is short for `{additional_special_tokens: ...}`."""
     lora: Lora | Literal[False] = Lora()
     """The LoRA adapter's settings. Use `false` for a full fine-tune."""
     engine: Literal["auto", "fast", "unsloth", "trl"] = "auto"
@@ -121,8 +139,8 @@ class Recipe(Section):
     """Prompts to answer before training and at each evaluation. A list is short for `{prompts: ...}`."""
     register_as: str | None = None
     """Once the run has finished, merge it and register it in MLflow under this name."""
-    sweep: dict[str, list[Any]] = {}
-    """Values to try for dotted keys, such as `{lora.r: [8, 16]}`. Each combination is a run."""
+    sweep: dict[str, list[Any] | bool] = {}
+    """Values to try for dotted keys, such as `{lora.r: [8, 16]}`. `halving: true` stops the worse early."""
 
     def __init__(self, /, **keys: Any) -> None:
         try:
@@ -178,6 +196,13 @@ class Recipe(Section):
     @classmethod
     def _empty_section(cls, value: Any) -> Any:
         return {} if value is None or value is True else value
+
+    @field_validator("special_tokens", mode="before")
+    @classmethod
+    def _tokens_alone(cls, value: Any) -> Any:
+        if isinstance(value, str | list | tuple):
+            return {"additional_special_tokens": [value] if isinstance(value, str) else value}
+        return {} if value is None else value
 
     @field_validator("samples", mode="before")
     @classmethod

@@ -30,6 +30,7 @@ Optimizer = Literal[
     "sgd",
 ]
 Interval = Literal["steps", "epoch", "no"]
+_Fraction = Annotated[Number, Field(gt=0, lt=1)]
 USUAL_LENGTH = 2048
 """Tokens in a pack, or in a row of a long text, when `max_length` is left out."""
 
@@ -111,22 +112,26 @@ class Train(Section):
     """Log the loss every this many steps."""
     eval_strategy: Interval = "steps"
     """When to measure the eval loss, if there is eval data."""
-    eval_steps: Count | None = None
-    """Steps between evaluations. Default: four evaluations per run."""
+    eval_steps: Count | _Fraction | None = None
+    """Steps between evaluations, or a fraction of all steps. Default: four evaluations per run."""
     eval_on_start: bool = True
     """Measure the eval loss before the first step too."""
     per_device_eval_batch_size: Count | None = None
     """Rows per rank in one eval batch. Default: the same as in training."""
     save_strategy: Interval = "steps"
     """When to save checkpoints. One is always saved on a stop and after the last step."""
-    save_steps: Count | None = None
-    """Steps between checkpoints. There is also one about every 9 minutes, unless save_strategy is `no`."""
+    save_steps: Count | _Fraction | None = None
+    """Steps between checkpoints, or a fraction of all steps. There is also one about every 9 minutes."""
     save_total_limit: Count | None = 2
     """How many recent checkpoints to keep, in addition to the best one. null keeps all."""
     load_best_model_at_end: bool = False
     """Make the checkpoint with the lowest eval loss, or highest eval reward, the run's output."""
     early_stopping_patience: Count | None = None
     """End the run after this many evaluations without an improvement in eval loss or reward."""
+    loss_watchdog_threshold: Annotated[Number, Field(gt=0)] | None = None
+    """Fail the run if the loss stays above this."""
+    loss_watchdog_patience: Count = 3
+    """For how many logged steps in a row the loss must be above that threshold."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Where to send metrics in addition to MLflow."""
 

@@ -4,10 +4,12 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from nbfinetune.errors import InputError
 from nbfinetune.runs.files import flush_to_disk, read_json, write_json
 from nbfinetune.runs.folder import RunFolder
 
 MARKER = "complete.json"
+TRAINER_STATE = "trainer_state.json"
 
 
 @dataclass(frozen=True)
@@ -59,3 +61,18 @@ def prune(folder: RunFolder, keep: int | None) -> None:
     for path in set(folder.checkpoints.glob("checkpoint-*")) - kept:
         (path / MARKER).unlink(missing_ok=True)
         shutil.rmtree(path)
+
+
+def choose_checkpoint(folder: RunFolder, kept: list[Checkpoint], wanted: int | str) -> Checkpoint:
+    if not kept:
+        where = " They stay on the host that trained it." if folder.remote.exists() else ""
+        raise InputError(f"The run {folder.name} has no checkpoint here.{where}")
+    choices: dict[int | str, Checkpoint | None] = {checkpoint.step: checkpoint for checkpoint in kept}
+    if chosen := (choices | {"last": kept[-1], "best": best_of(kept)}).get(wanted):
+        return chosen
+    if wanted == "best":
+        raise InputError(f"The run {folder.name} has no best checkpoint, since it measured no eval loss.")
+    raise InputError(
+        f"The run {folder.name} has no checkpoint {wanted!r}. Give last, best, or one of the steps "
+        f"{', '.join(map(str, choices))}. `train.save_steps` and `save_total_limit` set which a run keeps."
+    )

@@ -167,6 +167,7 @@ class History:
         self.hardware: list[Event] = []
         self.notes: list[Event] = []
         self.phase: str | None = None
+        self._phase_time = 0.0  # the supervisor's file is read last, and its phases come first
         self.step = 0
         self.max_steps: int | None = None
         self._cursor: Cursor = {}
@@ -196,8 +197,8 @@ class History:
                     self.hardware.append(event)
                 case "note":
                     self.notes.append(event)
-                case "phase":
-                    self.phase = event["phase"]
+                case "phase" if event.get("time", 0) >= self._phase_time or event["phase"] == "training":
+                    self.phase, self._phase_time = event["phase"], event.get("time", 0)
                 case "thinned":
                     self.thinned = True
         return events

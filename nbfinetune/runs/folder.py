@@ -48,6 +48,8 @@ class Attempt:
     preparation = _File("prepare.jsonl")  # written by the process that prepares the model and data
     events = _File("events.jsonl")  # written by rank 0
     rollouts = _File("rollouts.jsonl")  # written by rank 0 of a GRPO run
+    row_losses = _File("rows.jsonl")  # written by rank 0 of any other
+    halved = _File("halved")  # made when a sweep's halving has stopped the run
     registration = _File("afterwards.jsonl")  # written by the process that registers the result
     exit = _File("exit.json")  # written by the supervisor
     reserve = _File("reserve")  # room for exit.json on a full disk
@@ -100,6 +102,8 @@ class RunFolder:
     plan_file = _File("plan.json")
     inputs = _File("inputs")  # notebook values, frozen at launch
     data = _File("data")  # the tokens that the run trains on
+    sources = _File("data/sources.arrow")  # each row's file, line and text
+    fork = _File("fork.json")  # only in a run that began at another's checkpoint
     fetched = _File("fetched.json")  # the model and data, as found before a job was submitted
     tokenizer = _File("data/tokenizer")  # with the chat template as trained
     base = _File("base")  # base weights that exist nowhere else: LoftQ's, or an earlier full fine-tune's

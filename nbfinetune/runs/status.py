@@ -26,6 +26,8 @@ class Status:
     """For a run that has not ended: its state and reason in Slurm's queue, or a lost connection."""
     pending: Literal["stopping", "deleting"] | None = None
     """What has been asked for, and has not happened yet."""
+    halved: bool = False
+    """Whether it was its sweep's halving that stopped it."""
 
     @property
     def ended(self) -> bool:
@@ -40,6 +42,8 @@ def status_of(folder: RunFolder) -> Status:
     status = _status(folder)
     if status.ended:
         status = replace(status, pending="deleting" if is_locked(folder.removing) else None)
+        if status.state == "stopped" and any(last.halved.exists() for last in folder.attempts()[-1:]):
+            status = replace(status, halved=True, detail="Stopped by halving")
     elif any(last.stop_request.exists() for last in folder.attempts()[-1:]):
         status = replace(status, pending="stopping")
     if not (status.error and (private := folder.private_values())):

@@ -8,7 +8,9 @@ from typing import Self
 
 from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.status import State
+from nbfinetune.runs.status import State, Status
+
+WAITING = "waiting for its turn"
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Member:
     number: int
     at_once: int | None
     """How many of the sweep's runs may train together. None leaves that to Slurm, or to the GPUs' locks."""
+    halving: bool = False
 
     def write(self, folder: RunFolder) -> None:
         write_json(folder.sweep, asdict(self))
@@ -37,8 +40,12 @@ def members(runs: Path, sweep: str) -> dict[int, RunFolder]:
     return dict(sorted(found.items()))
 
 
-def joint_state(states: Iterable[State]) -> State:
-    """A setting that fails is one of a sweep's results, so the sweep fails only if all of them do."""
-    seen = set(states)
+def joint_state(statuses: Iterable[Status]) -> State:
+    """A setting that fails is one of a sweep's results, so the sweep fails only if all of them do.
+
+    So is one that halving has stopped.
+    """
+    states = [(status.state, status.halved) for status in statuses]
+    seen = {state for state, halved in states if not halved} or {state for state, _ in states}
     order: tuple[State, ...] = ("running", "queued", "stopped", "finished")
     return next((state for state in order if state in seen), "failed")

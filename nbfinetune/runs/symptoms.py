@@ -4,11 +4,13 @@ import itertools
 import statistics
 from collections.abc import Sequence
 
+from nbfinetune.runs.checkpoints import best_of, whole_checkpoints
 from nbfinetune.runs.events import Event, History
 
 HARDWARE_WINDOW = 30  # samples
 _ZERO_STEPS = 5
 _RISE = 0.02  # of the lowest eval loss; less is noise
+_CLEAR_RISE = 0.1  # from one evaluation alone
 _STARVED_PERCENT = 40
 
 
@@ -52,16 +54,22 @@ def _overfitting(history: History) -> str | None:
     if len(scored) < 3:
         return None
     (best_step, best), (_, before), (_, now) = min(scored, key=lambda pair: pair[1]), *scored[-2:]
-    if not (best < before < now and now - best > _RISE * abs(best)):
+    if now - best <= (_RISE if best < before < now else _CLEAR_RISE) * abs(best):
         return None
     if not best_step:
         return (
             f"The eval loss is rising, and is worse than before training ({best:.4g} then, {now:.4g} now). "
             "Try a lower learning rate, and check that the eval rows are like the training rows."
         )
+    kept = best_of(whole_checkpoints(history.folder))
+    way = (
+        f'The best checkpoint is that of step {kept.step:,}: use it with checkpoint="best", or fork from it.'
+        if kept
+        else "To keep the best checkpoint, set train.load_best_model_at_end: true."
+    )
     return (
-        f"The eval loss is rising: {best:.4g} at step {best_step:,}, {now:.4g} now. The model is learning "
-        "the training rows by heart. Try fewer epochs, more data, or train.load_best_model_at_end: true."
+        f"The run has begun to overfit. The eval loss is rising: {best:.4g} at step {best_step:,}, "
+        f"{now:.4g} now. {way} Fewer epochs or more data would help."
     )
 
 

@@ -15,11 +15,10 @@ from nbfinetune.api.remove import remove
 from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import NbfinetuneError
-from nbfinetune.notebook.live.feed import Feed
+from nbfinetune.notebook.live.feed import OF_A_STEP, Feed
 from nbfinetune.notebook.live.joint_feed import JointFeed
 from nbfinetune.notebook.live.still import still_bundle
 from nbfinetune.runs.folder import RunFolder, home
-from nbfinetune.runs.rollouts import rollouts_at
 from nbfinetune.server.following import Feeds
 from nbfinetune.server.logs import read_log
 from nbfinetune.server.runs import Listing, NoSuchRun, runs_meant
@@ -128,11 +127,11 @@ class LogsHandler(_Handler):
         await self.answer(lambda: read_log(self.folders("runs", name)[0], log, cursor))
 
 
-class RolloutsHandler(_Handler):
+class StepHandler(_Handler):
     @web.authenticated
     @authorized
-    async def get(self, name: str, step: str) -> None:
-        await self.answer(lambda: rollouts_at(self.folders("runs", name)[0], int(step)))
+    async def get(self, name: str, what: str, step: str) -> None:
+        await self.answer(lambda: OF_A_STEP[what](self.folders("runs", name)[0], int(step)))
 
 
 def routes() -> list[tuple[str, type[APIHandler], dict[str, Any]]]:
@@ -140,7 +139,7 @@ def routes() -> list[tuple[str, type[APIHandler], dict[str, Any]]]:
     return [
         ("runs/?", RunsHandler, shared),
         ("runs/([^/]+)/logs", LogsHandler, shared),
-        ("runs/([^/]+)/rollouts/([0-9]{1,12})", RolloutsHandler, shared),
+        ("runs/([^/]+)/(rollouts|rows)/([0-9]{1,12})", StepHandler, shared),
         ("(runs|sweeps)/([^/]+)", RunHandler, shared),
         ("(runs|sweeps)/([^/]+)/(stop|resume)", ActionHandler, shared),
         ("(runs|sweeps)/([^/]+)/still", StillHandler, shared),

@@ -29,7 +29,7 @@ class Worker:
     def __init__(
         self, name: str, attempt: Attempt, command: list[str], env: dict[str, str], keep: Sequence[int] = ()
     ) -> None:
-        self.name, self._attempt = name, attempt
+        self.name, self.attempt = name, attempt
         self._guardian = start_guardian()
         with attempt.log(name).open("ab") as log:
             self.process = subprocess.Popen(
@@ -59,12 +59,12 @@ class Worker:
     def failure(self) -> Failure | None:
         """What the worker said of its failure, or else what its exit status says."""
         who = self.name.replace("-", " ").capitalize() if self.name.startswith("rank") else "Preparing"
-        if said := Failure.read(self._attempt.error(self.name)):
+        if said := Failure.read(self.attempt.error(self.name)):
             return replace(said, error=f"{who} failed: {said.error}") if said.traceback else said
         code = self.process.poll()
         if not code:
             return None
-        tail = log_tail(self._attempt.log(self.name))
+        tail = log_tail(self.attempt.log(self.name))
         if code == -signal.SIGKILL:
             cause = (
                 "was killed (SIGKILL). Unless somebody killed it, the machine ran out of memory: lower "
@@ -84,7 +84,7 @@ def first_failure(workers: list[Worker]) -> Failure | None:
     return min(failures, key=lambda failure: failure.time, default=None)
 
 
-def _environment(gpus: list[Gpu]) -> dict[str, str]:
+def environment_for(gpus: list[Gpu]) -> dict[str, str]:
     return showing_only(gpus, child_environment())
 
 
@@ -96,7 +96,23 @@ def _shielded(command: list[str], node: Node) -> list[str]:
 def start_preparation(folder: RunFolder, attempt: Attempt, node: Node, gpus: list[Gpu]) -> Worker:
     command = module_command("nbfinetune.process.prepare", folder.path, attempt.number)
     offline = {"HF_HUB_OFFLINE": "1"} if folder.fetched.exists() else {}
-    return Worker("prepare", attempt, _shielded(command, node), _environment(gpus) | offline)
+    return Worker("prepare", attempt, _shielded(command, node), environment_for(gpus) | offline)
+
+
+def rank_defaults(folder: RunFolder, count: int, address: str | None = None) -> dict[str, str]:
+    """Variables for the `count` ranks of a node. `address` is the first node's, if there are several."""
+    defaults = cache_variables() | {
+        "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
+        "WANDB_DIR": str(folder.path),
+    }
+    # WSL's driver refuses the calls that this takes. And torch would prefer it to the user's newer name.
+    if not in_wsl() and "PYTORCH_ALLOC_CONF" not in os.environ:
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if address is None:
+        defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
+    elif interface := interface_towards(address):
+        defaults["GLOO_SOCKET_IFNAME"] = interface
+    return defaults
 
 
 class Ranks:
@@ -106,26 +122,12 @@ class Ranks:
         self._folder, self._attempt, self._node, self._count = folder, attempt, node, count
         self.python = Path(sys.executable)
         # A recipe's model has been fetched by now.
-        self.env = _environment(gpus) | ({} if folder.function_file.exists() else {"HF_HUB_OFFLINE": "1"})
-
-    def _defaults(self, address: str) -> dict[str, str]:
-        defaults = cache_variables() | {
-            "OMP_NUM_THREADS": str(max(usable_cores() // self._count, 1)),
-            "WANDB_DIR": str(self._folder.path),
-        }
-        # WSL's driver refuses the calls that this takes. And torch would prefer it to the user's newer name.
-        if not in_wsl() and "PYTORCH_ALLOC_CONF" not in self.env:
-            defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
-        if self._node.count == 1:
-            defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback_interface())
-        elif interface := interface_towards(address):
-            defaults["GLOO_SOCKET_IFNAME"] = interface
-        return defaults
+        self.env = environment_for(gpus) | ({} if folder.function_file.exists() else {"HF_HUB_OFFLINE": "1"})
 
     def start(self, store: socket.socket | None, address: str, port: int) -> list[Worker]:
         """`store` is the rendezvous socket, which only the first node has."""
         attempt, node, count = self._attempt, self._node, self._count
-        env = self._defaults(address) | self.env
+        env = rank_defaults(self._folder, count, address if node.count > 1 else None) | self.env
         own_code = self._folder.function_file.exists()
         _, *arguments = module_command("nbfinetune.process.rank", self._folder.path, attempt.number)
         command = _shielded([str(self.python), *arguments], node)

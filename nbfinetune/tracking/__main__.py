@@ -18,7 +18,7 @@ if __name__ == "__main__":
     folder = RunFolder(Path(sys.argv[1]))
     hold_lock(folder.tracking_lock)
     # MLflow takes 200 MB, which the many runs in a sweep's queue must not each hold.
-    while folder.sweep.exists() and status_of(folder).state == "queued":
+    while folder.sweep.exists() and not (status_of(folder).ended or folder.attempts()[-1].events.exists()):
         time.sleep(1)
     if free_host_memory() < _LITTLE_MEMORY:
         while folder.info.exists() and not status_of(folder).ended:

@@ -48,11 +48,15 @@ def _wanting_token(app: Any, token: str) -> Any:
         await (app if allowed or scope["type"] == "lifespan" else refusal)(scope, receive, send)
 
     message = "Send the server's token in the header `Authorization: Bearer TOKEN`."
-    refusal = JSONResponse({"message": message}, 401, {"WWW-Authenticate": "Bearer"})
+    refusal = JSONResponse(
+        {"message": message, "error": {"message": message}}, 401, {"WWW-Authenticate": "Bearer"}
+    )
     return guarded
 
 
-def serve_forever(model: Any, listening: socket.socket, token: str, on_ready: Callable[[], None]) -> None:
+def serve_forever(
+    model: Any, more_routes: Any, listening: socket.socket, token: str, on_ready: Callable[[], None]
+) -> None:
     """The application that `mlflow models serve` runs, but on our socket, and in this process."""
     os.environ.setdefault("MLFLOW_SCORING_SERVER_REQUEST_TIMEOUT", "3600")  # a CPU may need over 60 s
     from mlflow.pyfunc import scoring_server
@@ -60,6 +64,7 @@ def serve_forever(model: Any, listening: socket.socket, token: str, on_ready: Ca
 
     model.predict = _telling_why(model.predict)
     app = scoring_server.init(model)
+    app.include_router(more_routes)
     # A web page could otherwise reach it, through a name of its own that resolves to loopback.
     app.add_middleware(TrustedHostMiddleware, allowed_hosts=["127.0.0.1", "localhost"])
     on_ready()  # requests wait in the socket's queue

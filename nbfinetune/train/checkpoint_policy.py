@@ -3,6 +3,7 @@
 import time
 
 from nbfinetune.recipe.tasks import TASKS
+from nbfinetune.runs.halving import Halving
 from nbfinetune.train.job import Job
 
 SAVE_AFTER_SECONDS = 540  # so that a crash costs under 10 minutes
@@ -16,6 +17,9 @@ class CheckpointPolicy:
         """What is to follow the latest step."""
         self.stopped = False
         """Whether training ends at the user's request, or at Slurm's."""
+        self.pauses = False
+        """Whether it ends only to give the device to another run of its sweep."""
+        self._began, self._halving = self._saved_at, Halving.of(job.folder)
 
     def after_step(self, step: int) -> None:
         job, plan = self._job, self._job.plan
@@ -27,7 +31,10 @@ class CheckpointPolicy:
         )
         self.stopped = self.ends = bool(stop and not last)
         self.evaluates = bool(plan.eval_steps and (last or step % plan.eval_steps == 0))
-        self.saves = bool(last or stop or overdue or (plan.save_steps and step % plan.save_steps == 0))
+        if job.turn and not (last or stop):
+            is_over = time.monotonic() - self._began > job.turn.seconds(self._began)
+            self.pauses = self.ends = self.evaluates if self._halving else is_over
+        self.saves = bool(last or self.ends or overdue or (plan.save_steps and step % plan.save_steps == 0))
 
     def after_evaluation(self, step: int, loss: float) -> None:
         train = self._job.recipe.train
@@ -38,11 +45,15 @@ class CheckpointPolicy:
             self.saves = True
         patience = train.early_stopping_patience
         if patience and since_best >= patience and step < self._job.plan.max_steps:
-            self.ends, self.saves, self.stopped = True, True, False
+            self.ends, self.saves, self.stopped, self.pauses = True, True, False, False
             self._job.log.note(
                 f"Ended early at step {step}: {since_best} evaluation(s) brought no "
                 f"{'better eval score' if TASKS[self._job.plan.task].on_policy else 'lower eval loss'}."
             )
+        elif self._halving and not (self._job.turn or self.ends or step == self._job.plan.max_steps):
+            job = self._job
+            if job.group.sum(job.group.rank == 0 and self._halving.stops(job.attempt, job.log))[0]:
+                self.ends = self.saves = self.stopped = True
 
     def after_saving(self) -> None:
         self._saved_at = time.monotonic()

@@ -6,12 +6,19 @@ from pathlib import Path
 import torch
 from transformers.trainer_pt_utils import safe_globals
 
-from nbfinetune.runs.checkpoints import Checkpoint, checkpoint_path, mark_complete, prune, whole_checkpoints
+from nbfinetune.runs.checkpoints import (
+    TRAINER_STATE,
+    Checkpoint,
+    checkpoint_path,
+    mark_complete,
+    prune,
+    whole_checkpoints,
+)
 from nbfinetune.runs.files import flush_to_disk, read_json
 from nbfinetune.train.job import Job
 from nbfinetune.train.strategies.base import Strategy
 
-_STATE = "trainer_state.json"
+_SETTINGS = {"weight_decay", "betas", "eps"}
 
 
 def _rng_file(job: Job, checkpoint: Path) -> Path:
@@ -25,7 +32,7 @@ def save(job: Job, strategy: Strategy, step: int, eval_losses: dict[int, float])
     job.group.barrier()
     if job.group.rank == 0:
         history = [{"step": at, "eval_loss": loss} for at, loss in eval_losses.items()]
-        (path / _STATE).write_text(json.dumps({"global_step": step, "log_history": history}))
+        (path / TRAINER_STATE).write_text(json.dumps({"global_step": step, "log_history": history}))
         flush_to_disk(job.attempt.events)  # a resume from here will not log these steps again
         mark_complete(Checkpoint(path, step, eval_losses.get(step)))
         job.log.write("checkpoint", step=step)
@@ -41,12 +48,17 @@ def resume(job: Job, strategy: Strategy) -> tuple[int, dict[int, float]]:
     if not (whole := whole_checkpoints(job.folder)):
         return 0, {}
     latest = whole[-1]
+    groups = strategy.optimizer.param_groups
+    settings = [{key: group[key] for key in group.keys() & _SETTINGS} for group in groups]
     strategy.restore(latest.path)
+    for group, own in zip(strategy.optimizer.param_groups, settings, strict=False):
+        group.update(own)  # a fork may have changed them, and the checkpoint has its parent's
     if (rng_file := _rng_file(job, latest.path)).exists():  # not if the run now has more ranks
         with safe_globals():  # it may also hold NumPy's state
             job.device.set_rng_state(torch.load(rng_file, weights_only=True))
-    job.log.note(f"Resumed from the checkpoint of step {latest.step}.")
-    history = read_json(latest.path / _STATE)["log_history"]
+    if latest.step > job.plan.forked_at and not job.goes_on:
+        job.log.note(f"Resumed from the checkpoint of step {latest.step}.")
+    history = read_json(latest.path / TRAINER_STATE)["log_history"]
     return latest.step, {
         row["step"]: row["eval_loss"] for row in history if "eval_loss" in row and row["step"]
     }

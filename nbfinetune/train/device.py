@@ -41,6 +41,9 @@ class Device:
     def empty_cache(self) -> None:
         pass
 
+    def start_afresh(self) -> None:
+        """Forgets what an earlier run in this process has used."""
+
     def upload(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
         """Integers, in one copy that the host does not wait for.
 
@@ -97,6 +100,10 @@ class Gpu(Device):
     def empty_cache(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
+
+    def start_afresh(self) -> None:
+        self.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
     def download(self, values: Tensor) -> Download:
         on_host = values.to("cpu", non_blocking=True)

@@ -15,6 +15,7 @@ from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.train.device import Device
 from nbfinetune.train.group import Group
 from nbfinetune.train.schedule import Schedule
+from nbfinetune.train.turns import Turn
 
 
 class _Silent(EventLog):
@@ -35,15 +36,22 @@ class Job:
     train_rows: Rows
     eval_rows: Rows | None
     schedule: Schedule
+    turn: Turn | None = None
+    """If it shares its process with other runs of a sweep."""
 
     @classmethod
-    def open(cls, folder: RunFolder, attempt: Attempt, group: Group) -> Self:
+    def open(cls, folder: RunFolder, attempt: Attempt, group: Group, turn: Turn | None = None) -> Self:
         recipe, plan = folder.recipe(), Plan.of(folder)
         rows = open_rows(folder.data / "train.arrow", plan.task)
         held_out = open_rows(folder.data / "eval.arrow", plan.task) if plan.data["eval_rows"] else None
         log = (EventLog if group.rank == 0 else _Silent)(attempt.events)
         schedule = Schedule.of(recipe.train, plan, rows.lengths)
-        return cls(folder, attempt, recipe, plan, group, log, rows, held_out, schedule)
+        return cls(folder, attempt, recipe, plan, group, log, rows, held_out, schedule, turn)
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether this attempt has had a turn before."""
+        return bool(self.turn and self.turn.is_later)
 
     @property
     def device(self) -> Device:

@@ -9,6 +9,7 @@ from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.checkpoints import best_of, checkpoint_path, whole_checkpoints
 from nbfinetune.runs.events import eval_cost
 from nbfinetune.runs.files import flush_to_disk
+from nbfinetune.runs.sweeps import WAITING
 from nbfinetune.train import checkpoints
 from nbfinetune.train.checkpoint_policy import CheckpointPolicy
 from nbfinetune.train.job import Job
@@ -18,17 +19,19 @@ from nbfinetune.train.samples import Samples
 from nbfinetune.train.source import Halt, Source
 
 
-def train(job: Job) -> None:
+def train(job: Job) -> str | None:
+    """Returns `finished` or `stopped`, or None if only its turn is over."""
     parts = Parts.build(job)
     on_policy = TASKS[job.plan.task].on_policy
     source = import_module("nbfinetune.train.on_policy").OnPolicy(parts) if on_policy else Source(parts)
     step, eval_losses = checkpoints.resume(job, parts.strategy)
+    is_new = step == job.plan.forked_at and not job.goes_on
     policy = CheckpointPolicy(job, eval_losses)
     report, samples = Report(job, parts.arguments, parts.model, step), Samples(job, parts.engine)
     saved, halt = step, None
 
     try:
-        if step == 0 and job.plan.eval_steps and job.recipe.train.eval_on_start:
+        if is_new and job.plan.eval_steps and job.recipe.train.eval_on_start:
             with report.pause("evaluating"):
                 report.evaluation(source.evaluate(step))
         while step < job.plan.max_steps and not policy.ends:
@@ -43,7 +46,8 @@ def train(job: Job) -> None:
 
             policy.after_step(step)
             # A checkpoint is only made of a step whose loss has been looked at.
-            report.step(step, metrics, learning_rate, now=policy.evaluates or policy.saves)
+            weights = map(parts.objective.terms, parts.objective.examples)
+            report.step(step, metrics, weights, learning_rate, now=policy.evaluates or policy.saves)
             if policy.evaluates:
                 with report.pause("evaluating"):
                     report.evaluation(scores := source.evaluate(step))
@@ -61,36 +65,42 @@ def train(job: Job) -> None:
     finally:
         source.close()
 
-    if samples.are_on and not policy.stopped and not (halt and halt.error):
+    pauses = policy.pauses and not halt
+    if samples.are_on and not (policy.stopped or pauses or (halt and halt.error)):
         job.log.phase("sampling")
         samples.answer(step)
     if step:
-        _write_output(job, parts)
+        _write_output(job, parts, quietly=pauses)
+    if job.group.rank == 0 and not pauses:
+        shutil.rmtree(job.folder.features, ignore_errors=True)
     if halt and halt.error:
         job.group.barrier()  # the first rank to fail ends the others
         kept = f"\n\nStep {step} is saved. To go on from it, start a run with `model: {job.folder.name}`."
         raise halt.error(f"{halt}{kept if step else ''}")
     if halt:
         job.log.note(str(halt), "warning")
-    report.end("stopped" if policy.stopped else "finished")
+    if pauses:
+        job.log.phase(WAITING)
+        return None
+    report.end(state := "stopped" if policy.stopped else "finished")
+    return state
 
 
-def _write_output(job: Job, parts: Parts) -> None:
+def _write_output(job: Job, parts: Parts, quietly: bool) -> None:
     job.log.phase("saving")
-    with parts.strategy.whole_model(checkpoint_path(job.folder, _output_step(job))) as files:
+    with parts.strategy.whole_model(checkpoint_path(job.folder, _output_step(job, quietly))) as files:
         if job.group.rank == 0:
             write_output(job.folder, job.plan, files)
             flush_to_disk(job.folder.output)
-            shutil.rmtree(job.folder.features, ignore_errors=True)
 
 
-def _output_step(job: Job) -> int:
+def _output_step(job: Job, quietly: bool) -> int:
     """Rank 0 chooses for all: on NFS the others may not see the newest checkpoint's marker yet."""
     step = 0
     if job.group.rank == 0:
         kept = whole_checkpoints(job.folder)
         best = best_of(kept) if job.recipe.train.load_best_model_at_end else None
-        if best:
+        if best and not quietly:
             score = (
                 "the best eval score" if TASKS[job.plan.task].on_policy else f"eval loss {best.eval_loss:.4f}"
             )

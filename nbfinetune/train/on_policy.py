@@ -13,7 +13,7 @@ from nbfinetune.errors import InputError, RunError
 from nbfinetune.inference.rollouts import Group, Rollouts, shown
 from nbfinetune.inference.teacher import Teacher
 from nbfinetune.plan.memory.budget import room_for_activations
-from nbfinetune.runs.rollouts import append_rollouts
+from nbfinetune.runs.step_files import append_line
 from nbfinetune.system import usable_cores
 from nbfinetune.train.advantages import advantages, metrics_of, rewards_of
 from nbfinetune.train.parts import Parts
@@ -50,9 +50,8 @@ class OnPolicy(Source):
         self._groups = groups = self._rolled_out(rows, settings.num_generations, settings.temperature, step)
         gains = advantages(rewards_of(groups), settings.scale_rewards)
         if job.group.rank == 0:
-            append_rollouts(
-                job.attempt, step + 1, [shown(group, self.parts.engine.vision) for group in groups]
-            )
+            written = [shown(group, self.parts.engine.vision) for group in groups]
+            append_line(job.attempt.rollouts, step + 1, groups=written)
         every = [
             (one, gain)
             for group, own in zip(groups, gains, strict=True)

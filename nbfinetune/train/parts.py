@@ -63,7 +63,10 @@ class Parts:
         return cls(job, model.train(), arguments, objective, engine, strategy, scorer, rates)
 
     def accumulate(self, examples: list[Example]) -> dict[str, Tensor]:
-        """Makes the gradient of these examples' loss, and returns the loss and the other metrics."""
+        """Makes the gradient of these examples' loss, and returns the loss and the other metrics.
+
+        `rows` has each example's own loss, if the objective has such a thing.
+        """
         self.objective.begin(examples, self.scorer)
         while True:
             try:
@@ -103,6 +106,11 @@ class Parts:
         for batch in batches:
             with self.objective.context:
                 shares = self.objective.loss(batch)
+                if (own := shares.pop("rows", None)) is not None and backward:
+                    every = own.new_zeros(len(self.objective.examples))
+                    shares["rows"] = every.index_copy_(
+                        0, self.objective.on_device(batch.places), own.detach()
+                    )
                 if (router_loss := self.engine.router_loss) is not None:
                     shares["loss"] = shares["loss"] + router_loss * self.objective.weight(batch)
                 if batch.is_filler:

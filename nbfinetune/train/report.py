@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -17,6 +17,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 from nbfinetune.errors import RunError
 from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.runs.events import metrics_line
+from nbfinetune.runs.step_files import append_line
 from nbfinetune.train.device import Download
 from nbfinetune.train.job import Job
 
@@ -29,6 +30,8 @@ class _Entry:
     learning_rate: float
     names: list[str]
     values: Download
+    """One for each name, and then the rows' losses."""
+    weights: list[int]
 
 
 class Report:
@@ -41,9 +44,13 @@ class Report:
         self._job, self._arguments = job, arguments
         self._step = self._logged_step = step
         self._unlogged: list[tuple[str, Tensor]] = []
+        self._row_losses: list[Tensor] = []
+        self._weights: list[int] = []
         self._waiting: _Entry | None = None
-        job.log.write("start", step=step, max_steps=job.plan.max_steps)
-        if TASKS[job.plan.task].classifies and not job.eval_rows:
+        self._high_losses = 0
+        if not job.goes_on:
+            job.log.write("start", step=step, max_steps=job.plan.max_steps)
+        if not job.goes_on and TASKS[job.plan.task].classifies and not job.eval_rows:
             job.log.note(
                 "No rows are held out, so accuracy is known only for the training rows. For accuracy on new "
                 "rows, macro F1 and the confusion matrix, give eval data (`eval: 0.1` under `data:`)."
@@ -58,16 +65,23 @@ class Report:
         job.log.phase("training")
         self._since = time.perf_counter()
 
-    def step(self, step: int, metrics: dict[str, Tensor], learning_rate: float, now: bool) -> None:
+    def step(
+        self, step: int, metrics: dict[str, Tensor], weights: Iterable[int], learning_rate: float, now: bool
+    ) -> None:
+        """`weights` are those of the rows' losses."""
         self.flush()
         self._step = step
+        if (rows := metrics.pop("rows", None)) is not None:
+            self._row_losses.append(rows)
+            self._weights += weights
         self._unlogged += metrics.items()
         first = step == 1 and self._arguments.logging_first_step
         if now or first or step % self._job.recipe.train.logging_steps == 0:
             names, values = zip(*self._unlogged, strict=True)
-            download = self._job.device.download(torch.stack(values))
-            self._waiting = _Entry(range(self._logged_step, step), learning_rate, list(names), download)
-            self._unlogged, self._logged_step = [], step
+            download = self._job.device.download(torch.cat([torch.stack(values), *self._row_losses]))
+            steps = range(self._logged_step, step)
+            self._waiting = _Entry(steps, learning_rate, list(names), download, self._weights)
+            self._unlogged, self._row_losses, self._weights, self._logged_step = [], [], [], step
         if now or not self._job.device.on_gpu:
             self.flush()
 
@@ -97,22 +111,28 @@ class Report:
         if not entry:
             return
         values, behind = entry.values()
+        rows = [job.schedule.rows(step) for step in entry.steps]
+        if entry.weights and job.group.rank == 0:  # before the point that a view will ask about
+            append_line(
+                job.attempt.row_losses,
+                entry.steps.stop,
+                steps=[step + 1 for step, own in zip(entry.steps, rows, strict=True) for _ in own],
+                rows=[row for own in rows for row in own],
+                losses=[float(f"{x:.7g}") if math.isfinite(x) else None for x in values[len(entry.names) :]],
+                weights=entry.weights,
+            )
         by_name: dict[str, list[float]] = {}
-        for name, value in zip(entry.names, values, strict=True):
+        for name, value in zip(entry.names, values, strict=False):
             by_name.setdefault(name, []).append(value)
         metrics = {name: sum(values) / len(values) for name, values in by_name.items()}
         seconds = max(time.perf_counter() - behind - self._since, 1e-6)
         self._since += seconds
         counted = by_name.get("tokens")  # if the model wrote them itself
-        tokens = (
-            int(sum(counted))
-            if counted
-            else sum(int(job.train_rows.lengths[job.schedule.rows(step)].sum()) for step in entry.steps)
-        )
+        tokens = int(sum(counted or [job.train_rows.lengths[own].sum() for own in rows]))
         metrics |= {
             "grad_norm": by_name["grad_norm"][-1],
             "learning_rate": entry.learning_rate,
-            "epoch": entry.steps.stop / job.plan.steps_per_epoch,
+            "epoch": (entry.steps.stop - job.plan.first_step) / job.plan.steps_per_epoch,
             "tokens": tokens,
             "tokens_per_second": round(tokens / seconds, 1),
             "step_seconds": round(seconds / len(entry.steps), 5),
@@ -126,6 +146,17 @@ class Report:
                     f"{'NaN' if math.isnan(metrics[key]) else 'infinite'}. Earlier checkpoints are kept. "
                     "Try a lower train.learning_rate, or a warm-up."
                 )
+        self._watch(metrics["loss"], entry.steps.stop)
+
+    def _watch(self, loss: float, step: int) -> None:
+        train = self._job.recipe.train
+        self._high_losses = self._high_losses + 1 if loss > (train.loss_watchdog_threshold or math.inf) else 0
+        if self._high_losses >= train.loss_watchdog_patience:
+            raise RunError(
+                f"At step {step} the loss had been above {train.loss_watchdog_threshold:g} for "
+                f"{self._high_losses} logged step(s) in a row. Try a lower train.learning_rate, or raise "
+                "train.loss_watchdog_threshold."
+            )
 
     def _write(self, step: int, **metrics: Any) -> None:
         self._job.log.write("metrics", step=step, **metrics)

@@ -17,8 +17,23 @@ from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Train
 
 
-def epoch_units(lengths: np.ndarray, packing: bool, max_length: int) -> Sequence[Any]:
-    """What a batch counts: rows' indices, or with packing lists of them that fill max_length."""
+def epoch_units(
+    lengths: np.ndarray, packing: bool, max_length: int, mix: Sequence[Sequence[int]] = ()
+) -> Sequence[Any]:
+    """What a batch counts: rows' indices, or with packing lists of them that fill max_length.
+
+    `mix` has each weighted source's number of rows, and how many of them an epoch draws.
+    """
+    if mix:
+        shuffled, ends = np.random.RandomState(0).permutation, np.cumsum([rows for rows, _ in mix])
+        parts = zip(ends, mix, strict=True)
+        drawn = np.concatenate([np.resize(end - 1 - shuffled(rows), count) for end, (rows, count) in parts])
+        drawn.sort()
+        return (
+            [drawn[pack] for pack in epoch_units(lengths[drawn], True, max_length)]
+            if packing
+            else drawn.tolist()
+        )
     if not packing:
         return range(len(lengths))
     packs: list[list[int]] = []
@@ -44,9 +59,11 @@ def epoch_units(lengths: np.ndarray, packing: bool, max_length: int) -> Sequence
 
 
 class Schedule:
-    def __init__(self, units: Sequence[Any], global_batch: int, seed: int | None) -> None:
-        """With no seed the units keep their order."""
-        self._units, self._global_batch, self._seed = units, global_batch, seed
+    def __init__(
+        self, units: Sequence[Any], global_batch: int, seed: int | None, first_step: int = 0
+    ) -> None:
+        """With no seed the units keep their order. The first epoch begins at `first_step`."""
+        self._units, self._global_batch, self._seed, self._first_step = units, global_batch, seed, first_step
         self._steps_per_epoch = -(-len(units) // global_batch)
         # Two: a step is logged while the next one runs, which may belong to the next epoch.
         self._order = functools.lru_cache(2)(self._new_order)
@@ -54,8 +71,9 @@ class Schedule:
     @classmethod
     def of(cls, train: Train, plan: Plan, lengths: np.ndarray) -> Self:
         seed = train.seed if train.data_seed is None else train.data_seed
-        units = epoch_units(lengths, train.packing, plan.pack_length(train))
-        return cls(units, plan.global_batch, seed if train.train_sampling_strategy == "random" else None)
+        units = epoch_units(lengths, train.packing, plan.pack_length(train), plan.data.get("mix", ()))
+        shuffles = train.train_sampling_strategy == "random"
+        return cls(units, plan.global_batch, seed if shuffles else None, plan.first_step)
 
     def _new_order(self, epoch: int) -> np.ndarray:
         order = np.arange(len(self._units))
@@ -66,7 +84,7 @@ class Schedule:
 
     def rows(self, step: int) -> list[int]:
         """The rows of a step, counted from 0."""
-        epoch, within = divmod(step, self._steps_per_epoch)
+        epoch, within = divmod(step - self._first_step, self._steps_per_epoch)
         chosen = self._order(epoch)[within * self._global_batch :][: self._global_batch]
         return [int(row) for unit in chosen for row in np.atleast_1d(self._units[unit])]
 

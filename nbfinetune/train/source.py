@@ -26,7 +26,9 @@ class Source:
     def examples(self, step: int) -> list[Example]:
         plan, examples = self.job.plan, self._stored(step)
         if vision := self.parts.engine.vision:
-            vision.reuses = step + plan.steps_per_epoch - step % plan.steps_per_epoch < plan.max_steps
+            vision.reuses = (
+                step + plan.steps_per_epoch - (step - plan.first_step) % plan.steps_per_epoch < plan.max_steps
+            )
             vision.decode_ahead(images_of(examples + self._stored(step + 1)))
         return examples
 

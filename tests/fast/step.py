@@ -35,7 +35,7 @@ class Step:
             if by_log_probs:
                 loss = -weight * head.log_probs(hidden, matrix).sum()
             else:
-                loss = head.cross_entropy(hidden, matrix, weight)
+                loss = head.cross_entropy(hidden, matrix, weight)[0]
             loss.backward()
             total += loss.item()
         return total, {name: parameter.grad.clone() for name, parameter in self.trained.items()}

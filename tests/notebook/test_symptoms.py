@@ -20,12 +20,13 @@ def run():
     [
         ([2.0, 1.0, 1.1, 1.2], "The eval loss is rising: 1 at step 2, 1.2 now"),
         ([1.0, 1.5, 2.0], "worse than before training"),
-        ([2.0, 1.0, 1.2], None),
+        ([2.0, 1.0, 1.05], None),
+        ([2.0, 1.0, 1.2], "has begun to overfit"),
         ([2.0, 1.0, 1.001, 1.002], None),
-        ([2.0, 1.0, 1.3, 1.2], None),
+        ([2.0, 1.0, 1.08, 1.05], None),
     ],
 )
-def test_an_eval_loss_that_rises_twice_by_more_than_noise_is_named(run, losses, expected):
+def test_an_eval_loss_that_rises_by_more_than_noise_is_named(run, losses, expected):
     for loss in losses:
         run.evaluate(loss)
         run.train(2, gpus=1)

@@ -7,7 +7,7 @@ import gc
 import os
 import sys
 
-WORKERS = ("rank", "prepare", "fetch", "rpc")
+WORKERS = ("rank", "shared", "prepare", "fetch", "rpc")
 MODULES = ("nbfinetune.tracking", *(f"nbfinetune.process.{name}" for name in WORKERS))
 
 

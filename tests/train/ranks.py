@@ -12,7 +12,7 @@ from unittest import mock
 
 import tests.training
 from nbfinetune import Run
-from nbfinetune.api.finetune import _write_recipe
+from nbfinetune.api.start import write_recipe
 from nbfinetune.plan.decide import check_before_launch
 from nbfinetune.plan.plan import Plan
 from nbfinetune.prepare.run import prepare_run
@@ -68,7 +68,7 @@ class Ranks:
 
     def prepare(self, recipe):
         check_before_launch(recipe := load_recipe(recipe))
-        _write_recipe(folder := RunFolder.create("run"), recipe)
+        write_recipe(folder := RunFolder.create("run"), recipe)
         folder.publish()
         folder.attempt(1).path.mkdir(parents=True)
         with mock.patch("nbfinetune.plan.strategy._has_deepspeed", lambda: tests.training.HAS_DEEPSPEED):
@@ -81,6 +81,16 @@ class Ranks:
     def start(self, model, data, **overrides):
         """As tests.training.start, but the run has ended when this returns."""
         return self.train(tests.training.recipe(model, data, **overrides))
+
+    def fork(self, parent, step=None, **changes):
+        with (
+            mock.patch("nbfinetune.launch.attempt.start_detached"),
+            mock.patch.dict(os.environ, NBFINETUNE_TRACKING="off"),
+            mock.patch("nbfinetune.plan.strategy._has_deepspeed", lambda: tests.training.HAS_DEEPSPEED),
+        ):
+            folder = RunFolder(parent.fork(step, **changes).folder)
+            prepare_run(folder, folder.attempt(1))
+        return self._attempt(Run(folder.path), 1, None)
 
     def resume(self, run):
         return self._attempt(run, len(RunFolder(run.folder).attempts()) + 1, None)

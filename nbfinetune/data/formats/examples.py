@@ -30,6 +30,8 @@ class Text(NamedTuple):
     """Whether a plain text already ends in a stop token."""
     images: tuple[str, ...] = ()
     """Their names in the store, in the order of the text."""
+    asked: str | None = None
+    """Of a conversation: what the user says in it."""
 
 
 class Tokens(NamedTuple):
@@ -96,6 +98,7 @@ def _prompt(layout: Layout, row: Mapping[str, Any]) -> list[Turn]:
     # Answers inside a prompt are its context. Those of Alpaca's history are examples in their own right.
     turns = [replace(turn, trained=False) for turn in _turns(layout, row, part, "user")]
     if (extra := _optional_text(layout, row, "input")).strip() and turns:
+        extra = layout.input_heading + extra
         turns[-1].content = f"{turns[-1].content}\n\n{extra}" if turns[-1].content else extra
     return _history(layout.get(row, "history"), layout.ignored) + turns
 

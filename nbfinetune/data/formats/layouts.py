@@ -86,6 +86,8 @@ class Layout:
     unused: UnusedColumns | None = None
     ignored: frozenset[str] = frozenset()
     """The recipe's `ignore`, normalized."""
+    input_heading: str = ""
+    """What the chat template expects before an Alpaca row's input."""
 
     @property
     def tasks(self) -> tuple[str, ...]:

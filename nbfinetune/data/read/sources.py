@@ -25,6 +25,8 @@ class Reader:
         self._given, self._images, self._notes = source, ImageFinder(source), notes
         self.source = source.model_copy(update={"columns": self._images.mapping})
         """Its `columns` are those of the rows as they are read, with no image."""
+        self.is_text_among_chats = False
+        """Set when the task is chosen."""
         self._file = Path()
         self._dataset = None
         self._pieces: list[tuple[str | None, str, list[Path]]] = []

@@ -73,7 +73,8 @@ def cache_key(
         [data.max_pixels, sees and [_image_files(reader) for group in readers for reader in group]],
         [data.on_bad_rows, data.split_turns, data.label_names, recipe.task, recipe.trust_remote_code],
         [max_length, recipe.train.max_length is None, needs, bool(recipe.environment_factory)],
-        [data.eval, recipe.train.seed] if isinstance(data.eval, int | float) else None,
+        [data.eval, recipe.train.seed] if isinstance(data.eval, int | float | str) else None,
+        [data.exclude, recipe.special_tokens.model_dump()],
         [model_hash, recipe.chat_template, recipe.chat_template_kwargs, dated and date.today().isoformat()],
         [hash_files(code), version("transformers"), version("tokenizers")],
     ]

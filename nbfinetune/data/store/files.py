@@ -1,7 +1,8 @@
 """The Arrow files that hold tokenised rows."""
 
+import itertools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,17 @@ def _lists(rows: list[list[int]]) -> Any:
     return pa.Array.from_buffers(_TOKENS, len(rows), [None, pa.py_buffer(offsets)], children=children)
 
 
+def texts(values: Iterable[str]) -> Any:
+    encoded = [value.encode(errors="replace") for value in values]
+    offsets = array("q", itertools.accumulate(map(len, encoded), initial=0))
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(encoded), buffers)
+
+
+def taken(batch: Any, keep: np.ndarray) -> Any:
+    return batch.take(_column(np.flatnonzero(keep).astype(np.int64), pa.int64()))
+
+
 def batch_of(rows: list[Tokens], label_numbers: list[int], layout: Any, **more: Any) -> Any:
     if "images" in layout.names:
         more["images"] = pa.array([" ".join(row.images) for row in rows], pa.string())
@@ -70,5 +82,5 @@ def copy_rows(source: Path, target: Path, keep: np.ndarray, labels: np.ndarray |
             if labels is not None:
                 column = _column(labels[part].astype(np.int64), pa.int64())
                 batch = batch.set_column(batch.schema.get_field_index("label"), "label", column)
-            if len(places := np.flatnonzero(keep[part]).astype(np.int64)):
-                writer.write_batch(batch.take(_column(places, pa.int64())))
+            if keep[part].any():
+                writer.write_batch(taken(batch, keep[part]))

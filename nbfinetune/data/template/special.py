@@ -35,7 +35,7 @@ class SpecialTokens:
 
     def checked(self, turn: Turn) -> Turn:
         """The turn without a stop token at its end: the template writes its own."""
-        if turn.role == "assistant" and (content := self._without_stops(turn.content)) != turn.content:
+        if turn.role == "assistant" and (content := self.without_stops(turn.content)) != turn.content:
             self._notes.count(
                 "Removed the stop token typed after the answer in {rows}. The template adds one."
             )
@@ -59,7 +59,7 @@ class SpecialTokens:
         """A plain text that ends in a stop token gets no second one."""
         if found := self._typed.search(text.text):
             self._note(found[0])
-        body = self._without_stops(text.text)
+        body = self.without_stops(text.text)
         if body == text.text or text.label is not None:
             return text
         if text.spans and len(body) <= text.spans[0][0]:
@@ -70,7 +70,7 @@ class SpecialTokens:
         kept = text.text[: len(text.text) - len(typed) + len(stop)] if ended else body
         return Text(kept, text.spans and [(text.spans[0][0], len(kept))], ended=ended)
 
-    def _without_stops(self, text: str) -> str:
+    def without_stops(self, text: str) -> str:
         while (bare := text.rstrip()).endswith(self._stops):
             text = bare.removesuffix(next(filter(bare.endswith, self._stops))).rstrip()
         return text

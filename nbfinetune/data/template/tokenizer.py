@@ -28,12 +28,44 @@ def load_tokenizer(recipe: Recipe, model_dir: Path) -> Any:
     tokenizer.chat_template = tokenizer.chat_template or (
         read_json(model_dir / "chat_template.json") or {}
     ).get("chat_template")
+    tokenizer.given_size = len(tokenizer)  # for `own_tokens`
+    _add_special_tokens(recipe, tokenizer)
     known = range(vocabulary_size(model_dir, tokenizer))
-    if tokenizer.pad_token_id not in known:
+    if tokenizer.pad_token_id not in known and not recipe.special_tokens.pad_token:
         # Harmless: the loss mask comes from where a token stands, never from which token it is.
         usable = (tokenizer.eos_token_id, tokenizer.unk_token_id, 0)
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(next(n for n in usable if n in known))
     return tokenizer
+
+
+def _add_special_tokens(recipe: Recipe, tokenizer: Any) -> None:
+    """Decoding hides what is marked as special. That suits a template's tokens, and not an answer's tags."""
+    from tokenizers import AddedToken
+
+    roles = recipe.special_tokens.model_dump(exclude_none=True)
+    if listed := roles.pop("additional_special_tokens"):
+        template, known = str(_template_text(recipe, tokenizer)), tokenizer.get_added_vocab()
+        tokenizer.add_tokens(
+            [
+                AddedToken(text, special=text in template, normalized=False)
+                for text in listed
+                if text not in known
+            ]
+        )
+    if roles:
+        tokenizer.add_special_tokens(roles)
+
+
+def own_tokens(recipe: Recipe, tokenizer: Any) -> list[int]:
+    """The ids of the recipe's special tokens: all that it lists, and those with a role that are new."""
+    roles = recipe.special_tokens.model_dump(exclude_none=True)
+    listed = tokenizer.convert_tokens_to_ids(roles.pop("additional_special_tokens"))
+    return sorted(
+        {
+            *listed,
+            *(n for n in tokenizer.convert_tokens_to_ids([*roles.values()]) if n >= tokenizer.given_size),
+        }
+    )
 
 
 def vocabulary_size(model_dir: Path, tokenizer: Any) -> int:
@@ -55,11 +87,21 @@ def frame(tokenizer: Any) -> tuple[list[int], list[int]]:
     return framed[:start], framed[start + len(bare) :]
 
 
-def _named(name: str, tokenizer: Any, notes: Notes) -> str:
+def _template_text(recipe: Recipe, tokenizer: Any) -> Any:
+    if not (name := recipe.chat_template):
+        return tokenizer.chat_template
+    try:
+        return (_TEMPLATES / f"{name}.jinja" if name in TEMPLATE_NAMES else Path(name)).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"chat_template: cannot read {name}: {error}.") from None
+
+
+def _fitted(text: str, tokenizer: Any, notes: Notes) -> str:
+    """One of our own templates, with this tokenizer's BOS and EOS."""
     if tokenizer.eos_token is None:
         raise InputError("This tokenizer has no EOS token to end an answer with. Is it a text generator's?")
     opening = "bos_token" if frame(tokenizer)[0] == [tokenizer.bos_token_id] else '""'
-    text = (_TEMPLATES / f"{name}.jinja").read_text().replace("{{- opening }}", f"{{{{- {opening} }}}}")
+    text = text.replace("{{- opening }}", f"{{{{- {opening} }}}}")
     if "<|im_end|>" in text and "<|im_end|>" not in tokenizer.get_added_vocab():
         notes.say(f"The tokenizer lacks <|im_end|>, so turns end with its own {tokenizer.eos_token}.")
         text = text.replace('"<|im_end|>\\n"', 'eos_token + "\\n"')
@@ -80,14 +122,9 @@ def _with_defaults(template: str, variables: dict[str, Any]) -> str:
 
 
 def set_template(tokenizer: Any, recipe: Recipe, notes: Notes) -> None:
-    template = tokenizer.chat_template
+    template = _template_text(recipe, tokenizer)
     if recipe.chat_template in TEMPLATE_NAMES:
-        template = _named(str(recipe.chat_template), tokenizer, notes)
-    elif recipe.chat_template:
-        try:
-            template = Path(recipe.chat_template).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"chat_template: cannot read {recipe.chat_template}: {error}.") from None
+        template = _fitted(template, tokenizer, notes)
     variables = recipe.chat_template_kwargs
     if isinstance(template, dict):  # one for plain turns and one for tools; Transformers picks
         template = {name: _with_defaults(text, variables) for name, text in template.items()}

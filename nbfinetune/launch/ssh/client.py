@@ -15,6 +15,7 @@ from nbfinetune.launch.ssh.connection import ask_once, connect, reply
 from nbfinetune.launch.ssh.uploads import function_for_host, keys_for_host
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
+from nbfinetune.runs.checkpoints import Checkpoint
 from nbfinetune.runs.files import hold_lock, is_locked, read_json, write_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.home import home, private_folder
@@ -42,6 +43,15 @@ def check_on_host(recipe: Recipe, name: str, dry_run: bool = False) -> dict[str,
 
 def check_function_on_host(function: Function, name: str) -> dict[str, Any]:
     return ask_once(function.compute, do="check", name=name, function=function_for_host(function))
+
+
+def checkpoints_on_host(folder: RunFolder) -> list[Checkpoint]:
+    if not (folder.is_at_home() and _consent(folder).exists()):
+        raise InputError(
+            f"The run {folder.name} is only a copy of a mirror, and its checkpoints are on a host."
+        )
+    found = ask_once(folder.asked().compute, do="checkpoints", name=_name_on_host(folder))["checkpoints"]
+    return [Checkpoint(Path(), step, eval_loss) for step, eval_loss in found]
 
 
 def start_on_host(

@@ -17,7 +17,7 @@ from nbfinetune.launch.ssh.uploads import function_for_host, with_uploads
 from nbfinetune.launch.ssh.wire import UPLOADS, Wire, grows
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.failure import Failure
-from nbfinetune.runs.files import read_json, write_json
+from nbfinetune.runs.files import link_or_copy, read_json, write_json
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.status import Status
 
@@ -99,6 +99,7 @@ class Mirror:
                 request = {"function": function_for_host(self._asked), "code": str(files[0]).lstrip("/")}
             else:
                 request["recipe"], files = with_uploads(self._asked, f"{opened['folder']}/{UPLOADS}")
+                request["fork"] = read_json(self._folder.fork)
             self._save(Status("queued", detail=f"Sending {len(files)} file(s) to {self._asked.compute.host}"))
             for path in files:
                 if self._stop_request():
@@ -125,7 +126,9 @@ class Mirror:
             message = reply(wire)
         status = Status(**message["status"])
         if status.ended:
-            for result in self._incoming.glob("*"):
+            if self._folder.sources.exists() and any((data := self._incoming / "data").glob("*")):
+                link_or_copy(self._folder.sources, data / self._folder.sources.name)
+            for result in (each for each in self._incoming.glob("*") if any(each.glob("*"))):
                 shutil.rmtree(root / result.name, ignore_errors=True)
                 result.rename(root / result.name)
             shutil.rmtree(self._incoming, ignore_errors=True)
@@ -144,8 +147,9 @@ class Mirror:
             if name in _PATHS_IN and not isinstance(self._asked, Function):
                 fields = read_json(path)
                 write_json(path, fields | {key: self._here(fields[key]) for key in _PATHS_IN[name]})
-            if name == "plan.json":
-                path.replace(self._folder.plan_file)
+            if name in ("plan.json", "data/sources.arrow"):  # views need them while it trains
+                (root / name).parent.mkdir(exist_ok=True)
+                path.replace(root / name)
         else:
             raise RunError(f"It sent a file that was not asked for: {name!r}.")
         self._stamps[name] = header["stamp"]

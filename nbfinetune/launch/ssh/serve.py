@@ -11,10 +11,12 @@ from nbfinetune.launch.attempt import resume_attempt, start_attempt, stop_attemp
 from nbfinetune.launch.checks import check_machine, describe_launch
 from nbfinetune.launch.ssh.wire import GREETING, UPLOADS, Wire, grows, stamp
 from nbfinetune.plan.decide import check_before_launch
+from nbfinetune.plan.fork import Fork
 from nbfinetune.plan.hardware.placement import Placement, expected_placement
 from nbfinetune.recipe import Compute, Recipe
 from nbfinetune.recipe.function import Function
 from nbfinetune.recipe.load import dump_yaml, load_recipe
+from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import hold_lock, write_bytes, write_json, write_text
 from nbfinetune.runs.folder import RunFolder, check_name
@@ -24,6 +26,7 @@ from nbfinetune.runs.status import Status, status_of
 
 _WHILE_RUNNING = (
     "plan.json",
+    "data/sources.arrow",
     "slurm-*.log",
     "attempts/[0-9]*/start.json",
     "attempts/[0-9]*/*.jsonl",
@@ -34,7 +37,7 @@ _AT_THE_END = (
     "base/*",
     "teacher/*/*",
     "data/tokenizer/*",
-    "data/eval.arrow",
+    "data/*.arrow",
     "data/images/*",
     "results/*",
 )
@@ -77,6 +80,8 @@ def _start(folder: RunFolder, request: dict[str, Any]) -> dict[str, Any]:
                 write_json(folder.function_file, request["function"])
             else:
                 write_text(folder.recipe_file, dump_yaml(request["recipe"]))
+            if fork := request.get("fork"):
+                Fork(**fork).take_from(_folder_named(fork["on_host"]), folder)
             start_attempt(folder, 1, placement)
         elif len(folder.attempts()) < request["attempt"] and status_of(folder).state in ("failed", "stopped"):
             resume_attempt(folder, len(folder.attempts()) + 1, Compute(**request["compute"]))
@@ -131,6 +136,8 @@ def serve(wire: Wire) -> None:
         match request["do"]:
             case "check":
                 wire.send(**_check(folder, request))
+            case "checkpoints":
+                wire.send(checkpoints=[(each.step, each.eval_loss) for each in whole_checkpoints(folder)])
             case "open":
                 wire.send(**_open(folder))
             case "start":

@@ -5,19 +5,24 @@ import itertools
 import math
 from array import array
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict
 from operator import itemgetter
 from typing import Any
 
-from nbfinetune.api.charts import Chart, charts_of
-from nbfinetune.notebook.live.next_steps import next_steps
+from nbfinetune.api.charts import Chart, charts_of, parent_curve
+from nbfinetune.notebook.live.next_steps import handle_of, next_steps
 from nbfinetune.runs.events import NOT_CURVES, Event, History, is_evaluation
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.rollouts import rollouts_at
+from nbfinetune.runs.rows import rows_at
 from nbfinetune.runs.status import status_of
 from nbfinetune.runs.symptoms import HARDWARE_WINDOW, symptoms
 
 Message = dict[str, Any]
 """What static/view.js takes."""
+OF_A_STEP: dict[str, Callable[[RunFolder, int], Any]] = {"rollouts": rollouts_at, "rows": rows_at}
+"""What a view may ask about one step."""
 _DRAWN_SAMPLES = 1000
 _SKETCHED_STEPS = 2000
 _PACES = 50  # the steps from which the time left is told
@@ -97,7 +102,7 @@ class Feed:
     def __init__(self, folder: RunFolder, may_sketch: bool = False) -> None:
         """A sketch reads only some of a long run's steps so far, in a fraction of the time."""
         self.folder, self.created = folder, folder.created()
-        self.status = status_of(folder)
+        self.status, self._parent = status_of(folder), parent_curve(folder)
         self.history = History(folder, _DRAWN_SAMPLES, _SKETCHED_STEPS if may_sketch else None)
         self.is_sketch = self.history.thinned
         # By node, or thinning samples that come in turns would lose a node altogether.
@@ -131,12 +136,17 @@ class Feed:
 
     def message(self, events: list[Event] | None = None) -> Message:
         status = {"name": self.folder.name, **asdict(self.status), "symptoms": list(self.symptoms.values())}
-        return {"events": events or [], "status": status | {"next": next_steps(self.folder, self.status)}}
+        return {
+            "events": events or [],
+            "status": status
+            | {"next": next_steps(self.folder, self.status), "handle": handle_of(self.folder)},
+        }
 
     def from_start(self) -> Message:
         """A message that brings an empty chart up to the last poll."""
         history, rows = self.history, self._rows()
         events = [
+            *([{"kind": "parent", **self._parent}] if self._parent else []),
             {"kind": "start", "step": history.step, "max_steps": history.max_steps},
             *_curves(rows),
             # Their numbers are in the curves already. These bring the pace, and the confusion matrix.
@@ -160,7 +170,7 @@ class Feed:
             {key: row[key] for key in row if key not in apart} for row in self._steps.training.items()
         ]
         rows = sorted([*training, *evaluations], key=lambda row: row["step"])
-        return charts_of(rows, self._hardware_samples(), self.history.max_steps)
+        return charts_of(rows, self._hardware_samples(), self.history.max_steps, self._parent)
 
     def latest_scores(self) -> dict[str, float | None]:
         last = [*self._steps.training.items()[-1:], *self._steps.evaluation.items()[-1:]]

@@ -10,7 +10,7 @@ from nbfinetune.notebook.live.next_steps import next_steps
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.sweeps import joint_state
 
-_OVERLAID = ("start", "curves", "metrics")
+_OVERLAID = ("parent", "start", "curves", "metrics")
 
 
 class JointFeed:
@@ -23,7 +23,7 @@ class JointFeed:
 
     @property
     def state(self) -> str:
-        return joint_state(feed.status.state for feed in self._feeds)
+        return joint_state(feed.status for feed in self._feeds)
 
     def poll(self) -> Message | None:
         count, self._feeds = len(self._feeds), [feed for feed in self._feeds if not feed.is_removed]
@@ -34,7 +34,8 @@ class JointFeed:
         return self.message(news) if len(self._feeds) == count else self.from_start()
 
     def message(self, news: Sequence[Message | None] = ()) -> Message:
-        table, states = self.standings, [feed.state for feed in self._feeds]
+        table = self.standings
+        states = ["halved" if feed.status.halved else feed.state for feed in self._feeds]
         going = [feed.status for feed in self._feeds if not feed.status.ended]
         best = None if table["best"] is None else self._feeds[table["best"]]
         return {

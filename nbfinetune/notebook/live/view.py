@@ -21,10 +21,9 @@ from nbfinetune.api.run import Run
 from nbfinetune.api.sweep import Sweep
 from nbfinetune.errors import InputError, NbfinetuneError
 from nbfinetune.notebook.assets import gzipped_plotly, one_module, static_text
-from nbfinetune.notebook.live.feed import Feed
+from nbfinetune.notebook.live.feed import OF_A_STEP, Feed
 from nbfinetune.notebook.live.joint_feed import JointFeed
 from nbfinetune.notebook.live.still import as_text, display_still, still_bundle
-from nbfinetune.runs.rollouts import rollouts_at
 from nbfinetune.shell import current_shell, in_kernel
 
 POLL_SECONDS = 0.4
@@ -151,8 +150,9 @@ class LiveView(anywidget.AnyWidget):
                     self._feed = _feed_of(self._shown, may_sketch=False)
                     self._still_is_stale = True
                 self.send(self._feed.from_start())
-        if isinstance(step := wanted.get("rollouts"), int) and isinstance(self._shown, Run):
-            self.send({"rollouts": rollouts_at(self._shown._folder, step), "step": step})
+        for what, read in OF_A_STEP.items():
+            if isinstance(step := wanted.get(what), int) and isinstance(self._shown, Run):
+                self.send({"about": what, "step": step, "found": read(self._shown._folder, step)})
         if wanted.get("plotly"):
             self._send_plotly()
         if (action := message.get("action")) and isinstance(self._shown, Run | Sweep):

@@ -101,7 +101,7 @@ class FinetuneMagics(Magics):
         The cell's body is a recipe in YAML. Tab completes its keys. A value of
         `$name` is that variable of the notebook: a DataFrame, a Dataset, a list
         of dicts, a function, an earlier Run, a number or text. A LLaMA-Factory
-        recipe can be pasted as it is.
+        or Axolotl recipe can be pasted as it is.
 
         VARIABLE      Gets the Run. Default: `run`.
         --gpus N      How many GPUs, or their ids (0,3). 0 trains on the CPU.

@@ -76,7 +76,7 @@ _ADVANCED = {
     "compute.max_memory": "Memory cap",
 }
 _ROLES = ("prompt", "completion", "system", "messages", "text", "label", "chosen", "rejected", "image")
-_LEFT_OUT = {"train.max_steps": "by epochs", "data.eval": "none", "lora.target_modules": "all-linear"}
+_LEFT_OUT = {"train.max_steps": "by epochs", "data.eval": "automatic", "lora.target_modules": "all-linear"}
 _LEFT_OUT |= {"lora.lora_alpha": "the rank", "compute.max_memory": "none"}
 _TOKENISED_BY = (
     "data",
@@ -84,6 +84,7 @@ _TOKENISED_BY = (
     "revision",
     "task",
     "chat_template",
+    "special_tokens",
     *("reward", "tools", "environment_factory"),
     "sweep",
     "train.max_length",

@@ -6,6 +6,7 @@ import { plotsOfRun } from "./lines.js";
 import { NextSteps } from "./next.js";
 import { Plots } from "./plots.js";
 import { Rollouts } from "./rollouts.js";
+import { StepRows } from "./rows.js";
 import { Samples, confusionTable } from "./tables.js";
 
 function duration(seconds) {
@@ -33,17 +34,20 @@ export class RunChart {
   #header;
   #plots;
   #rollouts;
+  #rows;
   #shownConfusion = null;
 
-  constructor(plotly, act, fetchRollouts) {
-    [this.#header, this.#plots, this.#rollouts] = [new Header(act), new Plots(plotly), new Rollouts(fetchRollouts)];
+  constructor(plotly, act, ask) {
+    [this.#rollouts, this.#rows] = [new Rollouts((step) => ask("rollouts", step)), new StepRows((step) => ask("rows", step))];
+    const pick = (step) => (this.#rows.node.hidden ? this.#rollouts : this.#rows).pick(step);
+    [this.#header, this.#plots] = [new Header(act), new Plots(plotly, pick, this.#rows.node)];
     this.#symptoms.setAttribute("aria-live", "polite");
     const above = [...this.#header.nodes, this.#next.node, this.#symptoms, this.#error, this.#details];
     const below = [this.#confusion, this.#rollouts.node, this.#samples.node, this.#notes];
     this.node = element("section", "nbf nbf-run", ...above, this.#plots.node, ...below);
   }
 
-  show([curves], { name, state, pending, error, traceback, detail, symptoms, next }, notice) {
+  show([curves], { name, state, pending, error, traceback, detail, symptoms, next, handle }, notice) {
     const running = state === "running";
     const waiting = state === "queued" && curves.phase?.startsWith("waiting") && curves.phase;
     this.node.dataset.state = state;
@@ -74,6 +78,7 @@ export class RunChart {
       this.#confusion.replaceChildren(curves.confusion ? confusionTable(curves.confusion) : "");
     }
     this.#rollouts.show(curves);
+    this.#rows.show(curves, { handle, next });
     this.#samples.show(curves.samples);
     this.#plots.show(plotsOfRun(curves, isGoing(state)));
   }

@@ -27,13 +27,14 @@ export class ComparisonChart {
     const { name, state, pending, states, is_sweep: isSweep } = status;
     const names = status.cells.slice(1).map(([run]) => run);
     const count = (wanted) => states.filter((each) => each === wanted).length;
-    const shares = runs.map(({ step, maxSteps }, i) => (states[i] === "finished" ? 1 : maxSteps ? step / maxSteps : 0));
+    const shares = runs.map(({ step, maxSteps }, i) => (["finished", "halved"].includes(states[i]) ? 1 : maxSteps ? step / maxSteps : 0));
+    const others = ["halved", "failed"].filter(count).map((each) => `, ${count(each)} ${each}`);
     this.node.dataset.state = state;
     const top = {
       name,
       state,
       label: pending ?? state,
-      progress: `${count("finished")} of ${states.length} runs finished${count("failed") ? `, ${count("failed")} failed` : ""}`,
+      progress: `${count("finished")} of ${states.length} runs finished${others.join("")}`,
       done: shares.reduce((sum, share) => sum + share, 0) / (runs.length || 1),
       canStop: isSweep && isGoing(state) && !pending,
       canResume: isSweep && !isGoing(state) && state !== "deleted" && states.some(canGoOn),

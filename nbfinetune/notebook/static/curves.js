@@ -78,6 +78,8 @@ export class Curves {
   smoothed = new Map();
   /** By the quantity; for one line of several, also its colour's number and its name: `cpu/0/node1`. */
   hardware = new Map();
+  /** Of a fork: its parent's smoothed loss or reward, up to where it left. */
+  parent = null;
   samples = [];
   notes = [];
   phase = null;
@@ -91,6 +93,7 @@ export class Curves {
     for (const event of events) {
       if (event.kind === "start") this.#start(event);
       else if (event.kind === "metrics") this.#metrics(event);
+      else if (event.kind === "parent") this.#parent(event);
       else if (event.kind === "curves") this.#curves(event);
       else if (event.kind === "samples") this.samples = [...this.samples.filter((old) => old.step < event.step), event];
       else if (event.kind === "hardware") this.#hardware(event);
@@ -114,6 +117,11 @@ export class Curves {
     [this.metrics, this.smoothed] = [new Map(), new Map()];
     for (const [name, { x, y }] of earlier) this.#extend(name, x.filter((at) => at <= step), y);
     this.samples = this.samples.filter((sample) => sample.step <= step);
+  }
+
+  #parent({ x, y }) {
+    this.parent = new Series();
+    x.forEach((step, i) => this.parent.add(step, y[i]));
   }
 
   #curves(event) {
@@ -147,10 +155,16 @@ export class Curves {
 
   // The same mean as `smoothed` in charts.py.
   #smooth(name, step, gap, value) {
-    if (!this.smoothed.has(name)) this.smoothed.set(name, { series: new Series(), sum: 0, weight: 0 });
+    const span = Math.min(Math.max((this.maxSteps ?? 0) / 25, 3), 200);
+    if (!this.smoothed.has(name)) {
+      const [series, x, y] = [new Series(), this.parent?.x.at(-1), this.parent?.y.at(-1)];
+      this.smoothed.set(name, x === undefined ? { series, sum: 0, weight: 0 } : { series, sum: span * y, weight: span });
+      if (x !== undefined) series.add(x, y);
+      gap = step - (x ?? step);
+    }
     const mean = this.smoothed.get(name);
     if (value !== null) {
-      const keep = (1 - 1 / Math.min(Math.max((this.maxSteps ?? 0) / 25, 3), 200)) ** gap;
+      const keep = (1 - 1 / span) ** gap;
       mean.sum = mean.sum * keep + value;
       mean.weight = mean.weight * keep + 1;
     }

@@ -50,6 +50,12 @@ export function watchTop(node) {
 /** What the page's widgets share: one plotly.js, and `lab` where the labextension is. */
 export const page = (globalThis[Symbol.for("nbfinetune")] ??= {});
 
+/** Only our labextension can write into a notebook. Without it the cell is shown in `fallback`, to copy. */
+export function offerCell(cell, ready, fallback) {
+  if (page.lab) page.lab.insertCell(cell, ready);
+  else setText(fallback, `# Run this in a cell:\n${cell}`);
+}
+
 /** In a notebook JupyterLab takes the arrows and Enter from whatever has the focus, unless that says no. */
 export function keepKeys(node) {
   node.addEventListener("focusin", ({ target }) => (target.dataset.lmSuppressShortcuts = ""));

@@ -3,6 +3,7 @@
 export const COLOURS = ["#3b82f6", "#f97316", "#10b981", "#a855f7", "#ef4444", "#06b6d4", "#ca8a04", "#ec4899"];
 export const [BLUE, ORANGE, GREEN] = COLOURS;
 const SLATE = "#7c93b8"; // stands out by 3 to 1 from a white page, and from a dark one
+const GREY = "#9ca3af";
 const DASHES = ["solid", "dash", "dot", "dashdot"];
 const MOST_OWN_METRICS = 24;
 
@@ -69,6 +70,7 @@ export function plotsOfRun(curves, going) {
   const evaluated = { width: 2, markers: true };
   const main = mainMetric(curves);
   const first = [
+    { name: "parent", colour: GREY, width: 2, noisy: true, series: curves.parent },
     line(main, "train", SLATE, { width: 1, noisy: true }),
     { name: "smoothed", colour: BLUE, width: 2, series: curves.smoothed.get(main)?.series },
     line(`eval_${main}`, "eval", ORANGE, evaluated),
@@ -76,7 +78,7 @@ export function plotsOfRun(curves, going) {
   const watched = [...WATCHED].filter(([key, { unlessZero }]) => key !== main && (!unlessZero || curves.metrics.get(key)?.points().y.some(Boolean)));
   const scores = Object.entries(SCORES).map(([key, [name, colour]]) => line(key, name, colour, evaluated));
   const plots = [
-    { title: main === "loss" ? "Loss" : "Reward", size: "wide", format: digits(4), lines: first },
+    { title: main === "loss" ? "Loss" : "Reward", size: "wide", format: digits(4), lines: first, picks: curves.metrics.get(main) },
     { title: "Eval scores", size: "wide", format: digits(3), lines: scores },
     ...ownMetrics(curves, main).map((key) => ({
       id: `own ${key}`,
@@ -107,7 +109,7 @@ export function plotsOfRuns(runs, names) {
       for (const line of plot.lines.filter(({ noisy }) => !noisy)) {
         const title = line.markers ? `Eval ${line.name === "eval" ? plot.title.toLowerCase() : line.name}` : plot.title;
         const size = plot.size === "small" ? "small" : "half";
-        if (!plots.has(title)) plots.set(title, { ...plot, id: title, title, size, overlay: true, lines: [] });
+        if (!plots.has(title)) plots.set(title, { ...plot, id: title, title, size, overlay: true, picks: null, lines: [] });
         plots.get(title).lines.push({ ...line, ...styleOfRun(number), name: names[number] });
       }
     }

@@ -1,6 +1,6 @@
 // The buttons that lead on from a run's result: see next_steps.py.
 
-import { element, page, setText } from "./dom.js";
+import { element, offerCell, setText } from "./dom.js";
 
 export class NextSteps {
   #title = element("span", "nbf-dim");
@@ -15,8 +15,7 @@ export class NextSteps {
     const buttons = steps.map(({ label, about, cell, ready }) => {
       const button = element("button", "nbf-button", label);
       button.title = about;
-      // Only our labextension can write into a notebook.
-      button.onclick = () => (page.lab ? page.lab.insertCell(cell, ready) : setText(this.#cell, `# Run this in a cell:\n${cell}`));
+      button.onclick = () => offerCell(cell, ready, this.#cell);
       return button;
     });
     this.#buttons.replaceChildren(...buttons);

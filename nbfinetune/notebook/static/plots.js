@@ -3,6 +3,7 @@
 import { element, setText } from "./dom.js";
 
 const CONFIG = { displayModeBar: false, doubleClick: "autosize", showTips: false };
+const NEAR_PIXELS = 4;
 
 // plotly.js reads a line's name as markup, and `%{` in it as a variable.
 const asText = (name) => name.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
@@ -10,13 +11,14 @@ const asText = (name) => name.replace(/[&<>%]/g, (character) => `&#${character.c
 class Plot {
   #spec;
   #plotly;
+  #pick;
   #values = element("span", "nbf-values");
   #canvas = element("div", "nbf-canvas");
   #zoom = null;
   #drawn = [];
 
-  constructor(title, plotly) {
-    this.#plotly = plotly;
+  constructor(title, plotly, pick) {
+    [this.#plotly, this.#pick] = [plotly, pick];
     const caption = element("figcaption", "", element("span", "nbf-title", title), this.#values);
     this.node = element("figure", "nbf-plot", caption, this.#canvas);
     this.node.setAttribute("aria-label", title);
@@ -37,7 +39,19 @@ class Plot {
     this.#drawn = state;
     this.#caption(lines);
     this.#plotly.react(this.#canvas, lines.map((line) => this.#trace(line)), this.#layout(size), CONFIG);
-    if (first) this.#canvas.on("plotly_relayout", (change) => this.#zoomed(change));
+    if (!first) return;
+    this.#canvas.on("plotly_relayout", (change) => this.#zoomed(change));
+    this.#canvas.on("plotly_click", ({ event, points }) => this.#spec.picks && this.#clicked(event, points[0]));
+  }
+
+  /** In a long run one pixel holds many steps, so the nearest point in both directions is the one meant. */
+  #clicked({ clientX, clientY }, { xaxis, yaxis }) {
+    const { left, top } = this.#canvas.querySelector(".nsewdrag").getBoundingClientRect();
+    const { x, y } = this.#spec.picks.points(this.#zoom);
+    const across = x.map((step) => xaxis.d2p(step) - (clientX - left));
+    const reach = Math.min(...across.map(Math.abs)) + NEAR_PIXELS;
+    const distances = across.map((dx, i) => (Math.abs(dx) > reach ? Infinity : Math.hypot(dx, yaxis.d2p(y[i] ?? 0) - (clientY - top))));
+    this.#pick(x[distances.indexOf(Math.min(...distances))]);
   }
 
   #caption(lines) {
@@ -112,12 +126,15 @@ export class Plots {
   node = element("div", "nbf-plots");
   #plots = new Map();
   #plotly;
+  #pick;
+  #belowFirst;
   #observers;
   #inSight = true;
   #frame = null;
 
-  constructor(plotly) {
-    this.#plotly = plotly;
+  /** `pick` takes the step that is clicked on the first plot. The node `belowFirst` is shown under that. */
+  constructor(plotly, pick, belowFirst) {
+    [this.#plotly, this.#pick, this.#belowFirst] = [plotly, pick, belowFirst];
     this.#observers = [
       new ResizeObserver(() => this.#drawSoon()),
       new IntersectionObserver((entries) => {
@@ -131,10 +148,11 @@ export class Plots {
   /** `specs` come from lines.js. */
   show(specs) {
     const old = this.#plots;
-    this.#plots = new Map(specs.map(({ id, title }) => [id, old.get(id) ?? new Plot(title, this.#plotly)]));
+    this.#plots = new Map(specs.map(({ id, title }) => [id, old.get(id) ?? new Plot(title, this.#plotly, this.#pick)]));
     for (const spec of specs) this.#plots.get(spec.id).place(spec);
     for (const [id, plot] of old) if (!this.#plots.has(id)) plot.dispose();
     const nodes = [...this.#plots.values()].map((plot) => plot.node);
+    if (this.#belowFirst) nodes.splice(1, 0, this.#belowFirst);
     if (nodes.some((node, i) => this.node.children[i] !== node)) this.node.replaceChildren(...nodes);
     this.#drawSoon();
   }

@@ -42,6 +42,11 @@ export class Rollouts {
     this.#load();
   }
 
+  pick(step) {
+    this.#slider.value = step;
+    this.#slider.oninput();
+  }
+
   async #load() {
     const step = Number(this.#slider.value);
     if (this.#waiting || step === this.#asked) return;

@@ -2,7 +2,7 @@
 //
 //   const news = new News();
 //   news.take(message);
-//   const view = new View(parent, plotly, (action) => ..., async (step) => ...);
+//   const view = new View(parent, plotly, (action) => ..., async (what, step) => ...);
 //   view.show(news);
 //   view.dispose();
 
@@ -35,10 +35,10 @@ export class View {
   #chart = null;
   #make;
 
-  /** `act` is called with "stop" or "resume". `fetchRollouts` takes a step, and promises its groups. */
-  constructor(parent, plotly, act, fetchRollouts) {
+  /** `act` is called with "stop" or "resume". `ask` takes "rows" or "rollouts" and a step, and promises those. */
+  constructor(parent, plotly, act, ask) {
     this.#make = (Chart) => {
-      const chart = new Chart(plotly, act, fetchRollouts);
+      const chart = new Chart(plotly, act, ask);
       parent.append(keepKeys(chart.node));
       return chart;
     };

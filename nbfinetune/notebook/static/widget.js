@@ -22,7 +22,7 @@ export default () => {
   const news = new News();
   let notice = "";
   const views = new Set();
-  let awaitingRollouts = [];
+  let awaiting = [];
   const refresh = () => views.forEach((draw) => draw());
 
   function initialize({ model }) {
@@ -32,9 +32,10 @@ export default () => {
         page.hasPlotly = true;
         return page.receivePlotly(buffers[0]);
       }
-      if (message.rollouts) {
-        awaitingRollouts.forEach(({ step, resolve }) => step === message.step && resolve(message.rollouts));
-        awaitingRollouts = awaitingRollouts.filter(({ step }) => step !== message.step);
+      if (message.about) {
+        const isAnswered = ({ what, step }) => what === message.about && step === message.step;
+        awaiting.filter(isAnswered).forEach(({ resolve }) => resolve(message.found));
+        awaiting = awaiting.filter((each) => !isAnswered(each));
         return;
       }
       notice = message.refused ?? "";
@@ -59,14 +60,14 @@ export default () => {
   function fromKernel(model, el) {
     let plotly = null;
     let view = null;
-    const fetchRollouts = (step) => {
-      model.send({ want: { rollouts: step } });
-      return new Promise((resolve) => awaitingRollouts.push({ step, resolve }));
+    const ask = (what, step) => {
+      model.send({ want: { [what]: step } });
+      return new Promise((resolve) => awaiting.push({ what, step, resolve }));
     };
     const draw = () => {
       if (!news.status || !plotly) return;
       if (!view) {
-        view = new View(el, plotly, (action) => model.send({ action }), fetchRollouts);
+        view = new View(el, plotly, (action) => model.send({ action }), ask);
         // The still picture stays in sight until now, and so wherever the live view cannot work.
         el.append(hideStillWhileLive(model.get("key"), el));
       }

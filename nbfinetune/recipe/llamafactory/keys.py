@@ -55,7 +55,7 @@ ONLY: dict[str, tuple[Any, ...]] = {
     "quantization_method": ("bnb", "bitsandbytes"),
     "quantization_type": ("nf4",),
     "double_quantization": (True,),
-    "mix_strategy": ("concat",),
+    "mix_strategy": ("concat", "interleave_over"),
     "ignore_pad_token_for_loss": (True,),
     "use_fast_tokenizer": (True,),
     "average_tokens_across_devices": (True,),

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbfinetune.errors import InputError
-from nbfinetune.recipe.deepspeed import read_json_file, zero_stage
+from nbfinetune.recipe.foreign import ONE_GPU, deepspeed_keys, with_own_keys
 from nbfinetune.recipe.llamafactory import keys as tables
 from nbfinetune.recipe.llamafactory.datasets import sources
 from nbfinetune.recipe.schema import Recipe
@@ -14,6 +14,7 @@ from nbfinetune.recipe.tasks import OBJECTIVES, TASKS
 _WORKED_OUT = {
     *("media_dir", "image_max_pixels", "freeze_vision_tower", "freeze_multi_modal_projector"),
     *("dataset", "eval_dataset", "dataset_dir", "max_samples", "val_size", "template", "enable_thinking"),
+    "interleave_probs",
     *("packing", "neat_packing", "deepspeed", "disable_shuffling", "disable_gradient_checkpointing"),
 }
 _log = logging.getLogger(__name__)
@@ -39,11 +40,7 @@ def translate(keys: Mapping[str, Any]) -> dict[str, Any]:
         ours.pop("train.warmup_ratio", None)  # Transformers lets the steps win
     if "dataset" in theirs or "data" not in own:
         ours["data"] = _data(theirs)
-    for key, value in own.items():
-        inside = key in ("lora", "train", "compute") and isinstance(value, Mapping)
-        for name, item in ({f"{key}.{k}": v for k, v in value.items()} if inside else {key: value}).items():
-            ours.pop(name, None)
-            ours[name] = item
+    ours = with_own_keys(ours, own)
     _log.warning("\n- ".join(["Read as a LLaMA-Factory recipe. What differs:", *_differences(theirs, ours)]))
     return ours
 
@@ -76,6 +73,8 @@ def _refusals(theirs: dict[str, Any], has_template: bool) -> list[str]:
         found.append(
             "freeze_vision_tower: a full fine-tune trains only the language model. Use LoRA instead."
         )
+    if theirs.get("interleave_probs") and theirs.get("mix_strategy") != "interleave_over":
+        found.append("interleave_probs: it needs `mix_strategy: interleave_over`.")
     if theirs.get("val_size") and "eval_dataset" in theirs:
         found.append("val_size: give this or eval_dataset, not both.")
     return found
@@ -100,7 +99,14 @@ def _data(theirs: dict[str, Any]) -> dict[str, Any]:
         limit = {"limit": theirs["max_samples"]} if "max_samples" in theirs else {}
         return (found[0] if len(found) == 1 else {"source": found}) | limit
 
-    data = section("dataset")
+    data = section("dataset") | {"eval": None}
+    if theirs.get("mix_strategy") == "interleave_over" and isinstance(data["source"], list):
+        shares = theirs.get("interleave_probs") or [1] * len(data["source"])
+        if len(shares := shares.split(",") if isinstance(shares, str) else shares) != len(data["source"]):
+            raise InputError("interleave_probs: give one number for each dataset.")
+        data["source"] = [
+            part | {"weight": share} for part, share in zip(data["source"], shares, strict=True)
+        ]
     if any(
         "image" in part["columns"]
         for part in (data["source"] if isinstance(data["source"], list) else [data])
@@ -143,23 +149,13 @@ def _training(theirs: dict[str, Any]) -> dict[str, Any]:
         ours["train.train_sampling_strategy"] = "sequential"
     if theirs.get("disable_gradient_checkpointing"):
         ours["train.gradient_checkpointing"] = False
-    if config := theirs.get("deepspeed"):
-        try:
-            config = read_json_file(config) if isinstance(config, str) else config
-        except ValueError as error:
-            raise InputError(f"deepspeed: {error}. Give the path of a DeepSpeed JSON file.") from None
-        # Stage 0 is DDP. With an optimizer or a scheduler of its own it is more, and is refused as such.
-        plain = isinstance(config, dict) and not (
-            zero_stage(config) or {"optimizer", "scheduler"} & {*config}
-        )
-        ours |= {"compute.strategy": "ddp"} if plain else {"compute.deepspeed": config}
-    return ours
+    return ours | (deepspeed_keys(theirs["deepspeed"]) if theirs.get("deepspeed") else {})
 
 
 def _differences(theirs: dict[str, Any], ours: dict[str, Any]) -> list[str]:
     found = ["output_dir: the run's files go under NBFINETUNE_HOME."] if "output_dir" in theirs else []
     if not ours.keys() & {"compute.gpus", "compute.processes"}:
-        found.append("One GPU trains, not every visible one, unless compute.gpus or --gpus says more.")
+        found.append(ONE_GPU)
     if theirs["stage"] == "pt":
         if ours.get("train.packing"):
             found.append("packing: texts stay apart, and one over cutoff_len goes on in further rows.")

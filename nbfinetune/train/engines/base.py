@@ -93,9 +93,10 @@ class Engine(ABC):
         """For each row, those of its trained tokens, in fp32."""
         return self._log_probs(rows + self._lacking(rows))[: len(rows)]
 
-    def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
-        """`weight` times the sum of the trained tokens' losses."""
-        return torch.cat(self.log_probs(rows)).sum() * -weight
+    def cross_entropy(self, rows: list[Row], weight: float) -> tuple[Tensor, Tensor]:
+        """`weight` times the sum of the trained tokens' losses; and those losses, with no gradient."""
+        losses = -torch.cat(self.log_probs(rows))
+        return losses.sum() * weight, losses.detach()
 
     @abstractmethod
     def _log_probs(self, rows: list[Row]) -> list[Tensor]: ...

@@ -37,7 +37,10 @@ class Objective(ABC):
 
     @abstractmethod
     def loss(self, batch: MicroBatch) -> dict[str, Tensor]:
-        """This micro-batch's share of the step's `loss` and other metrics. The shares are added up."""
+        """This micro-batch's share of the step's `loss` and other metrics. The shares are added up.
+
+        `rows` has each example's own loss. Their mean, weighted by `terms`, is the step's.
+        """
 
     def summarise(self, metrics: dict[str, Any]) -> dict[str, Any]:
         """What to report of an evaluation. In one, `loss` may also give vectors of counts."""

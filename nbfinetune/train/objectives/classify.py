@@ -23,9 +23,10 @@ class Classify(Objective):
         logits = self.engine.class_logits(batch.rows)
         labels, guesses = self.on_device([row["label"] for row in batch.rows]), logits.argmax(-1)
         smoothing, size = self.settings["label_smoothing_factor"], logits.shape[1]
+        losses = cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
         shares = {
-            "loss": cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
-            / self.total_terms,
+            "loss": losses.sum() / self.total_terms,
+            "rows": losses,
             "accuracy": (guesses == labels).sum() / self.total_terms,
         }
         if not self.engine.model.training:

@@ -20,4 +20,4 @@ class Dpo(Comparing):
         log_probs = torch.stack([row.sum() for row in self.engine.log_probs(batch.rows)]).view(-1, 2)
         rewards = self.settings["beta"] * (log_probs - self._reference[self.on_device(batch.places)])
         losses = -logsigmoid(rewards[:, 0] - rewards[:, 1])
-        return {"loss": losses.sum() / self.total_terms, **self.reward_metrics(rewards)}
+        return {"loss": losses.sum() / self.total_terms, "rows": losses, **self.reward_metrics(rewards)}

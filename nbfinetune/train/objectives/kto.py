@@ -40,7 +40,11 @@ class Kto(Comparing):
             settings["desirable_weight"] * (-gains).sigmoid(),
             settings["undesirable_weight"] * gains.sigmoid(),
         )
-        shares = {"loss": losses.sum() / self.total_terms, "kl": self._kl * self.weight(batch)}
+        shares = {
+            "loss": losses.sum() / self.total_terms,
+            "rows": losses,
+            "kl": self._kl * self.weight(batch),
+        }
         if self._desirable and (undesirable := self.total_terms - self._desirable):
             shares["reward_margin"] = torch.where(
                 good, rewards / self._desirable, -rewards / undesirable

@@ -36,14 +36,14 @@ class Orpo(Comparing):
     def loss(self, batch: MicroBatch) -> dict[str, Tensor]:
         rows = self.engine.log_probs(batch.rows)
         if self.settings["nll_on_prompt"]:  # as TRL has it: the mean over all tokens of the chosen rows
-            nll = -torch.cat(rows[::2]).sum() / self._chosen_tokens
+            nll = torch.stack([-row.sum() for row in rows[::2]]) * (self.total_terms / self._chosen_tokens)
             answers = self.job.device.upload([self._answers[place].nonzero()[0] for place in batch.places])
             rows[::2] = [row[answer] for row, answer in zip(rows[::2], answers, strict=True)]
         means = torch.stack([row.mean() for row in rows]).view(-1, 2)
         if not self.settings["nll_on_prompt"]:
-            nll = -means[:, 0].sum() / self.total_terms
+            nll = -means[:, 0]
         # An answer that is certain would have infinite odds.
         log_odds = means - torch.log(-torch.expm1(means.clamp(max=-1e-7)))
-        odds_loss = -logsigmoid(log_odds[:, 0] - log_odds[:, 1]).sum() / self.total_terms
         beta = self.settings["beta"]
-        return {"loss": nll + beta * odds_loss, **self.reward_metrics(beta * means)}
+        losses = nll - beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1])
+        return {"loss": losses.sum() / self.total_terms, "rows": losses, **self.reward_metrics(beta * means)}

@@ -13,4 +13,4 @@ class Simpo(Comparing):
         means = torch.stack([row.mean() for row in self.engine.log_probs(batch.rows)]).view(-1, 2)
         rewards = self.settings["beta"] * means
         losses = -logsigmoid(rewards[:, 0] - rewards[:, 1] - self.settings["simpo_gamma"])
-        return {"loss": losses.sum() / self.total_terms, **self.reward_metrics(rewards)}
+        return {"loss": losses.sum() / self.total_terms, "rows": losses, **self.reward_metrics(rewards)}

@@ -44,8 +44,8 @@ class _ThisRank:
 class _WholeLogits:
     """Gives TRL what its Triton head would, where Triton cannot run."""
 
-    def __init__(self, model: Any, adapter: str | None = None) -> None:
-        self._model, self._adapter = model, adapter
+    def __init__(self, model: Any, heard: list[Tensor], adapter: str | None = None) -> None:
+        self._model, self._heard, self._adapter = model, heard, adapter
 
     def __call__(self, labels: Tensor, fused_lm_head: bool = False, **inputs: Any) -> Any:
         with use_adapter(self._model, self._adapter) if self._adapter else nullcontext():
@@ -54,8 +54,10 @@ class _WholeLogits:
             return outputs
         targets, chances = labels[:, 1:], outputs.logits[:, :-1].float().log_softmax(-1)
         unused = targets.new_zeros(targets.shape)  # for metrics that we do not report
+        log_probs = chances.gather(-1, targets.clamp(min=0)[..., None])[..., 0] * (targets != IGNORED)
+        self._heard.append(log_probs.detach().sum(1))
         return SimpleNamespace(
-            log_probs=chances.gather(-1, targets.clamp(min=0)[..., None])[..., 0] * (targets != IGNORED),
+            log_probs=log_probs,
             label_mask=targets != IGNORED,
             log_sum_sq_probs=(2 * chances.detach()).logsumexp(-1),
             aux_loss=outputs.get("aux_loss"),
@@ -76,6 +78,9 @@ class _FromTrainer(Objective):
             job.folder.tokenizer, trust_remote_code=job.recipe.trust_remote_code
         )
         expose_head_bias(engine.model)
+        self._heard: list[Tensor] = []
+        """Each row's log-probability, from each pass that TRL made for the latest loss."""
+        engine.model.register_forward_hook(self._hear)
         self._trainer = trainer = self._make_trainer(engine.model, tokenizer)
         trainer.accelerator, self.context = (
             _ThisRank(trainer.accelerator),
@@ -87,9 +92,14 @@ class _FromTrainer(Objective):
     def _make_trainer(self, model: Any, tokenizer: Any) -> Any:
         raise NotImplementedError
 
+    def _hear(self, _: Any, __: Any, outputs: Any) -> None:
+        if (log_probs := getattr(outputs, "log_probs", None)) is not None:
+            self._heard.append(log_probs.detach().float().sum(1))
+
     def _mean_loss(self, inputs: dict[str, Any]) -> tuple[Tensor, dict[str, float]]:
         """Of one micro-batch alone, with what TRL measured on it."""
-        model = self.engine.module if self._has_triton else _WholeLogits(self.engine.module)
+        model = self.engine.module if self._has_triton else _WholeLogits(self.engine.module, self._heard)
+        self._heard.clear()
         with self.job.autocast(), nullcontext() if self.engine.balances else self._no_router_loss():
             loss = self._trainer.compute_loss(model, inputs)
         self._trainer.log({})
@@ -130,13 +140,21 @@ class Sft(_FromTrainer):
         )
         device = self.job.device.torch_device
         inputs = {key: value.to(device) if torch.is_tensor(value) else value for key, value in inputs.items()}
-        return {"loss": self._mean_loss(inputs)[0] * self.weight(batch)}
+        loss, counts = self._mean_loss(inputs)[0], self.on_device(list(map(trained_tokens, batch.rows)))
+        # Unsloth's loss tells nothing of single rows.
+        is_known = self._heard and self._heard[-1].shape == counts.shape
+        return {
+            "loss": loss * self.weight(batch),
+            "rows": (-self._heard[-1] if is_known else torch.nan) / counts,
+        }
 
 
 class Dpo(_FromTrainer):
     def _make_trainer(self, model: Any, tokenizer: Any) -> Any:
-        # For an adapter TRL makes a frozen copy of the adapter alone.
-        reference = None if self.job.recipe.lora else copy.deepcopy(model).requires_grad_(False).eval()
+        # For an adapter TRL makes a frozen copy of the adapter alone. The copy's hook is to call this object.
+        reference = None
+        if not self.job.recipe.lora:
+            reference = copy.deepcopy(model, {id(self): self}).requires_grad_(False).eval()
         # Its constructor insists on texts to tokenise, which it then never reads.
         texts = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
         trainer = trl.DPOTrainer(
@@ -144,7 +162,7 @@ class Dpo(_FromTrainer):
         )
         complete_reference_adapter(model)
         if not self._has_triton:
-            trainer.ref_model = _WholeLogits(reference) if reference else _WholeLogits(model, "ref")
+            trainer.ref_model = _WholeLogits(reference or model, self._heard, None if reference else "ref")
         return trainer
 
     def loss(self, batch: MicroBatch) -> dict[str, Tensor]:
@@ -156,4 +174,7 @@ class Dpo(_FromTrainer):
             "reward_accuracy": measured["rewards/accuracies"],
         }
         means = {"loss": loss} | {name: loss.new_tensor(value) for name, value in rewards.items()}
-        return {name: mean * self.weight(batch) for name, mean in means.items()}
+        # Whatever the `loss_type`, a pair's own loss is plain DPO's.
+        chosen, rejected = (self._heard[0] - self._heard[-1]).chunk(2)
+        rows = -torch.nn.functional.logsigmoid(self.settings["beta"] * (chosen - rejected))
+        return {name: mean * self.weight(batch) for name, mean in means.items()} | {"rows": rows}

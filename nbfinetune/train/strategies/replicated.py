@@ -6,6 +6,7 @@ may make different numbers of passes, gradients need not come from autograd, and
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from peft import load_peft_weights, set_peft_model_state_dict
 from torch import Tensor, nn
 
 from nbfinetune.errors import RunError
-from nbfinetune.model.loading import load_trainable, trainables_in_fp32
+from nbfinetune.model.loading import load_frozen, made_trainable, trainables_in_fp32
+from nbfinetune.runs.files import read_json
+from nbfinetune.train.job import Job
 from nbfinetune.train.strategies.base import MakeOptimizer, Strategy
 
 
@@ -27,10 +30,20 @@ def one_gradient_buffer(parameters: list[Any]) -> Tensor:
     return buffer
 
 
+def _changes_base(job: Job) -> bool:
+    """An adapter that began as PiSSA, for one, rewrites the base's weights as it loads."""
+    earlier = read_json(job.folder.first_adapter / "adapter_config.json") or {}
+    return earlier.get("init_lora_weights", True) not in (True, False, "gaussian")
+
+
 class Replicated(Strategy):
     def load(self) -> Any:
         job = self.job
-        return load_trainable(job.folder, job.recipe, job.plan, job.device.torch_device)
+        load = partial(load_frozen, job.folder, job.recipe, job.plan, job.device.torch_device)
+        base = (
+            job.turn.base.get(job.recipe, job.plan, load) if job.turn and not _changes_base(job) else load()
+        )
+        return made_trainable(base, job.folder, job.recipe, job.plan)
 
     def start(self, model: Any, module: nn.Module, make_optimizer: MakeOptimizer) -> nn.Module:
         self.model = trainables_in_fp32(model)  # TRL rounds a quantised model's adapter to bf16

@@ -122,10 +122,17 @@ class FastEngine(Engine):
             and rope_switch(self.model.config) == math.inf
         )
 
-    def cross_entropy(self, rows: list[Row], weight: float) -> Tensor:
+    def cross_entropy(self, rows: list[Row], weight: float) -> tuple[Tensor, Tensor]:
         if self._lacking(rows):
             return super().cross_entropy(rows, weight)
-        return self._pass(rows, lambda hidden, head: head.cross_entropy(hidden, self._matrix(), weight))
+        tokens: list[Tensor] = []
+
+        def finish(hidden: Tensor, head: Head) -> Tensor:
+            loss, losses = head.cross_entropy(hidden, self._matrix(), weight)
+            tokens.append(losses)
+            return loss
+
+        return self._pass(rows, finish), tokens[0]
 
     def _log_probs(self, rows: list[Row]) -> list[Tensor]:
         found = self._pass(rows, lambda hidden, head: head.log_probs(hidden, self._matrix()))

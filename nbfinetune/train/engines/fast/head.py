@@ -24,10 +24,10 @@ class Head:
         cap = getattr(text, "final_logit_softcapping", None)
         return cls(ops, targets, chunk, scale / temperature, cap and cap / temperature)
 
-    def cross_entropy(self, hidden: Tensor, matrix: Tensor, weight: float) -> Tensor:
-        """`weight` times the sum of the tokens' losses. Its gradient is made in the same pass."""
+    def cross_entropy(self, hidden: Tensor, matrix: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+        """`weight` times the sum of the tokens' losses, and those. The gradient is made in the same pass."""
         if not torch.is_grad_enabled():
-            return self.run(hidden, matrix)[0].sum() * weight
+            return (losses := self.run(hidden, matrix)[0]).sum() * weight, losses
         return _CrossEntropy.apply(hidden, matrix, self, weight)
 
     def log_probs(self, hidden: Tensor, matrix: Tensor) -> Tensor:
@@ -79,13 +79,14 @@ class Head:
 
 class _CrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, matrix: Tensor, head: Head, weight: float) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, matrix: Tensor, head: Head, weight: float) -> Any:
         losses, *grads = head.run(hidden, matrix, weight, hidden if matrix.requires_grad else None)
         ctx.save_for_backward(*grads)
-        return losses.sum() * weight
+        ctx.mark_non_differentiable(losses)
+        return losses.sum() * weight, losses
 
     @staticmethod
-    def backward(ctx: Any, factor: Tensor) -> Any:
+    def backward(ctx: Any, factor: Tensor, _: Tensor) -> Any:
         return *(None if grad is None else grad.mul_(factor) for grad in ctx.saved_tensors), None, None
 
 
