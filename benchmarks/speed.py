@@ -81,7 +81,7 @@ CASES = {
 def recipe_for(arm: Arm, model: str, data: Path) -> dict[str, Any]:
     return {
         "model": model,
-        "data": str(data),
+        "data": {"source": str(data), "eval": 0},
         "engine": arm.tool.partition(":")[2],
         "load_in_4bit": arm.four_bit,
         "lora": {"r": 16, "lora_alpha": 16, "target_modules": workload.TARGETS},

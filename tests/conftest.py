@@ -147,3 +147,11 @@ def model_of(tmp_path_factory):
     from tests import seeing
 
     return functools.cache(lambda family: seeing.save(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    from tests.train.ranks import Ranks
+
+    yield (pool := Ranks())
+    pool.close()

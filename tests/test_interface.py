@@ -20,7 +20,10 @@ SIGNATURES = {
     "Run.resume": "self",
     "Run.figure": "self",
     "Run.chat": "self prompt system max_new_tokens",
-    "Run.evaluate": "self data metric limit max_new_tokens checkpoint",
+    "Run.evaluate": "self data metric limit max_new_tokens checkpoint judge benchmarks drift",
+    "Run.inspect": "self row checkpoint",
+    "Run.suspects": "self limit answers max_new_tokens checkpoint",
+    "Run.fork": "self step name",
     "Run.merge": "self output checkpoint dtype",
     "Run.register": "self name alias tags checkpoint dtype adapter new_version",
     "Run.serve": "self version port",
@@ -55,7 +58,11 @@ FLAGS = {
     "doctor": "--json",
     "lab": "--folder --copy-only",
     "data": "--model --limit --json",
-    "evaluate": "--limit --max-new-tokens --checkpoint --json",
+    "evaluate": "--limit --max-new-tokens --checkpoint --json --judge --judge-model --benchmark",
+    "rows": "--step --top --json",
+    "suspects": "--top --limit --checkpoint --json",
+    "inspect": "--checkpoint",
+    "fork": "--step --name --detach",
     "merge": "--output --checkpoint --dtype",
     "register": "--as --alias --tag --checkpoint --dtype --adapter --new-version",
     "serve": "--port",
@@ -65,10 +72,10 @@ FLAGS = {
 }
 KEYS = {
     "": """model revision trust_remote_code load_in_4bit data task chat_template chat_template_kwargs
-        lora engine register_as sweep""",
+        lora engine register_as sweep special_tokens""",
     "samples.": "prompts system max_new_tokens",
     "data.": """source split config revision columns formatting_func sample_by limit eval on_bad_rows
-        split_turns encoding column_names ignore label_names""",
+        split_turns encoding column_names ignore label_names exclude weight""",
     "lora.": """r lora_alpha lora_dropout target_modules modules_to_save use_rslora use_dora init_lora_weights
         loftq_config.loftq_bits loftq_config.loftq_iter""",
     "train.": """max_steps num_train_epochs per_device_train_batch_size gradient_accumulation_steps max_length
@@ -83,7 +90,9 @@ KEYS = {
 
 def test_the_python_interface_keeps_its_names():
     assert {"InputError", "Panel", "Recipe", "Run", "RunError", "finetune", "preview"} <= set(dir(nbfinetune))
-    assert {"name", "folder", "recipe", "status", "error", "metrics", "output"} <= set(dir(nbfinetune.Run))
+    assert {"name", "folder", "recipe", "status", "error", "metrics", "output", "rows"} <= set(
+        dir(nbfinetune.Run)
+    )
     assert {"name", "status", "runs", "best", "table"} <= set(dir(nbfinetune.Sweep))
     for name, parameters in SIGNATURES.items():
         owner, _, method = name.partition(".")

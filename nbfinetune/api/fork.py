@@ -7,7 +7,7 @@ from typing import Any
 
 from nbfinetune.api.charts import main_curve
 from nbfinetune.api.standings import flat_settings
-from nbfinetune.api.start import start_run
+from nbfinetune.api.start import start_run, write_recipe
 from nbfinetune.errors import InputError
 from nbfinetune.launch.ssh.client import checkpoints_on_host
 from nbfinetune.plan.decide import count_steps
@@ -29,7 +29,7 @@ _FIXED = {
     **dict.fromkeys(("compute.strategy", "compute.offload", "compute.deepspeed"), "the checkpoint's form"),
     **dict.fromkeys(("compute.host", "compute.profile"), "its place"),
 }
-_SECTIONS = {"train": Train, "data": Data, "compute": Compute}
+_SECTIONS = {"train": Train.model_fields, "data": Data.model_fields, "compute": Compute.model_fields}
 
 
 def _dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _dotted(changes: Mapping[str, Any]) -> dict[str, Any]:
         elif "." in key or key in Recipe.model_fields:
             found[key] = value
         else:
-            section = next((name for name, kind in _SECTIONS.items() if key in kind.model_fields), "train")
+            section = next((name for name, keys in _SECTIONS.items() if key in keys), "train")
             found[f"{section}.{key}"] = value
     return found
 
@@ -108,7 +108,12 @@ def fork_run(parent: RunFolder, step: Any, name: str | None, changes: Mapping[st
     return start_run(recipe, name, partial(_fill, fork, parent))
 
 
-def _fill(fork: Fork, parent: RunFolder, folder: RunFolder) -> None:
+def _fill(fork: Fork, parent: RunFolder, folder: RunFolder, recipe: Recipe) -> None:
+    if fork.keeps_data and not (parent.remote.exists() or fork.changes("samples")):
+        folder.inputs.mkdir()  # it takes the parent's tokens, so the data's files need not be there any more
+    else:
+        write_recipe(folder, recipe)
+        recipe = folder.recipe()
     if parent.remote.exists():
         write_json(folder.fork, fork.model_dump(mode="json") | {"on_host": read_json(parent.remote)["name"]})
     else:
@@ -128,6 +133,4 @@ def _fill(fork: Fork, parent: RunFolder, folder: RunFolder) -> None:
         is_inside = isinstance(value, str) and value.startswith(f"{parent.inputs}/")
         return f"{own}{value.removeprefix(str(parent.inputs))}" if is_inside else value
 
-    write_text(
-        folder.recipe_file, dump_yaml(moved(folder.recipe().model_dump(mode="json", exclude_unset=True)))
-    )
+    write_text(folder.recipe_file, dump_yaml(moved(recipe.model_dump(mode="json", exclude_unset=True))))

@@ -21,15 +21,20 @@ _Start = Callable[..., None]
 """Takes the run's folder and the attempt's number."""
 
 
+def write_recipe(folder: RunFolder, recipe: Recipe) -> None:
+    folder.inputs.mkdir()
+    frozen = freeze(_with_absolute_model(recipe), folder.inputs)
+    write_text(folder.recipe_file, dump_yaml(frozen.model_dump(mode="json", exclude_unset=True)))
+
+
 def start_run(
-    recipe: Recipe, name: str, fill: Callable[[RunFolder], None] = lambda folder: None
+    recipe: Recipe, name: str, fill: Callable[[RunFolder, Recipe], None] = write_recipe
 ) -> RunFolder:
-    """`fill` may put more into the new folder before anything starts."""
+    """`fill` writes what the new folder needs before anything starts."""
     start = checked_start(recipe, name)
     folder = RunFolder.create(name)
     try:
-        write_recipe(folder, recipe)
-        fill(folder)
+        fill(folder, recipe)
         start(folder, 1)
     except BaseException:
         folder.remove()
@@ -46,12 +51,6 @@ def checked_start(recipe: Recipe, name: str) -> _Start:
     start = partial(start_attempt, placement=check_before_launch(recipe))
     check_machine(recipe, RunFolder(home() / "runs" / name))
     return start
-
-
-def write_recipe(folder: RunFolder, recipe: Recipe) -> None:
-    folder.inputs.mkdir()
-    frozen = freeze(_with_absolute_model(recipe), folder.inputs)
-    write_text(folder.recipe_file, dump_yaml(frozen.model_dump(mode="json", exclude_unset=True)))
 
 
 def _with_absolute_model(recipe: Recipe) -> Recipe:

@@ -73,7 +73,7 @@ class Sweep(Comparison):
             raise InputError(f"The sweep {self.name} is {self.status}, and has no run to resume.")
         member = Member.of(unfinished[0]._folder)
         recipes = [] if compute else [run.recipe for run in unfinished]
-        with teams_for(recipes, member and member.at_once) as teams:
+        with teams_for(recipes, member.at_once if member else None) as teams:
             for run, team in itertools.zip_longest(unfinished, teams):
                 run._resume(compute, team)
         return self

@@ -24,7 +24,7 @@ def content_hash(row: Row) -> str:
     """A notebook's images are in another folder in every run."""
     digest = xxhash.xxh3_64(repr(row.value).encode(errors="backslashreplace"))
     for image in row.images:
-        digest.update(image if isinstance(image, bytes) else ascii(str(image).split("/")[-2:]))
+        digest.update(image if isinstance(image, bytes) else ascii(str(image).split("/")[-2:]).encode())
     return digest.hexdigest()[:12]
 
 

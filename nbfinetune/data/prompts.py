@@ -91,16 +91,8 @@ class PromptConverter(Converter):
                     continue
                 ids, text = prompt.ids, json.dumps(facts, default=plain_value)
                 # An environment can make different tasks of one prompt, from the other columns.
-                counts.row_hashes.add(
-                    [
-                        Tokens(
-                            ids + [zlib.crc32(text.encode()) >> 1] * self._has_environment,
-                            None,
-                            None,
-                            prompt.images,
-                        )
-                    ]
-                )
+                of_columns = [zlib.crc32(text.encode()) >> 1] * self._has_environment
+                counts.row_hashes.add([prompt._replace(ids=ids + of_columns)])
                 for numbers, value in ((counts.sizes, 1), (counts.lengths, len(ids)), (counts.trained, 0)):
                     numbers.append(value)
                 counts.full_lengths.append(len(ids))
@@ -144,7 +136,8 @@ class PromptConverter(Converter):
             self._notes.say("The model has no chat template, so it continues each prompt as plain text.")
             text = (self._tokenizer.decode(self._before) if self._before else "") + marked[0].content
         check_unicode(text)
-        text, *_, images = self._images.written(Text(text), turns, whole=True)
+        written = self._images.written(Text(text), turns, whole=True)
+        text, images = written.text, written.images
         ids = self._tokenizer(text.replace(_OBSERVATION, ""), add_special_tokens=False, verbose=False)[
             "input_ids"
         ]

@@ -149,20 +149,12 @@ class _Endpoint:
             raise BadRequest(f"The messages have {len(prompt):,} tokens, and the model takes {context:,}.")
         limit = min(asked.max_completion_tokens or asked.max_tokens, context - len(prompt))
         turns = Turns(served.tokenizer, served._facts["stops"], tools) if tools else None
-        sampling = {
-            "temperature": max(asked.temperature, 1e-4) if asked.temperature else 0.0,
-            "top_p": asked.top_p,
-        }
-        return [
-            _Choice(
-                n,
-                Completion(prompt, limit, (asked.seed % 2**32, n), uris, **sampling),
-                asked,
-                served.tokenizer,
-                turns,
-            )  # type: ignore[arg-type]
+        heat = max(asked.temperature, 1e-4) if asked.temperature else 0.0
+        completions = [
+            Completion(prompt, limit, (asked.seed % 2**32, n), uris, temperature=heat, top_p=asked.top_p)
             for n in range(asked.n)
         ]
+        return [_Choice(n, each, asked, served.tokenizer, turns) for n, each in enumerate(completions)]
 
     async def deltas(self, choices: list[_Choice]) -> AsyncIterator[tuple[_Choice, dict[str, Any]]]:
         """Whoever stops reading this frees the model of its answers."""

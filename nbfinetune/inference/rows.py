@@ -153,7 +153,8 @@ def _answers(
     result, report = stored.result, Occasional()
     if stored.task.classifies:
         return [result.plan.data["label_names"][guess[0]] for guess in guesses]
-    tokenizer, found, asked = tokenizer_of(result), {}, {}
+    tokenizer, found = tokenizer_of(result), {}
+    asked: dict[int, tuple[list[int], Any]] = {}
     for place, guess in zip(places, guesses, strict=True):
         if parts := last_answer(side := stored.sides(place)[0]):
             if guess[-len(parts[1]) :].tolist() == parts[1]:  # greedy decoding would write just this

@@ -16,9 +16,8 @@ def with_forecast(
     plan: Plan, recipe: Recipe, placement: Placement, config: dict[str, Any], lengths: Any
 ) -> Plan:
     schedule = Schedule.of(recipe.train, plan, lengths)
-    heaviest = max(
-        int(lengths[schedule.rows(step)].sum()) for step in range(min(plan.max_steps, _STEPS_WEIGHED))
-    )
+    steps = range(plan.first_step, plan.max_steps)[:_STEPS_WEIGHED]
+    heaviest = max(int(lengths[schedule.rows(step)].sum()) for step in steps)
     if not (setting := plan.memory_setting(recipe, config, -(-heaviest // plan.world_size))):
         return plan
     frees = [gpu.free_bytes for gpu in placement.candidates]

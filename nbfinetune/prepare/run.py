@@ -60,11 +60,11 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         fetch_weights(model.name, model.commit, model.pretrained)
     fetch_teacher(folder, data)
     if fork:
-        if not (
-            folder.base.is_dir() or folder.inputs.joinpath("uploads").is_dir()
-        ):  # over ssh it is sent anew
+        is_sent_anew = folder.inputs.joinpath("uploads").is_dir()  # over ssh
+        if not (folder.base.is_dir() or is_sent_anew):
             check_model_unchanged(fork.plan)
-        log.note(f"Forked from {fork.parent} at step {fork.step:,}, with its optimizer's state.")
+        same = " It has that run's rows; to read the files again, give `data`." * fork.keeps_data
+        log.note(f"Forked from {fork.parent} at step {fork.step:,}, with its optimizer's state.{same}")
         tokens = fork.plan.trained_token_ids
     else:
         from nbfinetune.prepare.stop_tokens import untrained_tokens

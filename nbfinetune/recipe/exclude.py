@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 ROW_ID = re.compile(r"(?:(?P<file>.+):)?(?P<line>\d+)(?:#(?P<hash>[0-9a-f]{12}))?", re.DOTALL)
+_LISTED = re.compile(r"(\s*\d+|.+?:\d+(?:#\w+)?|.+)(?:,|$)", re.DOTALL)  # a file's name may have a comma
 
 
 def row_ids(given: Any) -> list[str]:
     """From a DataFrame, one of its rows or columns, a list, or one text with commas."""
     if isinstance(given, str):
-        given = [part.strip() for part in re.split(r"(?<=[\da-f]),", given)]
+        given = [part.strip() for part in _LISTED.findall(given.strip())]
     elif hasattr(given, "itertuples"):
         given = given.to_dict("records")
     elif hasattr(given, "to_dict") and "line" in given:

@@ -51,7 +51,7 @@ class Team:
         self._gpus: list[Gpu] = []
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: [request_stop(run.attempt) for run in self._runs])
+        signal.signal(signal.SIGTERM, self._stop_all)
         try:
             self._claim()
             for run in self._each():
@@ -63,6 +63,10 @@ class Team:
                 self._end(run, "failed", Failure.of(error))
         finally:
             self._dismiss_worker()
+
+    def _stop_all(self, *_: object) -> None:
+        for run in self._runs:
+            request_stop(run.attempt)
 
     def _each(self) -> "filter[_Run]":
         """Those that have not ended when their time comes."""
@@ -145,13 +149,12 @@ class Team:
         while (reply := read_json(self._reply)) is None:
             request = read_json(attempt.stop_request)
             is_cut = request and (request["force"] or not attempt.events.exists())
-            if (
-                is_cut
-                or (failure := worker.failure() if worker.done else hangs and hangs.look())
-                or worker.done
-            ):
+            has_ended = worker.done
+            failure = worker.failure() if has_ended else hangs.look() if hangs else None
+            if is_cut or failure or has_ended:
                 self._dismiss_worker()
-                return self._end(run, "stopped") if is_cut else self._end(run, "failed", failure)
+                self._end(run, "stopped" if is_cut else "failed", None if is_cut else failure)
+                return None
             self._stop_waiting_runs(but=run)
             if time.monotonic() - sampled > 1:
                 sampled = time.monotonic()

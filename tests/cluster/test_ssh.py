@@ -149,3 +149,13 @@ def test_grpo_with_a_teacher_on_two_nodes_of_another_host_has_the_local_rollouts
     )
     assert there.wait().rollouts.equals(here.wait().rollouts) and len(here.rollouts) == 36
     assert curve(there, "teacher_kl") == pytest.approx(curve(here, "teacher_kl"), abs=1e-4)
+
+
+@pytest.mark.slow
+def test_a_run_on_a_host_has_its_rows_here_and_is_forked_there(login, tiny_model, chats):
+    keys = {"train__save_steps": 2, "train__save_total_limit": None, "compute__slurm": {}}
+    parent = start(tiny_model, chats, **keys | login.settings).wait()
+    assert len(parent.rows) == 12 and set(parent.rows.file) == {str(chats)}
+    fork = parent.fork(4).wait()
+    assert curve(fork) == {step: curve(parent)[step] for step in (5, 6)}
+    assert list(fork.rows.id) == list(parent.rows.id[8:])

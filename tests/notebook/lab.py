@@ -138,6 +138,18 @@ class Lab:
         """The Plotly trace that the page's last view has drawn."""
         return self.page.evaluate(_POINTS, [title, name])
 
+    def place_of(self, step: int, loss: float) -> tuple[float, float]:
+        """Where the page has this point of the last loss chart."""
+        chart = self.page.locator('figure[aria-label="Loss"] .nbf-canvas').last
+        chart.scroll_into_view_if_needed()
+        return chart.evaluate(
+            """(canvas, [step, loss]) => {
+                const { left, top } = canvas.querySelector(".nsewdrag").getBoundingClientRect();
+                return [left + canvas._fullLayout.xaxis.d2p(step), top + canvas._fullLayout.yaxis.d2p(loss)];
+            }""",
+            [step, loss],
+        )
+
     def wait_for_point(self, step: int) -> None:
         self.page.wait_for_function(f"({_POINTS})(['Loss', 'train'])?.x.includes({step})", polling=100)
 

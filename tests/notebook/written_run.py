@@ -7,9 +7,12 @@ import random
 import time
 from typing import Any
 
+from nbfinetune.data.origins import OriginWriter
+from nbfinetune.data.rows import Row
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import hold_lock, write_json
 from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.step_files import append_line
 
 SPIKE = 12_344  # a step that a sketch leaves out
 
@@ -82,3 +85,17 @@ def long_run_with_a_spike(name: str, steps: int = 20_000, gpus: int = 0) -> Writ
     run.train(1, gpus, loss=50.0)
     run.train(steps - SPIKE, gpus)
     return run
+
+
+def plant_rows(run: WrittenRun, culprit: str) -> None:
+    """Two rows for each step so far. Line 3 is in the spike's step alone."""
+    staged = run.folder.data / "staged"
+    staged.parent.mkdir()
+    writer = OriginWriter(staged)
+    for line, answer in enumerate(("fine", "good", culprit), 1):
+        writer.add(Row("rows.jsonl, line", line, answer), f"Question {line}", answer, "")
+    writer.close()
+    staged.with_suffix(".origins").rename(run.folder.sources)
+    for step in range(1, run.step + 1):
+        rows, losses = ([0, 2], [1.0, 99.0]) if step == SPIKE else ([0, 1], [1.0, 1.0])
+        append_line(run.attempt.row_losses, step, steps=[step] * 2, rows=rows, losses=losses, weights=[5, 5])

@@ -1,13 +1,6 @@
 import pytest
 
 from tests.train import grpo
-from tests.train.ranks import Ranks
-
-
-@pytest.fixture(scope="session")
-def ranks():
-    yield (pool := Ranks())
-    pool.close()
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas
 import pytest
 
-from nbfinetune import InputError
+from nbfinetune import InputError, RunError
 from nbfinetune.inference import rows as scoring
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.rows import rows_at, sources_of
@@ -89,7 +89,7 @@ def test_a_rows_loss_is_its_own_and_a_resume_keeps_each_step_once(ranks, tiny_mo
 @pytest.mark.parametrize("kind", ["chat", "classify", "prefer", "kto"])
 def test_the_wrong_rows_come_first_with_the_models_answer(ranks, tiny_model, tmp_path, kind):
     keys = {"train__max_steps": 40, "train__per_device_train_batch_size": 16, "train__learning_rate": 3e-3}
-    keys |= {"task": "kto"} if kind == "kto" else {}
+    keys |= {"kto": {"task": "kto"}, "classify": {"train__max_steps": 16}}.get(kind, {})
     run = ranks.start(tiny_model, colours(tmp_path / "rows.jsonl", kind, 60), data__eval=6, **keys)
     found = pandas.DataFrame(scoring.suspects(run.folder, None, None, 200, 8))
     lines = sources_of(RunFolder(run.folder))["line"].to_pandas()
@@ -139,3 +139,8 @@ def test_suspects_are_inspected_and_left_out_of_a_fork_from_python_and_the_termi
     assert done.returncode == 0 and "Left out 3 rows" in done.stdout and "step 62/62" in done.stdout, (
         done.stderr
     )
+
+
+def test_the_watchdog_ends_a_run_whose_loss_stays_high(ranks, tiny_model, chats):
+    with pytest.raises(RunError, match="At step 2 the loss had been above 1 for 2"):
+        ranks.start(tiny_model, chats, train__loss_watchdog_threshold=1, train__loss_watchdog_patience=2)

@@ -35,7 +35,8 @@ def data(tmp_path):
 )
 def test_they_are_learned_through_a_resume_and_merged(ranks, tmp_path, data, tokens, tied, keys):
     model = tiny.save_model(tmp_path / "model", tie_word_embeddings=tied)
-    asked = recipe(model, data, special_tokens=tokens, train__max_steps=30, train__learning_rate=2e-2, **keys)
+    keys = keys | {"train__max_steps": 40, "train__learning_rate": 3e-3 if "lora" in keys else 2e-2}
+    asked = recipe(model, data, special_tokens=tokens, **keys)
     run = ranks.resume(ranks.train(asked, stop_after=5))
     assert set(run.rows.weight) == {2}  # the tag and the stop token
     assert [tuned for _, tuned in chat(run.folder, ["x", "o"], None, 4, [[], []])] == TAGS

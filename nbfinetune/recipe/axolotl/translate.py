@@ -103,7 +103,7 @@ def _sharding_refusals(theirs: dict[str, Any]) -> list[str]:
             )
     if _is_sharded(theirs) and (theirs.get("load_in_4bit") or theirs.get("adapter") == "qlora"):
         found.append(
-            "fsdp: weights in 4 bits are not sharded. Remove the `fsdp` keys, or use `adapter: lora` in 16 bits."
+            "fsdp: weights in 4 bits are not sharded. Remove the `fsdp` keys, or use `adapter: lora`."
         )
     return found
 

@@ -107,10 +107,8 @@ def _data(theirs: dict[str, Any]) -> dict[str, Any]:
         data["source"] = [
             part | {"weight": share} for part, share in zip(data["source"], shares, strict=True)
         ]
-    if any(
-        "image" in part["columns"]
-        for part in (data["source"] if isinstance(data["source"], list) else [data])
-    ):
+    parts: list[Any] = data["source"] if isinstance(data["source"], list) else [data]
+    if any("image" in part["columns"] for part in parts):
         data["image_folder"] = str(theirs.get("media_dir", theirs["dataset_dir"]))
         data["max_pixels"] = theirs.get("image_max_pixels", 768 * 768)
     if "eval_dataset" in theirs:
