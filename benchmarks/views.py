@@ -5,18 +5,22 @@
 Each time is from the click, or from the event's writing, until the page has drawn it.
 """
 
+import contextlib
 import os
+import secrets
 import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from playwright.sync_api import sync_playwright
+
 from nbfinetune.notebook.live.feed import Feed
-from tests.notebook.conftest import link_labextension, open_lab
+from tests.notebook.conftest import jupyter_lab, link_labextension
 from tests.notebook.lab import Lab
-from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike
+from tests.notebook.written_run import SPIKE, WrittenRun, long_run_with_a_spike, plant_rows
 
 LONG, RUNS, REPEATS = 100_000, 500, 5
 PAUSE = 2  # seconds from a page's loading, or from another chart, to the opening
@@ -24,6 +28,14 @@ DRAWN = """([run, step]) => [...document.querySelectorAll(".nbf-run")].some((vie
     view.querySelector(".nbf-name").textContent === run
     && view.querySelector(".nbf-canvas")?.data?.[0].x.at(-1) >= step)"""
 WHOLE = f"document.querySelector('.nbf-canvas')?.data?.[0].x.includes({SPIKE})"
+
+
+@contextlib.contextmanager
+def open_lab(root: Path) -> Iterator[Lab]:
+    root.mkdir()
+    with jupyter_lab(root, token := secrets.token_hex()) as url, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        yield Lab(browser.new_page(viewport={"width": 1280, "height": 1400}), url, token, root)
 
 
 def written(name: str, steps: int) -> WrittenRun:
@@ -89,6 +101,16 @@ def updates(lab: Lab, run: WrittenRun) -> None:
     report(f"The server's work for that, after {steps:,}", costs)
 
 
+def clicks(lab: Lab, runs: list[WrittenRun]) -> None:
+    times, shown = [], "document.querySelector('.nbf-step-rows td.nbf-text + td')?.textContent === 'planted'"
+    for run in runs:
+        plant_rows(run, "planted")
+        open_tab(lab, run)
+        time.sleep(PAUSE)
+        times.append(seconds(lab, lambda: lab.page.mouse.click(*lab.place_of(SPIKE, 50)), shown))
+    report(f"A click on a spike shows its row, among {LONG:,} steps", times)
+
+
 def listing(lab: Lab, home: Path) -> None:
     first, later = [], []
     everything = f"document.querySelectorAll('.nbf-row').length === {RUNS}"
@@ -131,7 +153,7 @@ def main(work: Path) -> None:
     link_labextension()
     short, longs = written("short", 100), [written(f"long-{n}", LONG) for n in range(4 * REPEATS)]
     print("| What | Median, s | Slowest, s | Load |\n|---|---|---|---|")
-    with open_lab(work / "notebooks", shutil.which("chromium") or "chromium") as lab:
+    with open_lab(work / "notebooks") as lab:
         cold = []
         for run in longs[:REPEATS]:
             lab.open_launcher()
@@ -142,6 +164,7 @@ def main(work: Path) -> None:
             "The same, once the page has plotly.js",
             [open_tab(lab, run) for run in longs[REPEATS : 2 * REPEATS]],
         )
+        clicks(lab, longs[:REPEATS])
         updates(lab, short)
         updates(lab, longs[0])
         in_cells = [open_cell(lab, run) for run in longs[2 * REPEATS : 3 * REPEATS]]

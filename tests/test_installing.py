@@ -45,7 +45,7 @@ class Environment:
     def check_quickstart(self, model):
         self.run("nbfinetune", "lab", "--copy-only")
         copied = self.folder / "nbfinetune-notebooks"
-        assert [len(list(copied.glob(f"{kind}/*.ipynb"))) for kind in ("workshop", "recipes")] == [7, 5]
+        assert [len(list(copied.glob(f"{kind}/*.ipynb"))) for kind in ("workshop", "recipes")] == [8, 5]
         (copied / "workshop/1-first-fine-tune.ipynb").write_text("edited")
         self.run("nbfinetune", "lab", "--copy-only")
         assert (copied / "workshop/1-first-fine-tune.ipynb").read_text() == "edited"

@@ -10,6 +10,7 @@ from nbfinetune.data.rows import Notes, Row, listed, rows_text
 from nbfinetune.data.store.files import batches, taken, texts
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.exclude import ROW_ID
+from nbfinetune.runs.folder import UPLOADS
 from nbfinetune.runs.rows import SOURCE_COLUMNS
 
 _SCHEMA = pa.schema([(name, pa.int64() if name == "line" else pa.large_string()) for name in SOURCE_COLUMNS])
@@ -17,7 +18,8 @@ _BATCH_CHARACTERS = 4_000_000
 
 
 def file_of(row: Row) -> str:
-    return row.origin.rpartition(", ")[0]
+    """As the user knows it, also on an ssh host."""
+    return row.origin.rpartition(", ")[0].rpartition(f"/{UPLOADS}")[2]
 
 
 def content_hash(row: Row) -> str:

@@ -21,7 +21,7 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.tasks import TASKS, library_keys, objective_of, setting_of
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import link_or_copy, read_json, whole_folder
-from nbfinetune.runs.folder import Attempt, RunFolder
+from nbfinetune.runs.folder import UPLOADS, Attempt, RunFolder
 from nbfinetune.runs.status import status_of
 
 
@@ -60,7 +60,7 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         fetch_weights(model.name, model.commit, model.pretrained)
     fetch_teacher(folder, data)
     if fork:
-        is_sent_anew = folder.inputs.joinpath("uploads").is_dir()  # over ssh
+        is_sent_anew = (folder.path / UPLOADS).is_dir()  # over ssh
         if not (folder.base.is_dir() or is_sent_anew):
             check_model_unchanged(fork.plan)
         same = " It has that run's rows; to read the files again, give `data`." * fork.keeps_data

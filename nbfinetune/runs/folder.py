@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # api/run.py says why
     from nbfinetune.recipe.function import Function
 
 FORMAT_VERSION = 1
+UPLOADS = "inputs/uploads"  # on an ssh host: each file that was sent, under its path on the sender
 _NAME = re.compile(r"\w[\w.+-]{0,79}")
 
 

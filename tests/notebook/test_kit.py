@@ -24,6 +24,7 @@ SHOWN = {
     "5-your-own-data": ["mine: finished", "(not in the table)"],
     "6-rewards": ["cut off", "short: finished", "held-out rows"],
     "7-images": ["Image of 128 x 128", "parcels: finished", "data:image/jpeg", "held-out rows"],
+    "8-wrong-rows": ["model_answer", "Trained tokens are underlined", "cleaned", "unchanged"],
     "qwen-grpo-gsm8k": ["gsm8k: finished", "rewards/correct"],
     "llama-unsloth": ["models:/main.default.llama_finetome/1", "version '2'"],
     "phi-classifier-rocm": ["eval_accuracy", "tokens a second"],
@@ -62,7 +63,7 @@ def test_every_notebook_is_tested_has_no_outputs_and_links_to_what_exists():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("numbers", ["14", "23", "5", "6"])
+@pytest.mark.parametrize("numbers", ["14", "23", "5", "6", "8"])
 def test_the_lessons_run_with_their_solutions(tmp_path, monkeypatch, tiny_model, numbers):
     monkeypatch.setenv("NBFINETUNE_EXAMPLE_MODEL", str(tiny_model))
     monkeypatch.setenv("NBFINETUNE_TRACKING", "off")

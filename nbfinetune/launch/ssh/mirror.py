@@ -14,11 +14,11 @@ from typing import Any
 from nbfinetune.errors import RunError
 from nbfinetune.launch.ssh.connection import connect, reply
 from nbfinetune.launch.ssh.uploads import function_for_host, with_uploads
-from nbfinetune.launch.ssh.wire import UPLOADS, Wire, grows
+from nbfinetune.launch.ssh.wire import Wire, grows
 from nbfinetune.recipe.function import Function
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import link_or_copy, read_json, write_json
-from nbfinetune.runs.folder import RunFolder
+from nbfinetune.runs.folder import UPLOADS, RunFolder
 from nbfinetune.runs.status import Status
 
 _LONGEST_PAUSE = 60  # between tries to connect: a login node may ban a client that knocks too often

@@ -9,7 +9,7 @@ from nbfinetune import __version__
 from nbfinetune.launch import slurm
 from nbfinetune.launch.attempt import resume_attempt, start_attempt, stop_attempt
 from nbfinetune.launch.checks import check_machine, describe_launch
-from nbfinetune.launch.ssh.wire import GREETING, UPLOADS, Wire, grows, stamp
+from nbfinetune.launch.ssh.wire import GREETING, Wire, grows, stamp
 from nbfinetune.plan.decide import check_before_launch
 from nbfinetune.plan.fork import Fork
 from nbfinetune.plan.hardware.placement import Placement, expected_placement
@@ -19,7 +19,7 @@ from nbfinetune.recipe.load import dump_yaml, load_recipe
 from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.failure import Failure
 from nbfinetune.runs.files import hold_lock, write_bytes, write_json, write_text
-from nbfinetune.runs.folder import RunFolder, check_name
+from nbfinetune.runs.folder import UPLOADS, RunFolder, check_name
 from nbfinetune.runs.home import home, private_folder
 from nbfinetune.runs.removal import check_removable
 from nbfinetune.runs.status import Status, status_of

@@ -8,7 +8,6 @@ from typing import IO, Any
 from nbfinetune.errors import RunError
 
 GREETING = b"nbfinetune ready "  # and the version. What comes before it is a login script's chatter.
-UPLOADS = "inputs/uploads"  # in the host's run folder: each file sent, under its path on the sender
 _CHUNK = 1 << 20
 
 
