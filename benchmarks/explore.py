@@ -21,7 +21,7 @@ import workload
 import nbfinetune
 from nbfinetune.examples import sql
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = os.environ.get("NBFINETUNE_EXAMPLE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 RATES, RANKS = [5e-5, 1e-4, 2e-4, 4e-4], [8, 16]
 
 
