@@ -10,7 +10,8 @@ from nbfinetune.recipe.freeze import freeze
 from nbfinetune.recipe.grpo import prompts_per_step
 from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.runs.rollouts import all_rollouts, append_rollouts, rollouts_at
+from nbfinetune.runs.rollouts import all_rollouts, rollouts_at
+from nbfinetune.runs.step_files import append_line
 from tests.train.grpo import ROWS, letters, recipe
 
 
@@ -100,7 +101,7 @@ def test_a_later_attempt_replaces_the_rollouts_past_its_checkpoint():
     for number, steps in ((1, (1, 2, 3, 21)), (2, (2,))):
         folder.attempt(number).path.mkdir(parents=True)
         for step in steps:
-            append_rollouts(folder.attempt(number), step, groups(f"{number}.{step}"))
+            append_line(folder.attempt(number).rollouts, step, groups=groups(f"{number}.{step}"))
     with folder.attempt(2).rollouts.open("a") as file:
         file.write('{"step": 3, "groups": [')
     assert all_rollouts(folder) == {1: groups("1.1"), 2: groups("2.2")}

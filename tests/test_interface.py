@@ -19,7 +19,7 @@ SIGNATURES = {
     "Run.stop": "self wait force",
     "Run.resume": "self",
     "Run.figure": "self",
-    "Run.chat": "self prompt system max_new_tokens",
+    "Run.chat": "self prompt images system max_new_tokens",
     "Run.evaluate": "self data metric limit max_new_tokens checkpoint judge benchmarks drift",
     "Run.inspect": "self row checkpoint",
     "Run.suspects": "self limit answers max_new_tokens checkpoint",

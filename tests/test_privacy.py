@@ -98,9 +98,11 @@ def test_the_servers_token_is_in_no_repr_and_the_command_prints_it_as_a_header(m
     assert f"{server.token}" == tokens[0] and len(tokens[0]) >= 32
     assert tokens[0] not in pretty([server, server.token, vars(server)])
     exports.serve("served", "models:/sql/1")
-    assert (
-        capsys.readouterr().out == f"http://127.0.0.1:5000/invocations\nAuthorization: Bearer {tokens[1]}\n"
-    )
+    assert capsys.readouterr().out.splitlines() == [
+        "http://127.0.0.1:5000/invocations",
+        f"Authorization: Bearer {tokens[1]}",
+        "http://127.0.0.1:5000/v1",
+    ]
     assert tokens[0] != tokens[1]
 
 

@@ -9,10 +9,13 @@ import pytest
 
 from nbfinetune import InputError, finetune
 from nbfinetune.launch.team import teams_for
+from nbfinetune.recipe.load import load_recipe
 from nbfinetune.runs.folder import RunFolder
 from nbfinetune.runs.halving import Halving
 from nbfinetune.runs.sweeps import Member
 from tests.notebook.written_run import WrittenRun
+from tests.train import grpo
+from tests.train.test_rows import colours
 from tests.training import curve, notes, recipe, start, wait_for_step, wait_until
 
 pytestmark = pytest.mark.usefixtures("no_mlflow")
@@ -115,3 +118,17 @@ def test_a_stop_a_failure_or_a_kill_touches_only_one_run(tiny_model, chats):
     wait_until(lambda: curve(second) and second.status == "running")
     sweep.stop()
     assert [run.status for run in sweep.runs[::2]] == ["stopped"] * 3 + ["finished"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["four bits", "prefer", "classify", "rewards"])
+def test_any_kind_of_run_has_its_own_curve_on_a_shared_base(ranks, tiny_model, tmp_path, kind):
+    if kind == "rewards":
+        asked = grpo.recipe(grpo.save_model(tmp_path / "policy"), train__max_steps=3)
+    else:
+        data = colours(tmp_path / "rows.jsonl", kind.replace("four bits", "chat"), 8)
+        asked = recipe(tiny_model, data, load_in_4bit=kind == "four bits", train__max_steps=3)
+    first, last = finetune(load_recipe(asked, {"sweep": {"train.seed": [1, 42]}})).wait().runs
+    assert claim_of(first)["pid"] == claim_of(last)["pid"]
+    alone = ranks.train(load_recipe(asked, {"train.seed": 42}))
+    assert curve(last, "grad_norm") == pytest.approx(curve(alone, "grad_norm"), rel=1e-4)

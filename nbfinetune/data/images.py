@@ -11,7 +11,6 @@ from nbfinetune.data.formats.messages import Turn
 from nbfinetune.data.rows import IMAGE_MARK, IMAGE_MARKS, BadRow, Notes, Row
 from nbfinetune.data.store.images import ImageStore, image_token_id
 from nbfinetune.data.template.image_tokens import ImageTokens, Size
-from nbfinetune.errors import InputError
 from nbfinetune.recipe import Recipe
 
 _SECONDS_BETWEEN_REPORTS = 3
@@ -40,10 +39,8 @@ class RowImages:
                 if self.token_id is None
                 else "this task takes only text. For a label or a caption, use `task: chat`"
             )
-            raise InputError(
-                f"{row.place} has an image, but {cause}. If the text does not need the images, add their "
-                "column to `data.ignore`."
-            )
+            ignore = f". If the text makes sense alone, set `data.ignore: [{row.image_column}]`"
+            raise BadRow(f"it has an image, but {cause}{ignore if row.image_column else ''}")
         self._own = [self._store.add(image, may_fetch) for image in row.images]
         self.count += len(self._own)
         if self._own and time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:

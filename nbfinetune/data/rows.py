@@ -37,6 +37,7 @@ class Row(NamedTuple):
     """Usually a dict of columns. A BadRow if the row could not be read, or is left out."""
     images: tuple[Any, ...] = ()
     """Paths, addresses or bytes. In the row's texts, `IMAGE_MARKS[n]` stands for image n."""
+    image_column: str | None = None
 
     @property
     def place(self) -> str:

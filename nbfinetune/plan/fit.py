@@ -86,10 +86,10 @@ def _steps(recipe: Recipe, data: dict[str, Any] | None, ranks: int) -> int | Non
     return count_steps(train, units, ranks, data["task"])[2]
 
 
-def _disk(setting: Setting, steps: int | None) -> int:
+def _disk(setting: Setting, steps: int | None, data: dict[str, Any] | None) -> int:
     """The checkpoints that are kept, the best, and the one being written. The output is links to one."""
     recipe, train = setting.recipe, setting.recipe.train
-    evaluations = 4 * (recipe.data.eval is not None)
+    evaluations = 4 * bool(data["eval_rows"] if data else recipe.data.eval not in (None, "auto"))
     if train.save_strategy == "no":
         count = 1 + 2 * train.load_best_model_at_end
     elif train.save_total_limit:
@@ -149,7 +149,7 @@ def fit_of(
         memory = memory_of(setting, math.inf if away else machine.host / local)
         peak, least = (local * (HOST_OF_A_CPU_RANK + size) for size in (memory.peak, memory.least))
         needs["host"] = Need(peak, least, host)
-    disk = _disk(setting, steps) + download
+    disk = _disk(setting, steps, data) + download
     needs["disk"] = Need(disk, disk, None if compute.host else machine.disk)
     return Fit(setting, memory, steps, needs)
 

@@ -99,10 +99,10 @@ def test_a_function_can_return_messages_or_text_or_drop_a_row(see):
     [
         (
             chat(user([{"type": "image_url", "image_url": {"url": "x"}}]), assistant("A")),
-            r"media \(image_url",
+            "reads only text",
         ),
         (chat(user([{"type": "input_audio"}]), assistant("A")), r"media \(input_audio"),
-        (chat(user("Q"), assistant("A"), images=["x.png"]), r"media \(the column images"),
+        (chat(user("Q"), assistant("A"), images=["x.png"]), r"reads only text.*ignore: \[images\]"),
         (chat(user("Q")), "no assistant turn"),
         (chat({"role": "narrator", "content": "Q"}, assistant("A")), "the role 'narrator'"),
         (chat(user("Q"), assistant(None)), "content is missing"),

@@ -112,7 +112,7 @@ def test_an_answer_labelled_bad_is_never_trained(see, columns, good, bad):
 
 
 def test_naming_the_columns_does_not_hide_an_image(see):
-    with pytest.raises(InputError, match=r"media \(the column image_path"):
+    with pytest.raises(InputError, match=r"has an image.*ignore: \[image_path\]"):
         see([{"q": "Q", "a": "A", "image_path": "1.png"}], columns={"prompt": "q", "completion": "a"})
 
 

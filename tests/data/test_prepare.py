@@ -36,7 +36,11 @@ def test_tokenised_rows_are_taken_as_they_are_and_datasets_reads_them(prepared, 
     assert Dataset.from_file(str(tmp_path / "out/train.arrow")).to_list() == [
         row | {"length": 3} for row in ROWS
     ]
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["tokenizer", "train.arrow"]
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "sources.arrow",
+        "tokenizer",
+        "train.arrow",
+    ]
 
 
 def test_padding_is_removed_from_tokenised_rows(prepared, tmp_path):

@@ -261,7 +261,7 @@ def test_sources_of_different_kinds_are_mixed_in_order(see, tmp_path):
     first = write_lines(tmp_path / "rows.jsonl", numbered(1))
     assert see([first, second, pd.DataFrame(numbered(3)), numbered(4)]).answers == ["1", "2", "3", "4"]
     with pytest.raises(InputError, match="different tasks"):
-        see([first, [{"text": "a"}]])
+        see([first, [{"text": "a", "label": "b"}]])
 
 
 def test_rows_with_a_source_column_are_still_rows(see):

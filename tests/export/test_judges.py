@@ -1,8 +1,6 @@
 """Judges, drift and benchmarks."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -61,21 +59,24 @@ def test_drift_is_zero_only_for_a_model_that_has_not_moved(run, tiny_model, chat
 
 
 @pytest.mark.slow
-def test_a_benchmarks_score_is_the_harnesss_own_on_the_merged_folder(run, tmp_path, no_mlflow, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
+def test_a_benchmarks_score_is_the_harnesss_own_on_the_merged_folder(run, tmp_path, no_mlflow):
+    from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
+
     rows = write_lines(tmp_path / "next.jsonl", [{"q": f"1 2 {n}", "a": f" {n + 1}"} for n in range(9)])
-    task = {"task": "next", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(rows)}}}
+    files = {"data_files": {"test": str(rows)}, "cache_dir": str(tmp_path / "datasets")}
+    task = {"task": "next", "dataset_path": "json", "dataset_kwargs": files}
     task |= {"test_split": "test", "output_type": "loglikelihood", "doc_to_text": "q", "doc_to_target": "a"}
     task["metric_list"] = [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}]
     (file := tmp_path / "next.yaml").write_text(json.dumps(task))
     done = cli("evaluate", run.name, "--benchmark", file, "--no-drift", "--max-new-tokens", 1, "--json")
     assert done.returncode == 0, done.stderr
     ours = json.loads(done.stdout)["scores"]
-    command = [sys.executable, "-m", "lm_eval", "run", "--model_args", f"pretrained={run.merge()}"]
-    subprocess.run(
-        [*command, "--tasks", file, "--device", "cpu", "--output_path", tmp_path / "out"], check=True
+    merged = {"pretrained": str(run.merge())}
+    own = simple_evaluate(
+        "hf", merged, [str(file)], device="cpu", task_manager=TaskManager(include_defaults=False)
     )
-    own = json.loads(next(tmp_path.glob("out/*/results*.json")).read_text())["results"]["next"]
+    own = own["results"]["next"]
     assert ours["next/perplexity"]["tuned"] == own["perplexity,none"] != ours["next/perplexity"]["base"]
     assert "drift" not in ours
     with pytest.raises(InputError, match="`shots` is no option"):

@@ -189,7 +189,7 @@ def test_a_result_leads_to_the_steps_that_suit_it(lab):
     ended_run("sorter", 3).give_result("classify", eval_rows=0)
     lab.open(f"{LOAD}\nnbfinetune.Run('sorter')")
     lab.run(0)
-    expect(lab.page.locator(".nbf-next button")).to_have_text(["Evaluate", "Merge", "Register"])
+    expect(lab.page.locator(".nbf-next button")).to_have_text(["Evaluate", "Fork", "Merge", "Register"])
     lab.button("Evaluate").click()  # with no held-out rows, its cell waits for a file's name
     expect(lab.page.locator(".jp-Cell.jp-mod-active")).to_contain_text('Run("sorter").evaluate("test.jsonl")')
     lab.button("Register").click()

@@ -6,9 +6,12 @@ import pytest
 import nbfinetune
 from nbfinetune import InputError
 from nbfinetune.api.remove import remove
+from nbfinetune.examples import parcels
+from nbfinetune.inference import rows as scoring
 from nbfinetune.inference.chat import chat
 from nbfinetune.runs.folder import RunFolder
 from tests import tiny
+from tests.train import grpo
 from tests.train.test_rows import colours
 from tests.training import HAS_DEEPSPEED, curve, recipe, weights
 
@@ -95,3 +98,12 @@ def test_what_a_checkpoint_fixes_is_refused_and_leaves_nothing(ranks, tiny_model
         with pytest.raises(InputError, match=message):
             parent.fork(**changes)
     assert [path.name for path in home.glob("runs/*")] == [parent.name]
+
+
+def test_a_run_with_rewards_or_images_is_forked_exactly_too(ranks, policy, model_of):
+    keys = {"data__source": parcels.rows(4), "train__max_steps": 4}
+    with_images = ranks.start(model_of("idefics3"), "any", **keys, **EVERY)
+    with_rewards = ranks.train(grpo.recipe(policy, train__max_steps=4, **EVERY))
+    for parent, column in ((with_images, "loss"), (with_rewards, "reward")):
+        assert curve(ranks.fork(parent, 2), column) == after(2, curve(parent, column))
+    assert len(scoring.suspects(with_images.folder, None, None, 2, 2)["row"]) == 4

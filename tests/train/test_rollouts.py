@@ -19,6 +19,7 @@ from nbfinetune.inference.rollouts import Rollouts, shown
 from nbfinetune.inference.turns import Turns
 from nbfinetune.recipe.freeze import freeze
 from nbfinetune.train.advantages import advantages, metrics_of, rewards_of
+from tests import tiny
 from tests.train.grpo import recipe, save_model
 
 pytestmark = pytest.mark.slow
@@ -46,7 +47,9 @@ def roll(policy, tmp_path, monkeypatch):
         monkeypatch.setattr(Generator, "complete", complete)
         stored = open_rows(tmp_path / "data/train.arrow", "grpo")
         with contextlib.closing(Rollouts(frozen, data, tokenizer, 2000, 1)) as rollouts:
-            groups = rollouts.sample(None, [(stored[n], (n,)) for n in range(len(stored))], count, 1.0)
+            groups = rollouts.sample(
+                tiny.build_model(), [(stored[n], (n,)) for n in range(len(stored))], count, 1.0
+            )
             rollouts.score(groups, 0, 1)
         return groups
 
@@ -288,7 +291,7 @@ def test_an_environment_writes_the_prompt_keeps_each_completions_state_and_score
         ([{"question": "One?", "problem": "Two?"}], {}, "not clear which of its columns"),
         ([{"question": "Which?", "choices": "A or B"}], {}, "'choices' may or may not belong"),
         ([{"question": " "}], {}, "the prompt is empty"),
-        ([{"question": "What?", "image": "cat.png"}], {}, "holds media"),
+        ([{"question": "What?", "image": "cat.png"}], {}, "reads only text"),
         (
             [{"q": "One?", "a": "1"}],
             {"data__columns": {"prompt": "q", "completion": "a"}},

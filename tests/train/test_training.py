@@ -216,7 +216,7 @@ def test_an_untrained_stop_token_decides_the_engine_before_the_forecast(ranks, t
     asked_fast, trl = (Plan.of(RunFolder(run.folder)) for run in runs)
     assert (asked_fast.engine, asked_fast.trained_token_ids) == ("trl", [2])
     assert asked_fast.memory_gib["peak"] == trl.memory_gib["peak"]
-    assert "stop token is untrained" in asked_fast.reasons["engine"]
+    assert "stop or special token is untrained" in asked_fast.reasons["engine"]
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ class ImageFinder:
             self._ask(texts, names, bool(images))
         except BadRow as problem:
             return row._replace(value=problem)
-        return row._replace(value=texts, images=tuple(self._located(image, file) for image in images))
+        located = tuple(self._located(image, file) for image in images)
+        return row._replace(value=texts, images=located, image_column=column if in_column else None)
 
     def check_column_was_there(self, source: str) -> None:
         """After the last row, since one with no image may lack the key."""

@@ -12,7 +12,6 @@ from PIL import Image
 from nbfinetune.data.formats.examples import Text
 from nbfinetune.data.rows import BadRow, Notes
 from nbfinetune.errors import InputError
-from nbfinetune.processor import load_processor
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.files import read_json, write_json
 
@@ -61,6 +60,8 @@ def size_seen(images: Any, image: Image.Image, inputs: Any) -> Size | None:
 
 class ImageTokens:
     def __init__(self, recipe: Recipe, model_dir: Path, notes: Notes) -> None:
+        from nbfinetune.processor import load_processor  # data in the cache needs no Transformers
+
         try:
             self._processor = load_processor(model_dir)
         except (OSError, ValueError, KeyError, ImportError, TypeError, AttributeError) as error:

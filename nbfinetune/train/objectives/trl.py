@@ -124,6 +124,8 @@ class Sft(_FromTrainer):
     def _make_trainer(self, model: Any, tokenizer: Any) -> Any:
         job = self.job
         rows = Dataset.from_file(str(job.folder.data / "train.arrow"))
+        if "images" in rows.column_names:  # none of these rows has one, but TRL goes by the name
+            rows = rows.remove_columns("images")
         if job.plan.engine == "unsloth":
             tell_unsloth_rows_are_cut(rows, job.plan.pack_length(job.recipe.train))
         return trl.SFTTrainer(

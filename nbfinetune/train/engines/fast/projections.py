@@ -47,7 +47,11 @@ class Buffers:
         return cls(ops, dtype, device, spare, torch.empty(room, dtype=dtype, device=device))
 
     def new(self, tokens: int, width: int) -> Tensor:
-        return self.unpacked.new_empty((tokens, _stride(width + self.spare))).narrow(1, 0, width)
+        whole = self.unpacked.new_empty((tokens, _stride(width + self.spare)))
+        if self.device.type == "cpu" and self.dtype != torch.float32:
+            # With AMX, oneDNN reads past a row's end and multiplies that by zero. It must not be NaN.
+            whole[:, width:] = 0
+        return whole.narrow(1, 0, width)
 
 
 def _base(module: nn.Module) -> Any:
