@@ -60,6 +60,10 @@ def test_it_becomes_the_same_recipe():
     assert (train.lr_scheduler_type, train.warmup_ratio, train.eval_steps) == ("cosine", 0.03, 1 / 6)
 
 
+def test_a_number_or_a_flag_in_quotes_means_the_same():
+    assert read(evals_per_epoch="3", num_epochs="2", val_set_size="0.25", load_in_4bit="false") == read()
+
+
 def test_each_method_maps_to_ours_and_our_own_keys_win():
     assert read(adapter=None).lora is False and read(adapter="qlora").load_in_4bit
     assert not read(val_set_size=0).data.eval and not read(val_set_size=None).data.eval
@@ -77,6 +81,7 @@ def test_each_method_maps_to_ours_and_our_own_keys_win():
         ({"load_in_8bit": True}, "load_in_8bit: not supported. Remove it to keep"),
         ({"train_on_inputs": True}, "train_on_inputs: not supported"),
         ({"relora_steps": 9}, "relora_steps: not supported"),
+        ({"evals_per_epoch": "often"}, "evals_per_epoch: .* valid integer"),
         ({"rl": "gdpo"}, "rl: gdpo is not supported"),
         ({"optimizer": "muon"}, "optimizer: muon is not supported"),
         ({"datasets": [{"path": "a", "type": "oasst"}]}, r"datasets\[0\].type: oasst"),

@@ -22,5 +22,8 @@ THOROUGH = (
     "test_the_rendezvous_listens_on_the_first_nodes_address_alone",
     "test_lora_trains_under_the_users_own_offloading_json",
     "test_zero3_refuses_a_stop_token",
+    "test_a_run_that_is_stopped_killed_and_resumed_ends_on_the_same_bits[trl",
+    "test_grpo_with_a_teacher_on_two_nodes_of_another_host",
+    "test_a_full_fine_tune_on_two_ranks_keeps_what_text_does_not_reach[qwen3_5-",
     "test_a_packed_full_fine_tune_gives_each_row_the_loss_that_it_has_alone[trl",
 )

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _DARKEST_LOSS = 6.0
 _UNDERLINE = "border-bottom:2px solid #8886"
-_TEXT = "white-space:pre-wrap;overflow-wrap:anywhere;max-height:30em;overflow:auto;margin:4px 0;padding:8px"
+_TEXT = "white-space:pre-wrap;word-break:break-word;max-height:30em;overflow:auto;margin:4px 0;padding:8px"
 
 
 def _with_sources(folder: RunFolder, table: "pandas.DataFrame", *first: str) -> "pandas.DataFrame":

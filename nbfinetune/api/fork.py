@@ -12,6 +12,7 @@ from nbfinetune.errors import InputError
 from nbfinetune.launch.ssh.client import checkpoints_on_host
 from nbfinetune.plan.decide import count_steps
 from nbfinetune.plan.fork import Fork
+from nbfinetune.plan.hardware.placement import visible_gpus
 from nbfinetune.plan.moving import placement_to_resume
 from nbfinetune.plan.plan import Plan
 from nbfinetune.plan.profiles import overlaid
@@ -103,7 +104,7 @@ def fork_run(parent: RunFolder, step: Any, name: str | None, changes: Mapping[st
         fork.check_has_steps(count_steps(recipe.train, units, plan.world_size, plan.task, fork)[2])
     if not parent.remote.exists():
         placement_to_resume(parent, recipe.compute)
-    if plan.device == "cpu" and recipe.compute.gpus is None:
+    if plan.device == "cpu" and recipe.compute.gpus is None and visible_gpus():
         recipe = recipe.model_copy(update={"compute": recipe.compute.model_copy(update={"gpus": 0})})
     return start_run(recipe, name, partial(_fill, fork, parent))
 

@@ -69,7 +69,6 @@ ONLY: dict[str, tuple[Any, ...]] = {
     "rl": tuple(RL),
     "optimizer": get_args(Optimizer),
     "lr_scheduler": get_args(Scheduler),
-    "bf16": ("auto", True, False),
     "gradient_checkpointing": (True, False),
     "excess_length_strategy": ("truncate",),
     "shuffle_merged_datasets": (True,),

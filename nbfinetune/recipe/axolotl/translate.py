@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, TypeAdapter, ValidationError
 
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.axolotl import datasets
@@ -24,6 +26,14 @@ _WORKED_OUT = {
     *("fsdp", "fsdp_version", "fsdp_config", "deepspeed", "plugins", "model_type", "type_of_model"),
     *("wandb_project", "wandb_entity", "wandb_mode", "use_wandb", "use_tensorboard"),
 }
+# Values that are read here, before the recipe's schema could turn "4" or "false" into what they mean.
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("load_in_4bit", "lora_target_linear", "use_wandb", "use_tensorboard"), bool),
+    **dict.fromkeys(("bf16", "fp16", "tf32"), bool | Literal["auto"]),
+    **dict.fromkeys(("evals_per_epoch", "saves_per_epoch"), NonNegativeInt),
+    "num_epochs": PositiveFloat,
+    "val_set_size": int | float,
+}
 _log = logging.getLogger(__name__)
 
 
@@ -39,6 +49,7 @@ def translate(keys: Mapping[str, Any]) -> dict[str, Any]:
     theirs = tables.DEFAULTS | {
         key: value for key, value in keys.items() if key not in own and value is not None
     }
+    theirs |= {key: _typed(key, theirs[key]) for key in _KINDS.keys() & theirs.keys()}
     task, loss_type = tables.RL.get(str(theirs.get("rl")), (None, None))
     if "data" in own:
         theirs = {key: value for key, value in theirs.items() if key not in ("datasets", "test_datasets")}
@@ -55,6 +66,13 @@ def translate(keys: Mapping[str, Any]) -> dict[str, Any]:
     ours = with_own_keys(ours, own)
     _log.warning("\n- ".join(["Read as an Axolotl recipe. What differs:", *_differences(theirs, ours)]))
     return ours
+
+
+def _typed(key: str, value: Any) -> Any:
+    try:
+        return TypeAdapter(_KINDS[key]).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"{key}: {error.errors()[0]['msg']}.") from None
 
 
 def _types(theirs: dict[str, Any]) -> set[str]:
@@ -161,7 +179,7 @@ def _training(theirs: dict[str, Any]) -> dict[str, Any]:
         found["train.warmup_ratio"] = 0.03
     for kind in ("eval", "save"):
         each, epochs = theirs.get(f"{kind}s_per_epoch"), theirs.get("num_epochs", 1)
-        if isinstance(each, int) and isinstance(epochs, int | float) and each > 0:
+        if each:
             is_fraction = each > 1 and each * epochs > 1
             found |= (
                 {f"train.{kind}_steps": 1 / (each * epochs)}
