@@ -14,7 +14,8 @@ from nbfinetune.recipe.freeze import TEMPLATE_NAMES
 
 _OWN = ("data", "lora", "train", "compute", "task", "engine", "samples", "register_as", "sweep", "model")
 _WORKED_OUT = {
-    *("datasets", "test_datasets", "val_set_size", "load_in_4bit", "lora_target_linear", "fp16", "tf32"),
+    *("datasets", "test_datasets", "val_set_size", "load_in_4bit", "lora_target_linear"),
+    *("bf16", "fp16", "tf32"),
     *(
         "chat_template",
         "chat_template_kwargs",
