@@ -61,7 +61,6 @@ print(json.dumps([message, run.info.run_id, run.info.status, run.data.params, lo
 
 
 @pytest.mark.slow
-@pytest.mark.smoke
 def test_a_recipe_becomes_a_registered_model_that_answers_as_the_run_does(tmp_path, recipe, home, tiny_model):
     import torch
     from peft import PeftModel

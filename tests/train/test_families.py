@@ -50,8 +50,14 @@ def assert_is_whole(merged, base, untouched=TOWERS_AND_ROUTERS):
     )
 
 
-@pytest.mark.smoke
-@pytest.mark.parametrize("family", [name for name in families.FAMILIES if name != "mixtral"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[pytest.mark.smoke] * (name in ("qwen3_5_moe", "gemma4", "gpt_oss")))
+        for name in families.FAMILIES
+        if name != "mixtral"
+    ],
+)
 def test_a_family_goes_from_the_cell_to_a_merged_folder_like_its_base(tmp_path, chats, family):
     base, kernel = families.save(family, tmp_path / "base"), Kernel(str(tmp_path))
     try:
