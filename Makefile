@@ -50,7 +50,7 @@ test-all: test
 
 quick: install
 	$(BIN)/ruff check .
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m 'not slow'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m 'not slow and not thorough'
 
 lint: install $(NODE_MODULES)
 	$(BIN)/ruff check .

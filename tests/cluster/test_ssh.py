@@ -137,6 +137,7 @@ def test_every_file_that_a_recipe_names_is_sent_and_hub_ids_are_not(tmp_path):
 
 
 @pytest.mark.usefixtures("no_mlflow")
+@pytest.mark.slow
 def test_grpo_with_a_teacher_on_two_nodes_of_another_host_has_the_local_rollouts(tmp_path, login):
     def letters(completion):
         return sum(map(str.isalpha, completion))
