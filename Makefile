@@ -50,7 +50,8 @@ test-all: test
 
 quick: install
 	$(BIN)/ruff check .
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m 'not slow and not thorough'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m 'not slow and not thorough' \
+		--ignore tests/fast/test_kernels.py --ignore tests/data/test_published_templates.py
 
 lint: install $(NODE_MODULES)
 	$(BIN)/ruff check .
