@@ -7,7 +7,7 @@ import pyarrow as pa
 import xxhash
 
 from nbfinetune.data.rows import Notes, Row, listed, rows_text
-from nbfinetune.data.store.files import batches, taken, texts
+from nbfinetune.data.store.files import batches, integers, taken, texts
 from nbfinetune.errors import InputError
 from nbfinetune.recipe.exclude import ROW_ID
 from nbfinetune.runs.folder import UPLOADS
@@ -15,6 +15,10 @@ from nbfinetune.runs.rows import SOURCE_COLUMNS
 
 _SCHEMA = pa.schema([(name, pa.int64() if name == "line" else pa.large_string()) for name in SOURCE_COLUMNS])
 _BATCH_CHARACTERS = 4_000_000
+
+
+def origins_of(staged: Path) -> Path:
+    return staged.with_suffix(".origins")
 
 
 def file_of(row: Row) -> str:
@@ -87,7 +91,7 @@ class OriginWriter:
     """Writes the examples of one staged file, in their order."""
 
     def __init__(self, staged: Path) -> None:
-        self._writer = pa.ipc.new_stream(str(staged.with_suffix(".origins")), _SCHEMA)
+        self._writer = pa.ipc.new_stream(str(origins_of(staged)), _SCHEMA)
         self._waiting: list[tuple] = []
         self._size = 0
 
@@ -102,9 +106,8 @@ class OriginWriter:
     def _flush(self) -> None:
         if self._waiting:
             file, lines, *others = zip(*self._waiting, strict=True)
-            numbers = pa.Array.from_buffers(pa.int64(), len(lines), [None, pa.py_buffer(np.array(lines))])
             self._writer.write_batch(
-                pa.record_batch([texts(file), numbers, *map(texts, others)], schema=_SCHEMA)
+                pa.record_batch([texts(file), integers(lines), *map(texts, others)], schema=_SCHEMA)
             )
         self._waiting, self._size = [], 0
 
@@ -118,5 +121,5 @@ def write_sources(target: Path, parts: list[tuple[Path, np.ndarray]]) -> None:
     with pa.ipc.new_stream(str(target), _SCHEMA) as writer:
         for staged, keep in parts:
             start = 0
-            for batch in batches(staged.with_suffix(".origins")):
+            for batch in batches(origins_of(staged)):
                 writer.write_batch(taken(batch, keep[start : (start := start + len(batch))]))

@@ -13,7 +13,7 @@ from nbfinetune.data.columns import choose_task
 from nbfinetune.data.convert import Converter, RowCounts
 from nbfinetune.data.formats.labels import RATINGS, check_ratings
 from nbfinetune.data.images import RowImages
-from nbfinetune.data.origins import write_sources
+from nbfinetune.data.origins import origins_of, write_sources
 from nbfinetune.data.prompts import PromptConverter
 from nbfinetune.data.read.sources import Reader
 from nbfinetune.data.rows import Notes, rows_text
@@ -196,7 +196,7 @@ def _build(
         store.copy_rows(files[0], folder / "train.arrow", train, labels[0])
     for file in files:
         file.unlink(missing_ok=True)
-        file.with_suffix(".origins").unlink(missing_ok=True)
+        origins_of(file).unlink(missing_ok=True)
 
     wholes = all_counts[0].row_hashes.wholes
     if repeats := len(wholes) - len(np.unique(wholes)):

@@ -13,6 +13,7 @@ from nbfinetune.plan.hardware import nvidia
 from nbfinetune.plan.hardware.amd import AmdCard
 from nbfinetune.plan.hardware.placement import Gpu, Placement
 from nbfinetune.plan.memory.usage import GIB
+from nbfinetune.recipe import Compute
 from nbfinetune.runs.files import hold_lock, is_locked
 from nbfinetune.runs.home import private_folder
 from nbfinetune.supervisor.nodes import Node
@@ -34,6 +35,12 @@ def claim_gpus(placement: Placement) -> list[Gpu] | None:
         return [gpu for gpu in free if gpu in chosen]
     finally:
         os.close(turn)
+
+
+def gpus_for(compute: Compute, placement: Placement) -> list[Gpu]:
+    """Empty while other runs hold them. Named GPUs are taken even if another run is on them."""
+    claimed = claim_gpus(placement)
+    return placement.candidates if isinstance(compute.gpus, list) else claimed or []
 
 
 def _traffic() -> tuple[float, int, int]:

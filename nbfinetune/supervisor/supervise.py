@@ -23,7 +23,7 @@ from nbfinetune.runs.files import read_json, write_json
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.runs.pulse import Patience
 from nbfinetune.runs.status import State, record_end, request_stop
-from nbfinetune.supervisor.devices import Sampler, claim_gpus
+from nbfinetune.supervisor.devices import Sampler, gpus_for
 from nbfinetune.supervisor.hangs import HangWatch
 from nbfinetune.supervisor.nodes import Node, listen
 from nbfinetune.supervisor.staging import Stage
@@ -180,10 +180,7 @@ class Supervisor:
             placement = place(compute, visible_gpus())
             if not placement.on_gpu or placement.ranks != world_size:
                 raise InputError(f"This run needs {world_size} GPU(s), and this machine does not have them.")
-            if isinstance(compute.gpus, list):
-                claim_gpus(placement)  # named GPUs are taken even if another run is on them
-                return placement.candidates
-            if gpus := claim_gpus(placement):
+            if gpus := gpus_for(compute, placement):
                 return gpus
             if not waiting:
                 waiting = True

@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ from nbfinetune.runs.halving import Halving, eval_costs
 from nbfinetune.runs.pulse import Patience
 from nbfinetune.runs.status import State, record_end, request_stop
 from nbfinetune.runs.sweeps import WAITING
-from nbfinetune.supervisor.devices import Sampler, claim_gpus
+from nbfinetune.supervisor.devices import Sampler, gpus_for
 from nbfinetune.supervisor.hangs import HangWatch
 from nbfinetune.supervisor.nodes import Node
 from nbfinetune.supervisor.processes import module_command, start_detached
@@ -68,9 +69,9 @@ class Team:
         for run in self._runs:
             request_stop(run.attempt)
 
-    def _each(self) -> "filter[_Run]":
-        """Those that have not ended when their time comes."""
-        return filter(self._runs.__contains__, list(self._runs))
+    def _each(self, runs: list[_Run] | None = None) -> Iterator[_Run]:
+        """Those that have not ended when their time comes. By default of all the runs."""
+        return filter(self._runs.__contains__, list(self._runs if runs is None else runs))
 
     def _claim(self) -> None:
         for run in self._runs:
@@ -90,8 +91,7 @@ class Team:
         compute = run.folder.recipe().compute
         if not (placement := place(compute, visible_gpus())).on_gpu:
             raise InputError("This run needs a GPU, and this machine does not have one.")
-        claimed = claim_gpus(placement)
-        self._gpus = placement.candidates if isinstance(compute.gpus, list) else claimed or []
+        self._gpus = gpus_for(compute, placement)
         return bool(self._gpus)
 
     def _prepare(self, run: _Run) -> None:
@@ -111,11 +111,11 @@ class Team:
         halvings = {run: halving for run in self._runs if (halving := Halving.of(run.folder))}
         counts = {run: len(eval_costs(run.folder)) for run in halvings}
         due = [run for run in self._runs if counts.get(run, 0) <= min(counts.values(), default=0)]
-        for run in filter(self._runs.__contains__, due):
+        for run in self._each(due):
             if (reply := self._work(run, "rank-0")) and reply["state"]:
                 self._end(run, reply["state"])
             run.turns += 1
-        for run in filter(self._runs.__contains__, due):
+        for run in self._each(due):
             if run in halvings and halvings[run].stops(run.attempt, EventLog(run.attempt.events)):
                 self._end(run, "stopped")
 

@@ -7,7 +7,7 @@ import random
 import time
 from typing import Any
 
-from nbfinetune.data.origins import OriginWriter
+from nbfinetune.data.origins import OriginWriter, origins_of
 from nbfinetune.data.rows import Row
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.files import hold_lock, write_json
@@ -95,7 +95,7 @@ def plant_rows(run: WrittenRun, culprit: str) -> None:
     for line, answer in enumerate(("fine", "good", culprit), 1):
         writer.add(Row("rows.jsonl, line", line, answer), f"Question {line}", answer, "")
     writer.close()
-    staged.with_suffix(".origins").rename(run.folder.sources)
+    origins_of(staged).rename(run.folder.sources)
     for step in range(1, run.step + 1):
         rows, losses = ([0, 2], [1.0, 99.0]) if step == SPIKE else ([0, 1], [1.0, 1.0])
         append_line(run.attempt.row_losses, step, steps=[step] * 2, rows=rows, losses=losses, weights=[5, 5])

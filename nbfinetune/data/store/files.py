@@ -39,6 +39,10 @@ def _lists(rows: list[list[int]]) -> Any:
     return pa.Array.from_buffers(_TOKENS, len(rows), [None, pa.py_buffer(offsets)], children=children)
 
 
+def integers(values: Any) -> Any:
+    return _column(np.asarray(values, np.int64), pa.int64())
+
+
 def texts(values: Iterable[str]) -> Any:
     encoded = [value.encode(errors="replace") for value in values]
     offsets = array("q", itertools.accumulate(map(len, encoded), initial=0))
@@ -47,7 +51,7 @@ def texts(values: Iterable[str]) -> Any:
 
 
 def taken(batch: Any, keep: np.ndarray) -> Any:
-    return batch.take(_column(np.flatnonzero(keep).astype(np.int64), pa.int64()))
+    return batch.take(integers(np.flatnonzero(keep)))
 
 
 def batch_of(rows: list[Tokens], label_numbers: list[int], layout: Any, **more: Any) -> Any:
@@ -80,7 +84,7 @@ def copy_rows(source: Path, target: Path, keep: np.ndarray, labels: np.ndarray |
         for batch in batches(source):
             part = slice(start, start := start + len(batch))
             if labels is not None:
-                column = _column(labels[part].astype(np.int64), pa.int64())
+                column = integers(labels[part])
                 batch = batch.set_column(batch.schema.get_field_index("label"), "label", column)
             if keep[part].any():
                 writer.write_batch(taken(batch, keep[part]))
