@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from nbfinetune import Run
 from tests.train import grpo
+from tests.training import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -47,8 +48,9 @@ def test_the_panel_picks_rewards_previews_them_and_shows_the_rollouts(lab, tmp_p
     lab.run(1)
     expect(lab.field("Reward")).to_be_hidden()
     lab.field("Task").select_option("GRPO (rewards)")
-    offered = lab.field("Reward").evaluate("(input) => [...input.list.options].map((option) => option.value)")
-    assert offered == ["$letters", "$short"]
+    offered = "(input) => [...(input.list?.options ?? [])].map((option) => option.value)"
+    wait_until(lambda: lab.field("Reward").evaluate(offered))
+    assert lab.field("Reward").evaluate(offered) == ["$letters", "$short"]
     typed = {"Base model": str(grpo.save_model(tmp_path / "model")), "Dataset": "$rows", "Run name": "picked"}
     typed |= {"Reward": "$letters: 1, $short: 0.1", "Steps": "3", "Eval data": "2", "Completion tokens": "12"}
     for label, text in typed.items():
@@ -61,11 +63,13 @@ def test_the_panel_picks_rewards_previews_them_and_shows_the_rollouts(lab, tmp_p
     lab.button("Start").click()
     expect(lab.page.locator(".nbf-state").last).to_have_text("finished")
     check_browser(lab, run := Run("picked"))
+    expect(lab.page.get_by_label("Sampler gap", exact=True)).to_be_attached()
     titles = lab.page.locator(".nbf-plot .nbf-title").all_text_contents()
     assert titles[:3] == ["Reward", "Reward: letters", "Reward: short"]
     assert {"Length", "Share cut off", "Equal groups", "Sampler gap"} <= {*titles}
     lab.page.locator(".nbf-plot").first.scroll_into_view_if_needed()
     expect(lab.page.locator(".nbf-plot").first).to_contain_text("eval")
+    wait_until(lambda: 3 in (lab.line("Reward") or {}).get("x", []))
     assert lab.line("Reward")["y"] == list(run.metrics["reward"].dropna())
     expect(lab.page.locator(".nbf-symptoms")).to_be_empty()
 

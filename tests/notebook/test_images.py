@@ -35,6 +35,7 @@ def test_a_zip_of_images_is_uploaded_previewed_trained_and_chatted_about(lab, tm
     expect(lab.page.locator(".nbf-preview img").first).to_have_js_property("naturalWidth", 64)
     lab.button("Start").click()
     expect(lab.page.locator(".nbf-state").last).to_have_text("finished")
+    expect(lab.page.locator(".nbf-samples th").last).to_have_text("At step 2")
     expect(lab.page.locator(".nbf-samples img")).to_have_js_property("naturalWidth", 64)
     sampled = lab.page.locator(".nbf-samples tbody td").all_text_contents()
 

@@ -59,7 +59,7 @@ def test_the_sidebar_opens_stops_resumes_and_deletes_a_real_run(lab, tiny_model,
     lab.page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect(lab.page.locator(".nbf-sidebar")).to_contain_text("There are no runs")
     wait_until(lambda: not run.folder.exists())  # it leaves the list before its files are gone
-    assert lab.page.locator(".nbf-tab, .planted").count() == 0
+    expect(lab.page.locator(".nbf-tab, .planted")).to_have_count(0)
     assert lab.console_errors == []
 
 
@@ -127,7 +127,7 @@ def test_the_keyboard_filters_opens_and_compares_runs_whose_names_stay_text(lab)
         [f"a/{MARKUP}", "constructor", "Log"]
     )
     expect(lab.page.locator(".nbf-progress")).to_have_text("step 3")
-    assert "\n  File" in lab.page.locator(".nbf-notes").inner_text()
+    expect(lab.page.locator(".nbf-notes")).to_contain_text(re.compile("\n  File"), use_inner_text=True)
 
     sidebar.get_by_role("searchbox").fill("finished")
     expect(sidebar.locator(".nbf-open:visible")).to_have_count(2)

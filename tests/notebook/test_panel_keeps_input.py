@@ -1,6 +1,7 @@
 """In JupyterLab: what is typed into the panel and the chat is kept, and leads to a registered model."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -92,7 +93,7 @@ def test_what_is_typed_under_edit_and_in_the_form_is_all_kept(lab):
     edit("max_steps: 20", "max_steps: 30")
     lab.button("Cancel").click()
     lab.button("Edit").click()
-    assert "max_steps: 20" in editor.input_value()
+    expect(editor).to_have_value(re.compile("max_steps: 20"))
     lab.button("Cancel").click()
 
     edit("max_steps: 20", "max_steps: 40")
@@ -120,7 +121,7 @@ def test_a_chat_message_that_is_refused_stays_in_the_box(lab):
     box.press("Enter")
     run.end()
     expect(problem).to_contain_text("has no result yet")
-    assert box.input_value() == "A long question"
+    expect(box).to_have_value("A long question")
 
     run.folder.output.mkdir()  # now the message is taken, and then the models cannot be loaded
     box.press("Enter")
