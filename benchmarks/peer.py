@@ -10,8 +10,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workload import MAX_LENGTH, TARGETS
-
 
 def give_peers_flash_attention() -> None:
     """Without this the peers run far below their real speed on torch 2.11.
@@ -23,9 +21,10 @@ def give_peers_flash_attention() -> None:
     from torch.nn.attention import varlen
 
     def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1), enable_gqa=False):
-        assert tuple(window_size) == (-1, 0), "causal attention only"
+        assert window_size[1] == 0, "causal attention only"
+        window = {"window_size_left": window_size[0], "window_size_right": 0} if window_size[0] >= 0 else {}
         flash = torch.ops.aten._flash_attention_forward
-        return flash(q, k, v, cu_q, cu_k, max_q, max_k, 0.0, True, False, scale=scale)[0]
+        return flash(q, k, v, cu_q, cu_k, max_q, max_k, 0.0, True, False, scale=scale, **window)[0]
 
     torch.backends.cuda.enable_cudnn_sdp(False)
     if "enable_gqa" not in inspect.signature(varlen.varlen_attn).parameters:
@@ -33,12 +32,12 @@ def give_peers_flash_attention() -> None:
 
 
 def load(arm: dict[str, Any], gpu: bool) -> tuple[Any, Any]:
-    lora = {"r": 16, "lora_alpha": 16, "lora_dropout": 0, "target_modules": TARGETS}
+    lora = {"r": 16, "lora_alpha": 16, "lora_dropout": 0, "target_modules": arm["targets"]}
     if arm["tool"] == "unsloth":
         from unsloth import FastLanguageModel
 
         model, tokenizer = FastLanguageModel.from_pretrained(
-            arm["model"], max_seq_length=MAX_LENGTH, load_in_4bit=arm["four_bit"]
+            arm["model"], max_seq_length=arm["max_length"], load_in_4bit=arm["four_bit"]
         )
         checkpointing = "unsloth" if arm["checkpointing"] else False
         return FastLanguageModel.get_peft_model(
@@ -60,9 +59,9 @@ def run(arm: dict[str, Any]) -> None:
     if gpu := torch.cuda.is_available():
         give_peers_flash_attention()
     model, tokenizer = load(arm, gpu)  # Unsloth must be imported before TRL
+    import trl
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer
 
     step_ends = []
 
@@ -72,7 +71,8 @@ def run(arm: dict[str, Any]) -> None:
                 torch.cuda.synchronize()
             step_ends.append(time.time())
 
-    config = SFTConfig(
+    method = "DPO" if arm["work"] == "dpo" else "SFT"
+    config = getattr(trl, f"{method}Config")(
         output_dir="out",
         max_steps=arm["steps"],
         learning_rate=2e-4,
@@ -81,7 +81,7 @@ def run(arm: dict[str, Any]) -> None:
         gradient_accumulation_steps=arm["accumulate"],
         gradient_checkpointing=arm["checkpointing"],
         optim=arm["optim"],
-        max_length=MAX_LENGTH,
+        max_length=arm["max_length"],
         bf16=gpu,
         use_cpu=not gpu,
         logging_steps=1,
@@ -91,7 +91,7 @@ def run(arm: dict[str, Any]) -> None:
         train_sampling_strategy="sequential",
     )
     rows = [json.loads(line) for line in Path(arm["data"]).read_text().splitlines()]
-    trainer = SFTTrainer(
+    trainer = getattr(trl, f"{method}Trainer")(
         model=model,
         processing_class=tokenizer,
         args=config,

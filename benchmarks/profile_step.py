@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,17 @@ import torch
 import workload
 from peft import LoraConfig, get_peft_model
 
+from nbfinetune.model.loading import trainables_in_fp32
+from nbfinetune.model.lora_targets import Targets
+from nbfinetune.plan.fast_support import fuses
+from nbfinetune.plan.memory.budget import Savings
+from nbfinetune.recipe import Lora
 from nbfinetune.train.device import Gpu
 from nbfinetune.train.engines.fast import kernels
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from nbfinetune.train.engines.fast.fused import FusedDecoder
 from nbfinetune.train.engines.fast.head import Head
+from nbfinetune.train.engines.fast.stock import StockDecoder
 from nbfinetune.train.strategies.replicated import one_gradient_buffer
 
 GPU = Gpu(0)
@@ -27,27 +34,32 @@ Step = Callable[[list[dict]], None]
 
 
 def build(shape: str) -> Step:
-    model = get_peft_model(workload.random_model(shape), LoraConfig(r=16, target_modules=workload.TARGETS))
+    model = workload.random_model(shape)
+    targets = Targets.of(model, Lora(target_modules=workload.targets(shape)))
+    model = trainables_in_fp32(get_peft_model(model, LoraConfig(r=16, **asdict(targets)))).train()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=1e-3)  # products with zeros draw less power, and so run faster
-    decoder = FusedDecoder(model, kernels, torch.bfloat16, GPU)
+    fused = fuses(workload.SHAPES[shape])
+    decoder = (FusedDecoder if fused else StockDecoder)(model, kernels, torch.bfloat16, GPU)
     one_gradient_buffer([parameter for parameter in model.parameters() if parameter.requires_grad])
 
     def step(rows: list[dict]) -> None:
         decoder.take_adapters()
         batch = PackedBatch.of(rows, GPU)
-        loss = Head(kernels, batch.targets, 8192).cross_entropy(decoder(batch, 0), model.lm_head.weight, 1e-4)
+        with torch.autocast("cuda", torch.bfloat16, enabled=not fused):
+            hidden = decoder(batch, Savings()).bfloat16()
+        head = Head.of(model.config, kernels, batch.targets, 8192)
         with torch.autograd.set_multithreading_enabled(False):
-            loss.backward()
+            head.cross_entropy(hidden, model.lm_head.weight, 1e-4)[0].backward()
 
     return step
 
 
-def steps_between(first: int, end: int) -> list[list[dict]]:
-    rows = [{key: np.array(ids) for key, ids in row.items()} for row in workload.examples()]
-    size = workload.ROWS_PER_STEP
-    return [rows[step * size :][:size] for step in range(first, end)]
+def steps_of(shape: str) -> list[list[dict]]:
+    examples, size = workload.examples("sft", workload.SHAPES[shape]["vocab_size"]), workload.ROWS_PER_STEP
+    rows = [{key: np.array(ids) for key, ids in row.items()} for row in examples]
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 def run(step: Step, steps: list[list[dict]]) -> float:
@@ -65,7 +77,7 @@ def kind_of(event: Any) -> str:
         return event.key
     if re.search("nvjet|gemm|splitK", event.key):
         return "large products" if event.device_time > 70 else "thin products"
-    return "other"
+    return re.sub(r"void |at::native::|\(anonymous namespace\)::", "", event.key)[:110]
 
 
 def profile(step: Step, steps: list[list[dict]]) -> None:
@@ -76,13 +88,15 @@ def profile(step: Step, steps: list[list[dict]]) -> None:
     kinds: Counter[str] = Counter()
     for event in events:
         kinds[kind_of(event)] += event.device_time_total / len(steps) / 1000
-    for kind, milliseconds in kinds.most_common():
+    for kind, milliseconds in kinds.most_common(30):
         print(f"{milliseconds:7.2f} ms  {kind}")
 
 
 if __name__ == "__main__":
-    step, timed = build(sys.argv[1] if sys.argv[1:] else "3b"), steps_between(workload.WARMUP, workload.STEPS)
-    run(step, steps_between(0, workload.WARMUP))
+    shape = sys.argv[1] if sys.argv[1:] else "3b"
+    step, every = build(shape), steps_of(shape)
+    run(step, every[: workload.WARMUP])
+    timed = every[workload.WARMUP :]
     tokens = sum(len(row["input_ids"]) for rows in timed for row in rows) / len(timed)
     # For a length that is new to it, cuBLAS chooses kernels, and may have to load them.
     print(f"{tokens:.0f} tokens a step: {run(step, timed):.1f} ms at first, {run(step, timed):.1f} ms again")

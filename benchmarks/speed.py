@@ -1,6 +1,7 @@
 """Times `nbfinetune run` beside Unsloth and plain TRL, and prints a table.
 
     python benchmarks/speed.py                       every case on a GPU with random weights
+    python benchmarks/speed.py gemma3-4b --cold      no arm starts with compiled kernels
     python benchmarks/speed.py 3b 3b-8gib            some cases
     python benchmarks/speed.py cpu --data FILE       SmolLM2-135M on the CPU, on a file of your own
     python benchmarks/speed.py trained --data FILE   the engines' losses with that model, on a GPU
@@ -12,6 +13,7 @@ share each tool's compiled kernels, but for those of the `cold` case, which star
 import argparse
 import contextlib
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -24,6 +26,7 @@ from typing import Any
 
 import psutil
 import workload
+from safetensors import safe_open
 
 HERE = Path(__file__).absolute().parent
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,8 +42,10 @@ class Arm:
     four_bit: bool = False
     fp32: bool = False
     max_memory: str | None = None
+    """AS_THE_FIRST takes the peak of the case's first arm."""
     optim: str = "adamw_torch_fused"
     steps: int = workload.STEPS
+    work: str = "sft"
 
     def __str__(self) -> str:
         words = [self.tool, f"{self.batch}x{self.accumulate}", self.max_memory, self.four_bit and "4-bit"]
@@ -49,12 +54,24 @@ class Arm:
         return " ".join(filter(None, [*words, recomputes and "checkpointing"]))
 
 
+AS_THE_FIRST = "as the first"
 FAST = Arm("nbfinetune:fast")
 UNSLOTH_LEAN = Arm("unsloth", batch=8, accumulate=1)
 UNSLOTH_BEST = replace(UNSLOTH_LEAN, checkpointing=False)
 TRL_BEST = Arm("trl", batch=4, accumulate=2, checkpointing=False)
 TUTORIAL = {"steps": 25, "optim": "adamw_8bit"}
 ON_CPU = {"batch": 4, "accumulate": 1, "steps": 20}
+
+
+def beside_unsloth(work: str = "sft", rows: int = workload.ROWS_PER_STEP) -> list[Arm]:
+    """Unsloth at its best; `fast`; and `fast` in as little memory as Unsloth took."""
+    common, batch = {"steps": 20, "work": work}, min(FAST.batch, rows)
+    ours = replace(FAST, batch=batch, accumulate=rows // batch, **common)
+    return [replace(UNSLOTH_BEST, batch=rows, **common), ours, replace(ours, max_memory=AS_THE_FIRST)]
+
+
+FAMILIES = [name for name, keys in workload.SHAPES.items() if keys["model_type"] != "llama"]
+ONE_ROW = replace(FAST, batch=1, accumulate=1, steps=3, work="100k")
 
 # The model's shape, or None for a trained model, and the arms. Each is compared with the case's first.
 CASES = {
@@ -67,6 +84,10 @@ CASES = {
     ),
     "1b": ("1b", [UNSLOTH_BEST, FAST]),
     "8b": ("8b", [UNSLOTH_BEST, FAST]),
+    "3b-dpo": ("3b", beside_unsloth("dpo", 4)),
+    "3b-16k": ("3b", beside_unsloth("16k", 1)),
+    "8b-100k": ("8b", [replace(ONE_ROW, four_bit=True, max_memory="23GiB")]),
+    **{shape: (shape, beside_unsloth()) for shape in FAMILIES},
     "trl": ("3b", [TRL_BEST, Arm("trl")]),
     "engines": (
         "3b",
@@ -78,13 +99,17 @@ CASES = {
 }
 
 
-def recipe_for(arm: Arm, model: str, data: Path) -> dict[str, Any]:
+def max_length(arm: Arm) -> int:
+    return workload.LONG_ROWS.get(arm.work, workload.MAX_LENGTH)
+
+
+def recipe_for(arm: Arm, model: str, data: Path, targets: list[str] = workload.TARGETS) -> dict[str, Any]:
     return {
         "model": model,
         "data": {"source": str(data), "eval": 0},
         "engine": arm.tool.partition(":")[2],
         "load_in_4bit": arm.four_bit,
-        "lora": {"r": 16, "lora_alpha": 16, "target_modules": workload.TARGETS},
+        "lora": {"r": 16, "lora_alpha": 16, "target_modules": targets},
         "train": {
             "max_steps": arm.steps,
             "learning_rate": 2e-4,
@@ -93,7 +118,7 @@ def recipe_for(arm: Arm, model: str, data: Path) -> dict[str, Any]:
             "gradient_accumulation_steps": arm.accumulate,
             "gradient_checkpointing": arm.checkpointing,
             "optim": arm.optim,
-            "max_length": workload.MAX_LENGTH,
+            "max_length": max_length(arm),
             "train_sampling_strategy": "sequential",
             **({"bf16": False, "tf32": True} if arm.fp32 else {}),
         },
@@ -117,7 +142,13 @@ def _run(command: list[str], folder: Path, env: dict[str, str]) -> float:
     return peak / 2**30
 
 
-def measure(arm: Arm, model: str, data: Path, work: Path, caches: Path) -> dict[str, Any]:
+def _adapter_size(folder: Path) -> int:
+    """So that it shows if the tools adapt different layers."""
+    with safe_open(next(folder.rglob("adapter_model.safetensors")), "numpy") as file:
+        return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
+
+
+def measure(arm: Arm, model: str, data: Path, targets: list[str], work: Path, caches: Path) -> dict[str, Any]:
     folder = Path(tempfile.mkdtemp(dir=work, prefix="arm-"))
     caches.mkdir(exist_ok=True)
     env = os.environ | {
@@ -126,38 +157,49 @@ def measure(arm: Arm, model: str, data: Path, work: Path, caches: Path) -> dict[
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "UNSLOTH_COMPILE_LOCATION": str(caches / "unsloth"),
     }
-    cli, began = [sys.executable, "-m", "nbfinetune"], time.time()
+    cli, began, estimate = [sys.executable, "-m", "nbfinetune"], time.time(), None
     if arm.tool.startswith("nbfinetune"):
-        (folder / "recipe.yaml").write_text(json.dumps(recipe_for(arm, model, data)))
+        (folder / "recipe.yaml").write_text(json.dumps(recipe_for(arm, model, data, targets)))
         host_gib = _run([*cli, "run", "recipe.yaml", "--name", "arm"], folder, env)
         saved = time.time()
         shown = json.loads(subprocess.check_output([*cli, "show", "arm", "--json"], env=env))
         assert shown["engine"] == arm.tool.partition(":")[2], shown["notes"]
         ends, losses = ([row[key] for row in shown["metrics"]] for key in ("time", "loss"))
         peak = shown["metrics"][-1].get("peak_memory_gib")
+        told = subprocess.run(
+            [*cli, "estimate", "recipe.yaml", "--json"], cwd=folder, env=env, capture_output=True
+        )
+        estimate = json.loads(told.stdout)["gpu_memory_gib"]
     else:
-        settings = json.dumps(asdict(arm) | {"model": model, "data": str(data)})
+        settings = json.dumps(
+            asdict(arm)
+            | {"model": model, "data": str(data), "targets": targets, "max_length": max_length(arm)}
+        )
         host_gib = _run([sys.executable, str(HERE / "peer.py"), settings], folder, env)
         measured = json.loads((folder / "measured.json").read_text())
         ends, losses, peak, saved = (measured[key] for key in ("step_ends", "losses", "peak_gib", "saved"))
-    lengths = [len(json.loads(line)["input_ids"]) for line in data.read_text().splitlines()]
+    lengths = [workload.tokens_in(json.loads(line)) for line in data.read_text().splitlines()]
     rows = arm.batch * arm.accumulate
     return workload.speeds(ends, [sum(lengths[step * rows :][:rows]) for step in range(len(ends))]) | {
         "peak_gib": round(peak or host_gib, 2),
+        "estimate_gib": estimate,
+        "trained_weights": _adapter_size(folder),
         "first_step_s": round(ends[0] - began, 1),
         "total_s": round(saved - began, 1),
         "losses": [round(loss, 4) for loss in losses],
     }
 
 
-def inputs_for(shape: str | None, trained: str, source: Path | None, work: Path) -> tuple[str, Path]:
+def inputs_for(
+    shape: str | None, kind: str, trained: str, source: Path | None, work: Path
+) -> tuple[str, Path]:
     """The model, and a file of tokenised rows, which every arm takes as they are."""
     if shape:
         if not (work / shape / "tokenizer.json").is_file():
             subprocess.run(
                 [sys.executable, HERE / "workload.py", shape, work / shape], check=True, capture_output=True
             )
-        workload.write_examples(work / "rows.jsonl")
+        workload.write_examples(work / "rows.jsonl", kind, workload.SHAPES[shape]["vocab_size"])
         return str(work / shape), work / "rows.jsonl"
     from nbfinetune import Recipe
     from nbfinetune.data.prepare import prepare
@@ -179,15 +221,17 @@ def inputs_for(shape: str | None, trained: str, source: Path | None, work: Path)
 
 def print_table(results: list[dict[str, Any]]) -> None:
     print(
-        "| case | arm | tokens/s | ratio | mean tokens/s | peak GiB "
+        "| case | arm | tokens/s | ratio | mean tokens/s | peak GiB | estimate | trained weights "
         "| first step, s | total, s | first and last loss | losses 1 to 8, off by |"
     )
-    print("|---" * 10 + "|")
+    print("|---" * 12 + "|")
     for result in results:
         first = next(other for other in results if other["case"] == result["case"])
         cells = [result["case"], result["arm"], f"{result['tokens_per_s']:,}"]
         cells += [f"{result['tokens_per_s'] / first['tokens_per_s']:.2f}", f"{result['mean_tokens_per_s']:,}"]
-        cells += [result[key] for key in ("peak_gib", "first_step_s", "total_s")]
+        cells += [
+            result[key] for key in ("peak_gib", "estimate_gib", "trained_weights", "first_step_s", "total_s")
+        ]
         cells.append(", ".join(f"{result['losses'][step]:.3f}" for step in (0, -1)))
         pairs = zip(result["losses"][:8], first["losses"], strict=False)
         cells.append(f"{max(abs(own / other - 1) for own, other in pairs):.2%}")
@@ -200,6 +244,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the data of the cases cpu and trained")
     parser.add_argument("--model", default=TRAINED_MODEL, help="their model: a hub id, or an absolute path")
     parser.add_argument("--only", default="", help="just the arms whose tool starts with this")
+    parser.add_argument("--cold", action="store_true", help="start each arm with no compiled kernels")
     parser.add_argument("--work", type=Path, help="a folder that keeps models and kernels for the next call")
     parser.add_argument("--json", type=Path, help="a file to append each arm's figures and losses to")
     options = parser.parse_args()
@@ -211,15 +256,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = (options.work or Path(scratch)).absolute()
         work.mkdir(exist_ok=True)
-        for case in cases:
+        for number, case in enumerate(cases):
             shape, arms = CASES[case]
-            model, data = inputs_for(shape, options.model, options.data and options.data.absolute(), work)
+            model, data = inputs_for(
+                shape, arms[0].work, options.model, options.data and options.data.absolute(), work
+            )
             for arm in (arm for arm in arms if arm.tool.startswith(options.only)):
                 caches = work / f"kernels-{arm.tool.rpartition(':')[2]}"
-                if case == "cold":
+                if case == "cold" or options.cold:
                     shutil.rmtree(caches, ignore_errors=True)
+                if arm.max_memory == AS_THE_FIRST:
+                    first = next((r for r in results if (r["case"], r["arm"]) == (case, str(arms[0]))), None)
+                    if not first:
+                        continue
+                    arm = replace(arm, max_memory=f"{first['peak_gib']}GiB")
                 try:
-                    results.append({"case": case, "arm": str(arm)} | measure(arm, model, data, work, caches))
+                    measured = measure(arm, model, data, workload.targets(shape), work, caches)
+                    results.append({"case": case, "arm": str(arm)} | measured)
                 except RuntimeError as error:
                     failed = True
                     print(f"{case}, {arm} failed:\n{error}", file=sys.stderr)
@@ -228,6 +281,8 @@ def main() -> None:
                 if options.json:
                     with options.json.open("a") as file:
                         print(json.dumps(results[-1]), file=file)
+            if shape and not options.work and shape not in (CASES[later][0] for later in cases[number + 1 :]):
+                shutil.rmtree(model)  # together they take over 100 GB
     print_table(results)
     sys.exit(failed)
 

@@ -117,9 +117,10 @@ def test_a_run_that_is_stopped_and_resumed_ends_as_one_that_is_not(tiny_model, c
     assert weights(broken.output).keys() == weights(whole.output).keys()
 
 
-def test_fp16_trains_under_trl_and_the_result_chats(tiny_model, chats):
-    run = start(tiny_model, chats, **ON_GPU, train__fp16=True).wait()
-    assert "Engine: fast" not in notes(run)
+@pytest.mark.parametrize("engine", ["fast", "trl"])
+def test_fp16_trains_and_the_result_chats(tiny_model, chats, engine):
+    run = start(tiny_model, chats, **ON_GPU, engine=engine, train__fp16=True).wait()
+    assert f"Engine: {engine}" in notes(run)
     assert curve(run, "eval_loss")[8] < curve(run, "eval_loss")[0]
     answer = run.chat("Count to 3, 1.", max_new_tokens=8)
     assert answer.base != answer.tuned

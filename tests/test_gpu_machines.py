@@ -22,11 +22,11 @@ def test_without_pythons_headers_no_engine_asks_triton_to_compile(tmp_path, monk
     need_program("gcc", "gcc")
     paths = sysconfig.get_paths()
     monkeypatch.setattr(sysconfig, "get_paths", lambda *_, **__: paths | {"include": str(tmp_path)})
-    ops, why = choose_ops(torch.bfloat16, SimpleNamespace(on_gpu=True))
+    ops, why = choose_ops(torch.bfloat16, SimpleNamespace(on_gpu=True, capability=(9, 0)))
     assert ops is plain and "Python.h; install python3." in why
     assert not trl_loss_runs_on("cuda")
     (tmp_path / "Python.h").touch()
-    assert choose_ops(torch.bfloat16, SimpleNamespace(on_gpu=True))[1] is None
+    assert choose_ops(torch.bfloat16, SimpleNamespace(on_gpu=True, capability=(9, 0)))[1] is None
     assert trl_loss_runs_on("cuda")
 
 

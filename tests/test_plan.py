@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -81,7 +82,8 @@ def test_a_precision_that_the_hardware_lacks_is_refused():
         ({}, CPU, {"model_type": "roberta"}, "looks both ways"),
         ({"lora": False}, CPU, EXPERTS, "no load-balancing loss"),
         ({"lora": {"target_modules": ["q_proj", "gate"]}}, CPU, EXPERTS, "no load-balancing loss"),
-        ({"engine": "fast"}, Placement(1, [T4]), LLAMA, "newer GPU than the Tesla T4"),
+        ({"engine": "fast"}, Placement(1, [T4]), EXPERTS, "newer GPU than the Tesla T4"),
+        ({"engine": "fast"}, Placement(1, [replace(T4, capability=(7, 0))]), LLAMA, "newer GPU than"),
         ({"train": {"label_smoothing_factor": 0.1}}, CPU, LLAMA, "train.label_smoothing_factor"),
         ({"train": {"loss_type": "dft"}}, CPU, LLAMA, "train.loss_type"),
         ({"train": {"neftune_noise_alpha": 5}}, CPU, LLAMA, "train.neftune_noise_alpha"),
@@ -93,6 +95,13 @@ def test_what_fast_cannot_do_falls_back_with_the_reason(keys, placement, config,
     engine, why = choose_engine(recipe(**keys), placement, config, "chat")
     assert engine != "fast"
     assert reason in why
+
+
+@pytest.mark.parametrize(("has_unsloth", "engine"), [(True, "unsloth"), (False, "fast")])
+def test_a_t4_takes_fast_if_it_is_asked_for_or_there_is_no_unsloth(monkeypatch, has_unsloth, engine):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: has_unsloth or None)
+    assert choose_engine(recipe(), Placement(1, [T4]), LLAMA, "chat")[0] == engine
+    assert choose_engine(recipe(engine="fast"), Placement(1, [T4]), LLAMA, "chat")[0] == "fast"
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,7 @@ class Slots:
                 key,
                 value,
                 *mask,
-                rows=lengths[:1] if images else tree,
+                rows=row_attention.Rows(lengths[:1]) if images else tree,
                 with_images=bool(images),
                 **options,
             )

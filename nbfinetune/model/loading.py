@@ -203,7 +203,17 @@ def rope_switch(config: Any) -> float:
 
 def is_mixer(module: torch.nn.Module) -> bool:
     """Short convolutions, the gated delta rule and Mamba carry state along a row, and all convolve."""
-    return any(isinstance(child, torch.nn.Conv1d) for child in module.children())
+    return (
+        not _convolves(module)
+        and not isinstance(module, torch.nn.ModuleDict)
+        and any(map(_convolves, module.children()))
+    )
+
+
+def _convolves(module: Any) -> bool:
+    """PEFT may have wrapped it."""
+    inner = getattr(module, "original_module", None) or getattr(module, "base_layer", module)
+    return isinstance(inner, torch.nn.Conv1d)
 
 
 def trainables_in_fp32(model: Any) -> Any:

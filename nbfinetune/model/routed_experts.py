@@ -16,6 +16,20 @@ _NAME = "nbfinetune_routed"
 _ALIGNED = 8  # grouped products need rows that start on 16 bytes
 
 
+class _Reordered(torch.autograd.Function):
+    """`x[order // copies]`. Autograd's own backward pass would sort the indices again, to add up repeats."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor, copies: int) -> Tensor:
+        ctx.inverse, ctx.copies = inverse, copies
+        return x.index_select(0, order // copies)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        grad = grad.index_select(0, ctx.inverse)
+        return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None, None
+
+
 def _linear(experts: Any, name: str, x: Tensor, chosen: Tensor, ends: Tensor) -> Tensor:
     """`x` is sorted by each token's `chosen` expert. `ends` says where each expert's tokens end."""
     weight = getattr(experts, name)
@@ -36,12 +50,13 @@ def _experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     chosen, order = top_k_index.flatten().sort(stable=True)
     numbers = torch.arange(experts.num_experts, device=chosen.device)
     routes = chosen, torch.searchsorted(chosen, numbers, right=True, out_int32=True)
-    x = hidden_states[order // each]
+    inverse = order.argsort()
+    x = _Reordered.apply(hidden_states, order, inverse, each)
     if experts.has_gate:
         x = experts._apply_gate(_linear(experts, "gate_up_proj", x, *routes))
     else:
         x = experts.act_fn(_linear(experts, "up_proj", x, *routes))
-    x = _linear(experts, "down_proj", x, *routes)[order.argsort()].view(tokens, each, -1)
+    x = _Reordered.apply(_linear(experts, "down_proj", x, *routes), inverse, order, 1).view(tokens, each, -1)
     return (x * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 

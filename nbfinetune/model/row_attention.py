@@ -39,6 +39,16 @@ class Mask:
         return self.allows(first, first, queries[:, None], keys[None]).expand(len(queries), len(keys))
 
 
+Kernel = Callable[[Tensor, Tensor, Tensor, int | None, float | None, Tensor | None], Tensor | None]
+"""Causal attention for all rows at once, of Q, K, V, a window, a scale and sinks. None if it cannot."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    lengths: list[int]
+    kernel: Kernel | None = None
+
+
 def make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
     return Mask(mask_function, torch.inf if mask_function is causal_mask_function else local_size or 0)
 
@@ -50,19 +60,28 @@ def attention(
     value: Tensor,
     attention_mask: Mask,
     *,
-    rows: list[int] | PrefixTree,
+    rows: Rows | PrefixTree,
     with_images: bool = False,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """`rows` has their lengths, or their tree. `s_aux` are the sinks.
+    """`s_aux` are the sinks.
 
     `with_images`, the mask may let an image's tokens see later ones, and knows them by their place in
     the batch. Transformers gives (1, heads, tokens, head_dim), and wants the heads third.
     """
+    # A mask with a limit may be of chunks, and not of a window. Then the model names no window.
+    is_causal = attention_mask.causal_up_to == (sliding_window or torch.inf) and not (
+        with_images and sliding_window
+    )
+    if isinstance(rows, Rows) and rows.kernel and is_causal and softcap is None and not dropout:
+        found = rows.kernel(query, key, value, sliding_window, scaling, s_aux)
+        if found is not None:
+            return found, None
     # Only flash attention takes shared keys, and it takes neither a mask nor the widest heads.
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     query, key, mask = query.to(value.dtype), key.to(value.dtype), attention_mask
@@ -83,7 +102,7 @@ def attention(
             parts.append(attend(q, k, v, seen.detach))
     else:
         both_ways, offset = with_images and mask.causal_up_to < torch.inf, 0
-        for q, k, v in zip(*(x.split(rows, dim=2) for x in (query, key, value)), strict=True):
+        for q, k, v in zip(*(x.split(rows.lengths, dim=2) for x in (query, key, value)), strict=True):
             length = q.shape[2]
             if is_plain and length <= mask.causal_up_to and not both_ways:
                 parts.append(

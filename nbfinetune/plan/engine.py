@@ -62,9 +62,13 @@ def choose_engine(
     if not not_fast:
         if recipe.engine == "fast":
             return "fast", "the recipe asks for it"
-        if fuses(config) or not_unsloth or towers(config) or expert_count(config):
+        if not_unsloth or towers(config) or expert_count(config):
             return "fast", "it is the quickest"
-        return "unsloth", "`fast` has no kernels of its own for this family"
+        if any(gpu.capability < AMPERE for gpu in placement.candidates):
+            return "unsloth", "`fast` has only some of its kernels on this GPU"
+        if fuses(config):
+            return "fast", "it is the quickest"
+        return "unsloth", "`fast` has no layer of its own for this family"
     if only_trl:
         return "trl", only_trl
     if not_unsloth:

@@ -9,6 +9,7 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.tasks import library_keys
 
 AMPERE = (8, 0)  # the first GPUs with bf16
+_TURING = (7, 5)  # the T4
 FUSED_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
 IMAGE_FAMILIES = ("idefics3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "gemma3", "gemma4")
 _ROPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "su")
@@ -38,7 +39,7 @@ _ADAPTER_KEYS = re.compile(
 def against_fast(recipe: Recipe, placement: Placement, config: Config, task: str) -> str | None:
     return (
         _against_model(recipe, config)
-        or _against_devices(recipe, placement)
+        or _against_devices(placement, config)
         or _against_adapter(recipe, config)
         or _against_settings(recipe, task)
     )
@@ -86,12 +87,13 @@ def _against_model(recipe: Recipe, config: Config) -> str | None:
     return None
 
 
-def _against_devices(recipe: Recipe, placement: Placement) -> str | None:
+def _against_devices(placement: Placement, config: Config) -> str | None:
     if any(gpu.amd_card for gpu in placement.candidates):
         return "its kernels are written for NVIDIA GPUs"
-    if old := next((gpu for gpu in placement.candidates if gpu.capability < AMPERE), None):
+    oldest = AMPERE if expert_count(config) > 1 else _TURING  # torch's grouped products need Ampere
+    if old := next((gpu for gpu in placement.candidates if gpu.capability < oldest), None):
         return f"its kernels need a newer GPU than the {old.name}"
-    return "it does not train in fp16" if recipe.train.fp16 else None
+    return None
 
 
 def _against_adapter(recipe: Recipe, config: Config) -> str | None:

@@ -16,6 +16,7 @@ from torch import Tensor
 from nbfinetune.data.store.rows import IGNORED, Row
 from nbfinetune.model.lora_targets import expert_stacks
 from nbfinetune.model.miniature import VOCABULARY, miniature
+from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
@@ -71,8 +72,8 @@ def _packed(model: Any, rows: list[Row]) -> Tensor:
     head = model.get_output_embeddings()
     if head is None:
         rows = [row | {"labels": np.append(np.full_like(row["labels"], IGNORED), 0)} for row in rows]
-    decoder, batch = StockDecoder(model, Device()), PackedBatch.of(rows, Device())
-    hidden = decoder(batch, recomputed=len(decoder.layers) - 1)
+    decoder, batch = StockDecoder(model, plain, torch.float32, Device()), PackedBatch.of(rows, Device())
+    hidden = decoder(batch, Savings(recomputed=len(decoder.layers) - 1))
     if head is None:
         return model.score(hidden).flatten()
     return Head.of(model.config, plain, batch.targets, 32).log_probs(hidden, head.weight)

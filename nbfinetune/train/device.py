@@ -22,6 +22,7 @@ class Device:
 
     on_gpu = False
     backend = "gloo"
+    capability = (0, 0)
     torch_device = torch.device("cpu")
 
     @staticmethod
@@ -59,6 +60,11 @@ class Device:
     def download(self, values: Tensor) -> Download:
         return lambda: (values.tolist(), 0.0)
 
+    def offload(self, tensor: Tensor) -> Tensor:
+        """A copy in the host's memory, which only this device may read: the host does not wait for it."""
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.on_gpu)
+        return copy.copy_(tensor, non_blocking=True)
+
     def rng_state(self) -> dict[str, Any]:
         return {"cpu": torch.get_rng_state()}
 
@@ -83,6 +89,7 @@ class Gpu(Device):
     def __init__(self, index: int) -> None:
         self.torch_device = torch.device("cuda", index)
         self._idle_stream: torch.cuda.Stream | None = None
+        self.capability = torch.cuda.get_device_capability(index)
         torch.cuda.set_device(index)
 
     def limit_memory(self, cap: int | None) -> None:

@@ -7,17 +7,20 @@ import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from nbfinetune.train.engines.fast import kernels
+from nbfinetune.train.device import Device
+from nbfinetune.train.engines.fast import attention_kernels, functions, kernels
+from nbfinetune.train.engines.fast.batch import PackedBatch
 from tests import tiny
 from tests.fast.reference import adapted, random_rows
 from tests.fast.step import Step
 
-shared, run = {}, JITFunction.run
+shared, run, capability = {}, JITFunction.run, int(sys.argv[1])
 
 
 def compile_only(kernel, *arguments, warmup, **options):
@@ -25,14 +28,30 @@ def compile_only(kernel, *arguments, warmup, **options):
     shared[kernel.__name__] = max(size, shared.get(kernel.__name__, 0))
 
 
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
 JITFunction.run = compile_only
+attention_kernels._generation = lambda _: divmod(capability, 10)
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", int(sys.argv[1]), 32),
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
 )
 model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16(), {"r": 16})
 Step(model, kernels, torch.bfloat16).run(random_rows())
+
+batch = PackedBatch.of([{"input_ids": (ids := np.ones(17, int)), "labels": ids}], Device())
+keys, values, gates = leaf(16, 16, 128), leaf(16, 32, 128), (leaf(16, 32, dtype=torch.float32), leaf(16, 32))
+wide = [leaf(1, heads, 16, 256) for heads in (8, 4, 4)]
+for result in (
+    kernels.delta_rule(keys, keys, values, *gates, batch),
+    kernels.convolve(leaf(16, 8192), leaf(8192, 4).detach(), batch.positions, True),
+    functions.attend(kernels, batch, *wide, 1024, None, leaf(8).detach()),
+):
+    if result is not None:
+        result.sum().backward()
 print(json.dumps(shared))

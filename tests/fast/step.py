@@ -3,6 +3,7 @@
 import torch
 
 from nbfinetune.data.store.rows import trained_tokens
+from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
@@ -17,11 +18,13 @@ class Step:
         self.model, self.ops, self.device = model, ops, device or Device()
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.decoder = (
-            StockDecoder(model, self.device) if stock else FusedDecoder(model, ops, dtype, self.device)
+            StockDecoder(model, ops, dtype, self.device)
+            if stock
+            else FusedDecoder(model, ops, dtype, self.device)
         )
         one_gradient_buffer(list(self.trained.values()))
 
-    def run(self, rows, parts=None, recomputed=0, head_chunk=1000, by_log_probs=False):
+    def run(self, rows, parts=None, recomputed=0, head_chunk=1000, by_log_probs=False, **more_savings):
         """The mean loss, and its gradients."""
         weight, total = 1 / sum(map(trained_tokens, rows)), 0.0
         matrix = self.model.get_output_embeddings().weight
@@ -29,7 +32,7 @@ class Step:
         for part in parts or [range(len(rows))]:
             batch = PackedBatch.of([rows[index] for index in part], self.device)
             hidden, head = (
-                self.decoder(batch, recomputed),
+                self.decoder(batch, Savings(recomputed, **more_savings)),
                 Head.of(self.model.config, self.ops, batch.targets, head_chunk),
             )
             if by_log_probs:

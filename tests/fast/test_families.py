@@ -4,6 +4,7 @@ import copy
 from dataclasses import asdict
 
 import pytest
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from nbfinetune.model import row_attention
@@ -59,6 +60,51 @@ def test_an_adapter_on_routed_tokens_has_pefts_gradients_and_copies_no_expert(fa
     assert stock_gradients(model, rows)[0] == expected[0]
 
 
+@pytest.mark.parametrize(
+    ("family", "lora"),
+    [
+        ("nemotron_h", {"modules_to_save": ["conv1d"]}),
+        ("qwen3_5", {"modules_to_save": ["conv1d", "linear_attn.norm"]}),
+        ("lfm2", {"use_dora": True}),
+        ("gemma3", {"use_rslora": True}),
+    ],
+)
+def test_other_adapters_get_pefts_gradients_and_a_release_restores_every_module(family, lora):
+    model, rows = families.build(family), random_rows()
+    model = adapted(model, asdict(Targets.of(model, Lora())) | lora)
+    expected, step = stock_gradients(copy.deepcopy(model), rows), Step(model, stock=True)
+    assert_same_gradients(step.run(rows, recomputed=1), expected, 1e-5)
+    step.decoder.release()
+    assert stock_gradients(model, rows)[0] == expected[0]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "gemma4", "lfm2"])
+def test_a_gated_mlp_is_folded_and_its_adapters_are_read_again_after_a_change(family):
+    model, rows = families.build(family), random_rows()
+    model = adapted(model, asdict(Targets.of(model, Lora())))
+    reference, step = copy.deepcopy(model), Step(model, stock=True)
+    assert len(step.decoder._mlps.forwards) == len(step.decoder.layers)
+    step.run(rows)
+    for parameter in (*step.trained.values(), *(p for p in reference.parameters() if p.requires_grad)):
+        parameter.data *= 0.5
+    model.zero_grad(set_to_none=False)
+    # Gemma 4 does not scale its attention, and its own gradients are 3e-5 from those in fp64.
+    tolerance = 5e-5 if family == "gemma4" else 1e-5
+    assert_same_gradients(step.run(rows, [[2], [3, 0, 1]], 1), stock_gradients(reference, rows), tolerance)
+
+
+@pytest.mark.parametrize(
+    "act", [torch.nn.GELU(), torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Hardtanh(-1, 7))]
+)
+def test_an_mlp_that_computes_something_else_keeps_its_own_code(act):
+    model, rows = tiny.build_model(), random_rows()
+    model.model.layers[0].mlp.act_fn = act
+    model = adapted(model, {})
+    expected, step = stock_gradients(copy.deepcopy(model), rows), Step(model, stock=True)
+    assert list(step.decoder._mlps.forwards) == [step.decoder.layers[1].mlp]
+    assert_same_gradients(step.run(rows), expected, 1e-5)
+
+
 def config_of(family):
     return AutoConfig.for_model(families.FAMILIES[family][0], **copy.deepcopy(families.FAMILIES[family][1]))
 
@@ -68,6 +114,7 @@ def test_the_check_finds_state_that_leaks_from_row_to_row(family, monkeypatch):
     config = config_of(family)
     assert against_packing(published_class(config), config) is None
     monkeypatch.setattr(stock, "is_mixer", lambda _: False)
+    monkeypatch.setattr(stock.QuickModules, "turn", lambda _, on: None)
     assert "outputs differ from the model's own" in against_packing(published_class(config), config)
 
 

@@ -103,6 +103,25 @@ def test_a_4_bit_base_gets_the_stock_gradients(tmp_path):
     )
 
 
+@pytest.mark.parametrize("lora", [{}, {"target_modules": ["up_proj"]}, {"use_dora": True}, None], ids=str)
+@pytest.mark.parametrize("recomputed", [0, 1, 2])
+def test_a_tiled_mlp_and_offloaded_inputs_change_no_gradient(lora, recomputed):
+    model, rows = adapted(tiny.build_model(), lora), random_rows()
+    expected = stock_gradients(copy.deepcopy(model), rows)
+    assert_same_gradients(Step(model).run(rows, None, recomputed, tile=24, offloaded=1), expected, 1e-5)
+
+
+def test_a_tile_drops_the_same_values_in_both_of_its_passes():
+    model, rows = adapted(tiny.build_model(), {"lora_dropout": 0.5}), random_rows()
+
+    def run(**savings):
+        torch.manual_seed(1)
+        return Step(copy.deepcopy(model)).run(rows, **savings)
+
+    assert_same_gradients(run(tile=1000), run(), 1e-6)
+    assert_same_gradients(run(tile=24, recomputed=2), run(tile=24), 0)
+
+
 def test_a_recomputed_layer_drops_the_same_values_again():
     model = adapted(tiny.build_model(), {"lora_dropout": 0.5})
     results = []

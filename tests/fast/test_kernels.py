@@ -4,20 +4,26 @@ import copy
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
+from nbfinetune.model import row_attention
+from nbfinetune.model.lora_targets import Targets
+from nbfinetune.recipe import Lora
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from tests import tiny
+from tests import families, tiny
 from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
 from tests.fast.step import Step
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
-from nbfinetune.train.engines.fast import kernels
+from nbfinetune.train.engines.fast import kernels, turing
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -112,25 +118,32 @@ def test_rotate(head_dim, rotated, backward):
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered")
-def test_swiglu():
+@pytest.mark.parametrize("gelu", [False, True])
+def test_swiglu(gelu):
     gate_up, grad, out = random(3, 2 * 1500), random(3, 1500), blank(3, 1500)
     gate_up[0, :2] = torch.tensor([-200, 20])  # the first overflows an exponential
     gate_up32, grad32, out32 = exact(gate_up, grad, out)
     for ops, tensors in ((plain, (gate_up32, grad32, out32)), (kernels, (gate_up, grad, out))):
-        ops.swiglu(tensors[0], tensors[2])
-        ops.swiglu_backward(tensors[1], tensors[0])
+        ops.swiglu(tensors[0], tensors[2], gelu)
+        ops.swiglu_backward(tensors[1], tensors[0], gelu)
     assert_close(out, out32)
     assert_close(gate_up, gate_up32)
 
 
+def packed(*lengths):
+    rows = [{"input_ids": (ids := np.ones(length + 1, int)), "labels": ids} for length in lengths]
+    return PackedBatch.of(rows, Device.named(DEVICE.type))
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "window"), [(3, 1, 128, None), (2, 2, 96, 70), (4, 2, 64, 5)]
+    ("heads", "kv_heads", "head_dim", "window", "sinks"),
+    [(3, 1, 128, None, False), (2, 2, 96, 70, False), (2, 1, 64, 5, True), (1, 1, 256, 70, False)],
 )
-def test_attention(heads, kv_heads, head_dim, window):
-    rows = random_rows((2, 200, 65, 66))
-    for row in rows:
-        row["labels"] = row["input_ids"]
-    piece = PackedBatch.of(rows, Device.named(DEVICE.type))
+def test_attention(heads, kv_heads, head_dim, window, sinks):
+    if ON_GPU and head_dim > kernels.largest_head(DEVICE):
+        pytest.skip("this GPU has too little shared memory")
+    piece = packed(1, 199, 64, 65) if ON_GPU or not window else packed(1, 131, 65)
+    how = plain.Heads(head_dim, window, *((0.2, random(1, heads)[0]) if sinks else ()))
     tokens, widths = sum(piece.lengths), [count * head_dim for count in (heads, kv_heads, kv_heads)]
     given = (
         random(tokens, sum(widths)),
@@ -140,24 +153,87 @@ def test_attention(heads, kv_heads, head_dim, window):
     )
     wanted = exact(*given)
     for ops, (qkv, grad, out, qkv_grad) in ((plain, wanted), (kernels, given)):
-        saved = ops.attention(*qkv.split(widths, 1), piece, head_dim, window, out)
-        ops.attention_backward(grad, saved, piece, qkv_grad.split(widths, 1))
+        saved = ops.attention(*qkv.split(widths, 1), piece, how, out)
+        ops.attention_backward(grad, saved, piece, how, qkv_grad.split(widths, 1))
     assert_close(given[2], wanted[2])
     for actual, expected in zip(given[3].split(widths, 1), wanted[3].split(widths, 1), strict=True):
         assert_close(actual, expected)
 
 
-@pytest.mark.parametrize(("width", "rank"), [(256, 32), (256, 48), (96, 16)])
-def test_swiglu_with_adapters(width, rank):
-    tokens = 300  # more than one tile for some groups of tokens
+def assert_same_function(name, inputs, *rest):
+    """Of an operation that is under autograd."""
+    found = []
+    for ops, tensors in ((kernels, inputs), (plain, exact(*inputs))):
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        result = getattr(ops, name)(*leaves, *rest)
+        incoming = torch.linspace(0, 9999, result.numel(), device=DEVICE).sin().view_as(result)
+        found.append([result, *torch.autograd.grad(result, leaves, incoming.to(result.dtype))])
+    for actual, expected in zip(*found, strict=True):
+        assert (actual.float() - expected).norm() <= 2 * TOLERANCE * expected.norm()
+
+
+@pytest.mark.parametrize(("taps", "silu"), [(4, True), (3, False)])
+def test_convolve(taps, silu):
+    batch, weight = packed(1, 2, 40, 5), random(130, taps)
+    assert_same_function("convolve", [random(48, 130)], weight, batch.positions, silu)
+
+
+@pytest.mark.parametrize(
+    ("size", "forgetting", "keys_repeat"), [(64, 0.02, False), (16, 3.0, False), (16, 0.001, True)]
+)
+def test_delta_rule(size, forgetting, keys_repeat):
+    batch, size = packed(1, 131, 64), size * (2 if ON_GPU else 1)
+    qk = random(196, 2 * size).unflatten(1, (2, size))
+    qk += 10 * keys_repeat
+    qk /= qk.norm(dim=2, keepdim=True)
+    decay, beta = (
+        -forgetting * torch.rand(196, 2, device=DEVICE),
+        (random(196, 2) + 2 * keys_repeat).sigmoid(),
+    )
+    v = random(196, 2 * size).unflatten(1, (2, size))
+    assert_same_function("delta_rule", [*qk.chunk(2, dim=1), v, decay, beta], batch)
+
+
+@pytest.mark.parametrize("factor", [1.0, 0.5, torch.nan])
+def test_the_delta_rule_falls_back_to_torch_if_its_kernels_give_a_wrong_gradient(factor):
+    def miscompiled(q, k, *rest):
+        k = k.clone()
+        k.register_hook(lambda grad: grad * factor)
+        return plain.delta_rule(q, k, *rest)
+
+    ops, device = SimpleNamespace(**vars(plain) | {"delta_rule": miscompiled}), Device()
+    device.on_gpu, device.upload = True, Device().upload
+    model, rows = adapted(families.build("qwen3_5"), {"target_modules": ["in_proj_qkv"]}), random_rows()
+    expected, step = stock_gradients(copy.deepcopy(model), rows), Step(model, ops, device=device, stock=True)
+    assert (step.decoder.warning is None) == (factor == 1)
+    assert_same_gradients(step.run(rows), expected, 1e-5)
+
+
+def test_a_t4_has_no_kernel_with_a_product_and_gets_the_stock_gradients(monkeypatch):
+    monkeypatch.delattr("triton.language.dot")
+    model, rows = adapted(tiny.build_model(), {}).to(DEVICE), random_rows((9, 3))
+    expected = stock_gradients(copy.deepcopy(model), rows)
+    for parameter in model.parameters():
+        parameter.data = parameter.data if parameter.requires_grad else parameter.data.half()
+    found = Step(model, turing, torch.float16, Device.named(DEVICE.type)).run(rows, by_log_probs=True)
+    assert_same_gradients(found, expected, 0.03)
+
+
+@pytest.mark.parametrize(
+    ("width", "rank", "gelu"), [(256, 32, False), (128, 16, True), (128, 48, True), (96, 16, False)]
+)
+def test_swiglu_with_adapters(width, rank, gelu):
+    tokens = 300 if ON_GPU or rank == 32 else 20  # 300 are more than one tile for some groups of tokens
     inputs = random(tokens, 2 * width), random(tokens, width), random(16, width), random(tokens, 16)
     results = blank(tokens, width), blank(tokens, rank), blank(2 * width, rank), blank(16, width)
     given = [*inputs, *random_term(tokens, 2 * width, rank), *results]
     wanted = exact(*given)
     for ops, tensors in ((plain, wanted), (kernels, given)):
         gate_up, grad, down_a, down_thin_grad, thin, b, active, *grads = tensors
-        tensors.append(ops.swiglu_with_adapters(gate_up, plain.Term(thin, b), down_a, active))
-        ops.swiglu_backward_with_adapters(grad, gate_up, plain.MlpAdapters(thin, b, down_thin_grad, *grads))
+        tensors.append(ops.swiglu_with_adapters(gate_up, plain.Term(thin, b), down_a, active, gelu))
+        ops.swiglu_backward_with_adapters(
+            grad, gate_up, plain.MlpAdapters(thin, b, down_thin_grad, *grads), gelu
+        )
     for actual, expected in zip(given, wanted, strict=True):
         assert_close(actual, expected)
 
@@ -209,10 +285,28 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
     assert_same_gradients(found, expected, 0.08 if ON_GPU else 1e-4)
 
 
+@pytest.mark.parametrize("family", families.FAMILIES if ON_GPU else ["qwen3_5", "gemma3", "gpt_oss", "lfm2"])
+def test_a_familys_own_layers_on_kernels_give_the_stock_gradients(family, monkeypatch):
+    model = families.build(family)
+    model = adapted(model, asdict(Targets.of(model, Lora()))).to(DEVICE)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPE)
+        if name.endswith("A_log"):
+            parameter.data.fill_(-5)  # with a quick decay, a row would forget the one before it anyway
+    rows = random_rows((37, 2, 70, 21) if ON_GPU else (19, 3))
+    expected = stock_gradients(copy.deepcopy(model).float(), rows)
+    monkeypatch.delattr(row_attention, "by_scores")
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    found = Step(model, kernels, DTYPE, Device.named(DEVICE.type), stock=True).run(rows, recomputed=1)
+    # In 16 bits a router sends some tokens to other experts.
+    assert_same_gradients(found, expected, (0.3 if "experts" in str(model) else 0.1) if ON_GPU else 1e-4)
+
+
 @pytest.mark.slow
 def test_the_kernels_compile_for_a_desktop_gpu_and_fit_its_shared_memory():
     command = [sys.executable, "-m", "tests.fast.compile_only", "89"]
     shared = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     assert {"_forward", "_query_gradients", "_key_gradients", "_add", "_add_and_rotate"} <= shared.keys()
     assert {"_forward_with_adapters", "_backward_with_adapters"} <= shared.keys()
+    assert {"_convolve", "_prepare", "_scan", "_scan_backward", "_gradients"} <= shared.keys()
     assert max(shared.values()) <= 99 * 1024

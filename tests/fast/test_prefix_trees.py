@@ -6,6 +6,7 @@ import torch
 
 from nbfinetune.data.store.rows import IGNORED
 from nbfinetune.model import prefix_tree
+from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
@@ -54,11 +55,11 @@ def test_a_tree_has_the_gradient_of_its_rows_alone(family, monkeypatch):
         decoder = (
             FusedDecoder(model, plain, torch.float32, Device())
             if family in DENSE
-            else StockDecoder(model, Device())
+            else StockDecoder(model, plain, torch.float32, Device())
         )
         decoder.take_adapters()
         head = Head.of(model.config, plain, batch.targets, 32, temperature=0.7)
-        return head.log_probs(decoder(batch, recomputed=1), model.get_output_embeddings().weight)
+        return head.log_probs(decoder(batch, Savings(recomputed=1)), model.get_output_embeddings().weight)
 
     batch = PackedBatch.of(rows, Device(), as_tree=True)
     assert len(batch.ids) == len(

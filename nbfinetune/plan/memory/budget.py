@@ -8,6 +8,7 @@ from typing import Self
 # the fewest it waits for the host and the weights, which costs more than recomputing does.
 _CPU_TOKENS = 512
 _FEWEST_GPU_TOKENS, _MOST_GPU_TOKENS = 2048, 16384
+MLP_TILE = 4096  # tokens; enough to keep a GPU at full speed
 
 
 def room_for_activations(free: float, held: float, cap: int | None, on_gpu: bool) -> int:
@@ -15,6 +16,18 @@ def room_for_activations(free: float, held: float, cap: int | None, on_gpu: bool
     allowed = (cap or 2**50) - held
     # A GPU's libraries take some later, and its allocator wastes some. A CPU's heap wastes much more.
     return int(min(free - 2**29, allowed) * 0.97) - 2**25 if on_gpu else int(min(free, allowed) * 0.6)
+
+
+@dataclass(frozen=True)
+class Savings:
+    """What a pass does to need less memory."""
+
+    recomputed: int = 0
+    """This many layers, from the first, keep only their input ..."""
+    offloaded: int = 0
+    """... and this many of those keep it in the host's memory."""
+    tile: int = 0
+    """If not 0, an MLP takes this many tokens at a time, and keeps only its input."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,8 @@ class MemoryBudget:
     """A token's logits."""
     scratch: int
     """Weights that are cast for a moment, and their gradients."""
+    kept_by_mlp: int = 0
+    """Its part of `kept`; or 0, if the decoder can neither tile nor offload."""
     always_recomputes: bool = False
     most_tokens: int = _MOST_GPU_TOKENS
 
@@ -47,6 +62,15 @@ class MemoryBudget:
         held = (self.layers - recomputed) * layer + (recomputed + 1) * tokens * self.stream
         # The head and a layer's backward pass, which needs two fifths more, never run at the same time.
         return held + max(layer * 2 // 5, min(self.head_chunk, tokens) * self.logits) + self.scratch
+
+    def need_with(self, tokens: int, savings: Savings) -> int:
+        if not savings.tile:
+            return self.need(tokens, savings.recomputed)
+        attention = tokens * (self.kept - self.kept_by_mlp) + self.kept_fixed
+        inputs = (savings.recomputed - savings.offloaded) * tokens * self.stream
+        passing = max(savings.tile * self.kept_by_mlp * 8 // 5, self.head_chunk * self.logits)
+        # The peak is in the last layer, which also holds the hidden states, their gradient and two copies.
+        return inputs + attention + 4 * tokens * self.stream + passing + self.scratch
 
     def _most_tokens(self, recomputed: int) -> int:
         fitting = (
@@ -71,6 +95,14 @@ class MemoryBudget:
         if self.always_recomputes:
             return self.layers - 1
         return next((n for n in range(self.layers) if self.need(tokens, n) <= self.free), self.layers - 1)
+
+    def savings(self, tokens: int) -> Savings:
+        """The fewest with which a pass fits. Only a row that is too long to fit by itself is tiled."""
+        again = self.recomputed(tokens)
+        choices = [Savings(again)]
+        if self.on_gpu and self.kept_by_mlp and tokens > MLP_TILE:
+            choices += [Savings(again, offloaded, MLP_TILE) for offloaded in range(again + 1)]
+        return next((each for each in choices if self.need_with(tokens, each) <= self.free), choices[-1])
 
     def smaller(self) -> Self:
         return replace(self, free=int(self.free * 0.8))

@@ -32,12 +32,15 @@ def _targeted(linears: list[Linear], recipe: Recipe) -> list[Linear]:
 class Shape:
     fuses: bool
     """Whether `fast` has a hand-written decoder for it."""
+    family: str
     hidden: int
     layers: int
     vocab_size: int
     heads: int
     mlp: int
     """The width that a token passes through: of all its experts together."""
+    experts_per_token: int
+    caps_logits: bool
     tied: bool
     head_norms: bool
     groups: list[list[Linear]]
@@ -63,14 +66,18 @@ class Shape:
         family = Projections(config, hidden, layers, heads)
         *qkv, out = family.attention(0)
         *up, down = family.routed() if expert_count(config) > 1 else family.mlp()
+        experts_per_token = first_of(config, "num_experts_per_tok", "top_k_experts") or 1
         tied_by_default = kind.startswith(("gemma", "gpt2", "lfm2")) or "bert" in kind
         return cls(
             fuses=fuses(config),
+            family=kind,
             hidden=hidden,
             layers=layers,
             vocab_size=vocab_size,
             heads=heads,
-            mlp=down.inputs * (first_of(config, "num_experts_per_tok", "top_k_experts") or 1),
+            mlp=down.inputs * experts_per_token,
+            experts_per_token=experts_per_token,
+            caps_logits=bool(config.get("final_logit_softcapping")),
             tied=config.get("tie_word_embeddings", tied_by_default),
             head_norms=kind.startswith("qwen3"),
             groups=[qkv, [out], up, [down]],

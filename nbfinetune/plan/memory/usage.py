@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
+from nbfinetune.plan.memory.kept import kept_numbers
 from nbfinetune.plan.memory.projections import Linear
 from nbfinetune.plan.memory.sampling import sequence_bytes, sequences_at_once
 from nbfinetune.plan.memory.shape import Shape
@@ -108,7 +109,11 @@ def _for_training(setting: Setting, free: float) -> Memory:
     # The engine asks before the optimizer has its state.
     room = _room(setting, free, weights + 4 * setting.trainable) - 8 * setting.trainable
     budget = (_fused_budget if setting.shape.fuses else _stock_budget)(setting, room)
-    return Memory(weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)))
+    count = _fast_tokens(setting, budget)
+    offloaded = budget.savings(count).offloaded * count * budget.stream
+    return Memory(
+        weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)), offloaded
+    )
 
 
 def _room(setting: Setting, free: float, held: int) -> int:
@@ -224,11 +229,20 @@ def _fused_budget(setting: Setting, room: int) -> MemoryBudget:
         stream=shape.hidden * number,
         logits=1 if TASKS[setting.task].classifies else shape.vocab_size * number,
         scratch=_layer_scratch(setting) + 8 * shape.embedding_size * _head_is_trained(setting),
+        kept_by_mlp=(_stride(setting, shape.hidden) + _stride(setting, 2 * shape.mlp)) * number,
     )
 
 
 def _stock_budget(setting: Setting, room: int) -> MemoryBudget:
-    return replace(_fused_budget(setting, room), kept=autograd_layer_bytes(setting), kept_fixed=0)
+    kept, lora = autograd_layer_bytes(setting), setting.recipe.lora
+    on_kernels = setting.on_gpu and setting.precision == "bf16" and setting.strategy == "ddp"
+    if on_kernels and lora and _is_folded(setting.recipe):
+        kept = int(kept_numbers(setting.shape, lora.r) * setting.number)
+    budget = _fused_budget(setting, room)
+    # Adapters on experts are large, and a pass keeps them in 16 bits.
+    fixed = 2 * setting.trainable // setting.shape.layers if lora and setting.number == 2 else 0
+    logits = budget.logits * (1 + setting.shape.caps_logits)
+    return replace(budget, kept=kept, kept_fixed=fixed, kept_by_mlp=0, logits=logits)
 
 
 def sharded_budget(setting: Setting, free: float) -> MemoryBudget:
@@ -240,13 +254,21 @@ def sharded_budget(setting: Setting, free: float) -> MemoryBudget:
     return replace(budget, always_recomputes=setting.checkpointing, most_tokens=setting.tokens.batch)
 
 
-def _fast(setting: Setting, budget: MemoryBudget) -> int:
-    shape, tokens = setting.shape, setting.tokens
+def _fast_tokens(setting: Setting, budget: MemoryBudget) -> int:
+    """In its largest pass."""
+    tokens = setting.tokens
     longest = tokens.longest * TASKS[setting.task].rows_per_example  # an example is never split
     count = max(min(tokens.step, budget.batch_tokens), longest)
     if count < tokens.step < 2 * count:
         count = max(count * 19 // 20, longest)  # few steps come near the limit from below
-    again, layer = budget.recomputed(count), count * budget.kept + budget.kept_fixed
+    return count
+
+
+def _fast(setting: Setting, budget: MemoryBudget) -> int:
+    shape, tokens, count = setting.shape, setting.tokens, _fast_tokens(setting, budget)
+    if (savings := budget.savings(count)).tile:
+        return budget.need_with(count, savings)
+    again, layer = savings.recomputed, count * budget.kept + budget.kept_fixed
     held = (shape.layers - again) * layer + (again + 1) * count * budget.stream
     trained = max(int(count * tokens.trained_share), 1)
     chunk = math.ceil(trained / math.ceil(trained / budget.head_chunk))

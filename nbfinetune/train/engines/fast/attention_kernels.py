@@ -1,4 +1,4 @@
-"""Causal attention over rows laid end to end, with grouped keys and a sliding window, in Triton.
+"""Causal attention over rows laid end to end, with grouped keys, a sliding window and sinks, in Triton.
 
 It follows FlashAttention's method: scores are made a tile at a time and never stored. Unlike torch's
 kernel it reads and writes any stride, so Q, K, V and their gradients stay in one matrix with no copy.
@@ -15,8 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nbfinetune.train.engines.fast.batch import KEY_TILE, QUERY_TILE, PackedBatch
+from nbfinetune.train.engines.fast.plain import Heads
 
-LARGEST_HEAD = 128
+_NARROW = 128  # wider heads get smaller tiles, or the sums would not fit in registers
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Not infinities: a window can hide a whole tile, and inf - inf is NaN.
 _HIDDEN, _LOWEST = tl.constexpr(-1e30), tl.constexpr(-1e20)
@@ -69,7 +70,7 @@ def _first_key(offset, WINDOW: tl.constexpr, TURN: tl.constexpr):
 
 @triton.jit
 def _forward(
-    q, k, v, out, log_sums, tiles, q_stride, v_stride, out_stride, scale,
+    q, k, v, sinks, out, log_sums, tiles, q_stride, v_stride, out_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
@@ -84,6 +85,8 @@ def _forward(
     scale *= _LOG2_E
     # The first key that a query sees fades this total to nothing. Those before the row's start keep it.
     top, total = tl.full([TILE], _LOWEST, tl.float32), tl.full([TILE], 1.0, tl.float32)
+    if sinks is not None:  # a key with this score and no value
+        top = tl.zeros([TILE], tl.float32) + tl.load(sinks + head).to(tl.float32) * _LOG2_E
     result = tl.zeros([TILE, DIM_2], tl.float32)
     for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
         scores = tl.dot(query, tl.trans(_load(k, q_stride, first, length, TURN, DIM, DIM_2)))
@@ -103,10 +106,11 @@ def _query_gradients(
     q, k, v, out, grad, log_sums, means, dq, tiles,
     q_stride, v_stride, out_stride, grad_stride, d_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
-    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
-    head = tl.program_id(0)
+    head = tl.program_id(0) // PARTS
     start, length, offset = _tile(tiles)
+    offset += tl.program_id(0) % PARTS * TILE
     queries = offset + tl.arange(0, TILE)
     query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
     incoming = _load(grad + start * grad_stride + head * DIM, grad_stride, offset, length, TILE, DIM, DIM_2)
@@ -176,41 +180,60 @@ def _key_gradients(
 
 
 @functools.cache
-def _query_options(device: torch.device) -> dict[str, int]:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9:
-        return _OPTIONS | {"num_warps": 8, "maxnreg": 128}  # two programs on a multiprocessor
+def _generation(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (8, 9)
+
+
+def has_large_shared_memory(device: torch.device) -> bool:
+    """Data-centre GPUs give a program 163 KiB or more, and desktop ones 99."""
+    return _generation(device) == (8, 0) or _generation(device)[0] in (9, 10)
+
+
+def largest_head(device: torch.device) -> int:
+    return 256 if has_large_shared_memory(device) else _NARROW
+
+
+def _options(device: torch.device, head_dim: int) -> tuple[dict[str, int], ...]:
+    """Of the three kernels, in their order."""
+    two_stages = _OPTIONS | {"num_warps": 8, "num_stages": 2}
+    if head_dim > _NARROW:
+        return two_stages, two_stages, two_stages
+    if _generation(device)[0] == 9:
+        return _OPTIONS, _OPTIONS | {"num_warps": 8, "maxnreg": 128}, _OPTIONS  # two on a multiprocessor
     # Others would spill so few registers, and desktop GPUs lack the shared memory for a third stage.
-    return _OPTIONS | {"num_warps": 8, "num_stages": 2}
+    return _OPTIONS, two_stages, _OPTIONS
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, head_dim: int, window: int | None, out: Tensor
-) -> Any:
+def _settings(q: Tensor, k: Tensor, heads: Heads) -> tuple[Any, ...]:
+    padded_dim = max(1 << (heads.dim - 1).bit_length(), 16)
+    counts = q.shape[1] // heads.dim, q.shape[1] // k.shape[1]
+    return heads.scale or heads.dim**-0.5, *counts, heads.dim, padded_dim, heads.window or 0
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads, out: Tensor) -> Any:
     """`q` and `k` share a stride."""
-    heads, tiles = q.shape[1] // head_dim, batch.query_tiles
-    padded_dim = max(1 << (head_dim - 1).bit_length(), 16)
-    settings = head_dim**-0.5, heads, q.shape[1] // k.shape[1], head_dim, padded_dim, window or 0
-    log_sums = q.new_empty(q.shape[0] * heads, dtype=torch.float32)
-    strides = q.stride(0), v.stride(0), out.stride(0)
-    _forward[(heads * 2, tiles.shape[0] // 3)](
-        q, k, v, out, log_sums, tiles, *strides, *settings, QUERY_TILE // 2, _TURN, **_OPTIONS
+    count, tiles = q.shape[1] // heads.dim, batch.query_tiles
+    log_sums = q.new_empty(q.shape[0] * count, dtype=torch.float32)
+    rest = q.stride(0), v.stride(0), out.stride(0), *_settings(q, k, heads), QUERY_TILE // 2, _TURN
+    _forward[(count * 2, tiles.shape[0] // 3)](
+        q, k, v, heads.sinks, out, log_sums, tiles, *rest, **_options(q.device, heads.dim)[0]
     )
-    return q, k, v, out, log_sums, settings
+    return q, k, v, out, log_sums
 
 
 def attention_backward(
-    grad: Tensor, saved: Any, batch: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
+    grad: Tensor, saved: Any, batch: PackedBatch, heads: Heads, outs: tuple[Tensor, Tensor, Tensor]
 ) -> None:
-    """`outs`, for the gradients of Q, K and V, share a stride."""
-    (q, k, v, out, log_sums, settings), (dq, dk, dv) = saved, outs
-    heads, group = settings[1:3]
-    means, inputs = torch.empty_like(log_sums), (q, k, v)
+    """`outs`, for the gradients of Q, K and V, share a stride. Sinks get none."""
+    (q, k, v, out, log_sums), (dq, dk, dv) = saved, outs
+    settings, options = _settings(q, k, heads), _options(q.device, heads.dim)
+    means, parts = torch.empty_like(log_sums), 1 if heads.dim <= _NARROW else 2
     strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
-    tiles, rest = batch.query_tiles, (*strides, *settings, QUERY_TILE, _TURN)
-    _query_gradients[(heads, tiles.shape[0] // 3)](
-        *inputs, out, grad, log_sums, means, dq, tiles, *rest, **_query_options(tiles.device)
+    tiles, rest = batch.query_tiles, (*strides, *settings, QUERY_TILE // parts, parts, _TURN)
+    _query_gradients[(q.shape[1] // heads.dim * parts, tiles.shape[0] // 3)](
+        q, k, v, out, grad, log_sums, means, dq, tiles, *rest, **options[1]
     )
-    tiles, rest = batch.key_tiles, (*strides[:2], *strides[3:], *settings)
-    _key_gradients[(heads // group, tiles.shape[0] // 3)](
-        *inputs, grad, log_sums, means, dk, dv, tiles, *rest, KEY_TILE, _TURN, **_OPTIONS
+    tiles, rest = batch.key_tiles, (*strides[:2], *strides[3:], *settings, KEY_TILE, _TURN)
+    _key_gradients[(k.shape[1] // heads.dim, tiles.shape[0] // 3)](
+        q, k, v, grad, log_sums, means, dk, dv, tiles, *rest, **options[2]
     )

@@ -12,6 +12,8 @@ from nbfinetune.train.device import Device
 
 QUERY_TILE, KEY_TILE = 128, 64
 """The tokens that one program of an attention kernel is responsible for."""
+CHUNK = 64
+"""The tokens by which the delta rule advances its state."""
 
 
 def useful_length(row: Row) -> int:
@@ -38,6 +40,8 @@ class PackedBatch:
     """
     key_tiles: torch.Tensor
     """From the row's start, those that the most queries look at first. Long programs must not start last."""
+    spans: torch.Tensor
+    """(row's start, row's length, the chunks of earlier rows), the longest row first."""
     images: list[str] = field(default_factory=list)
     tree: PrefixTree | None = None
     """If there is one, `ids`, `positions` and `predicting` are of its tokens, and not of the rows'."""
@@ -50,6 +54,7 @@ class PackedBatch:
         spans = list(zip(np.cumsum([0, *lengths[:-1]]).tolist(), lengths, strict=True))
         queries = np.array([(at, n, end - QUERY_TILE) for at, n in spans for end in range(n, 0, -QUERY_TILE)])
         keys = np.array([(at, n, offset) for at, n in spans for offset in range(0, n, KEY_TILE)])
+        chunks = np.cumsum([0, *(-(-n // CHUNK) for n in lengths[:-1])])
         parts = [
             np.concatenate([row["input_ids"][:n] for row, n in zip(rows, lengths, strict=True)]),
             np.concatenate([np.arange(n) for n in lengths]),
@@ -57,6 +62,7 @@ class PackedBatch:
             following[predicting],
             queries[np.argsort(-queries[:, 2], kind="stable")].ravel(),
             keys[np.argsort(keys[:, 2] - keys[:, 1], kind="stable")].ravel(),
+            np.column_stack([spans, chunks])[np.argsort(lengths)[::-1]].ravel(),
         ]
         tree = (
             PrefixTree.of(np.split(parts[0], np.cumsum(lengths[:-1], dtype=int)), device.torch_device)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
 from nbfinetune.model.loading import rope_switch
-from nbfinetune.plan.fast_support import fuses
+from nbfinetune.plan.fast_support import AMPERE, fuses
 from nbfinetune.plan.hardware.compiler import triton_obstacle
 from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
 from nbfinetune.plan.memory.usage import sharded_budget
@@ -39,13 +39,16 @@ def choose_ops(dtype: torch.dtype, device: Device, head_dim: int = 0) -> tuple[M
     """The Triton kernels where they can run; on a GPU where they cannot, also the reason."""
     if not device.on_gpu:
         return plain, None
-    if dtype != torch.bfloat16:
-        return plain, "they compute in bf16 only"
+    if dtype == torch.float32:
+        return plain, "they compute in 16 bits only"
     if obstacle := triton_obstacle():
         return plain, obstacle
-    if head_dim > import_module("nbfinetune.train.engines.fast.attention_kernels").LARGEST_HEAD:
-        return plain, f"they do not take attention heads of {head_dim}"
-    return import_module("nbfinetune.train.engines.fast.kernels"), None
+    if device.capability < AMPERE:
+        return import_module("nbfinetune.train.engines.fast.turing"), None
+    kernels = import_module("nbfinetune.train.engines.fast.kernels")
+    if head_dim and head_dim > kernels.largest_head(device.torch_device):
+        return plain, f"they do not take attention heads of {head_dim} on this GPU"
+    return kernels, None
 
 
 class _Root(nn.Module):
@@ -66,16 +69,16 @@ class FastEngine(Engine):
         self._config = language_config(model.config.to_dict())
         self.module, self._sharded = _Root(model), job.plan.strategy != "ddp"
         self._fused = fuses(self._config) and not self._sharded
-        # The stock decoder uses only the loss's kernel.
+        # A model's own layers choose their attention one by one.
         head_dim = model.get_decoder().layers[0].self_attn.head_dim if self._fused else 0
         self._ops, why_plain = choose_ops(job.dtype, job.device, head_dim)
-        if why_plain:
-            job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why_plain}.")
         self._decoder: FusedDecoder | StockDecoder = (
             FusedDecoder(model, self._ops, job.dtype, job.device)
             if self._fused
-            else StockDecoder(model, job.device, self.vision)
+            else StockDecoder(model, self._ops, job.dtype, job.device, self.vision, job.plan.strategy)
         )
+        if why := why_plain or self._decoder.warning:
+            job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why}.")
         self._budget = self._estimated_budget() if self._sharded else None
         self._retries = self._longest_pass = self._rounds = 0
 
@@ -118,12 +121,13 @@ class FastEngine(Engine):
         """Not where a token depends on more than its ancestors' keys: a state, an image, a length."""
         return (
             self.prefixes_repeat
-            and not (self._decoder.pads or self.vision)
+            and not (self._decoder.has_state or self.vision)
             and rope_switch(self.model.config) == math.inf
         )
 
     def cross_entropy(self, rows: list[Row], weight: float) -> tuple[Tensor, Tensor]:
-        if self._lacking(rows):
+        # In fp16 the gradient needs the loss scale, which comes only with the backward pass.
+        if self._lacking(rows) or self.job.dtype == torch.float16:
             return super().cross_entropy(rows, weight)
         tokens: list[Tensor] = []
 
@@ -158,13 +162,13 @@ class FastEngine(Engine):
     def _pass(self, rows: list[Row], finish: Callable[[Tensor, Head], Tensor]) -> Tensor:
         budget, batch = self._budget, PackedBatch.of(rows, self.job.device, self._as_trees)
         assert budget
-        recomputed = budget.recomputed(
+        savings = budget.savings(
             self._longest_pass or self._tokens([len(batch.ids)] if batch.tree else batch.lengths)
         )
 
         def one_pass() -> Tensor:
             with self._autocast():
-                hidden = self._decoder(batch, recomputed).to(self.job.dtype)
+                hidden = self._decoder(batch, savings).to(self.job.dtype)
             return finish(
                 hidden,
                 Head.of(self.model.config, self._ops, batch.targets, budget.head_chunk, self.temperature),
@@ -219,6 +223,7 @@ class FastEngine(Engine):
             stream,
             logits,
             layers["scratch"],
+            layers.get("kept_by_mlp", 0),
         )
 
     def _estimated_budget(self) -> MemoryBudget:

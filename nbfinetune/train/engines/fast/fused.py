@@ -7,21 +7,30 @@ checkpoints and exports see nothing unusual.
 from collections.abc import Iterator
 from contextlib import nullcontext
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from nbfinetune.model.loading import rope_switch
+from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from nbfinetune.train.engines.fast.layer import Layer, Norm, Positions, linear_groups
 from nbfinetune.train.engines.fast.projections import Buffers
 
 
+class _Input(NamedTuple):
+    """All that is kept of a layer that will be recomputed."""
+
+    stream: Tensor
+    rng_state: dict[str, Any] | None
+
+
 class FusedDecoder:
-    pads = False
+    pads = has_state = False
+    warning = None
 
     def __init__(self, model: Any, ops: ModuleType, dtype: torch.dtype, device: Device) -> None:
         self._body = body = model.get_decoder()
@@ -30,7 +39,7 @@ class FusedDecoder:
         self._buffers = buffers = Buffers.for_groups(groups, ops, dtype, device.torch_device)
         with torch.no_grad():
             self.layers = [
-                Layer(each, model.config, buffers, each is body.layers[-1]) for each in body.layers
+                Layer(each, model.config, buffers, device, each is body.layers[-1]) for each in body.layers
             ]
         self._norm = Norm(body.norm, buffers)
         # It gives the angles their dtype, and makes autograd call our backward pass.
@@ -48,28 +57,33 @@ class FusedDecoder:
         if self._copiers:
             self._copiers[0]()
 
-    def __call__(self, batch: PackedBatch, recomputed: int) -> Tensor:
-        """The hidden states at `batch.predicting`. The first `recomputed` layers keep only their input."""
-        embedded, at = self._embed(batch)
+    def __call__(self, batch: PackedBatch, savings: Savings) -> Tensor:
+        """The hidden states at `batch.predicting`."""
         if not torch.is_grad_enabled():
-            return self.forward(embedded, at, None)[0]
-        return _Pass.apply(self._anchor, self, (embedded, at, recomputed))
+            return self.forward(batch, savings, for_backward=False)[0]
+        return _Pass.apply(self._anchor, self, batch, savings)
 
-    def _embed(self, batch: PackedBatch) -> tuple[Tensor, Positions]:
+    def _embed(self, batch: PackedBatch, tile: int = 0) -> tuple[Tensor, Positions]:
         cos, sin = batch.angles(self._body.rotary_emb, self._rope_switch, self._anchor)
         embedded = self._body.embed_tokens(batch.ids).to(self._buffers.dtype)
-        return embedded, Positions(batch, cos[0].contiguous(), sin[0].contiguous())
+        return embedded, Positions(batch, cos[0].contiguous(), sin[0].contiguous(), tile)
 
-    def forward(self, embedded: Tensor, at: Positions, recomputed: int | None) -> tuple[Tensor, list[Any]]:
-        """Also returns what `backward` needs, unless `recomputed` is None."""
-        stream = embedded.detach()
-        tape: list[Any] = [(embedded, at)]
+    def forward(self, batch: PackedBatch, savings: Savings, for_backward: bool) -> tuple[Tensor, list[Any]]:
+        """Also returns what `backward` needs."""
+        with torch.set_grad_enabled(for_backward):
+            stream, at = self._embed(batch, savings.tile)
+        tape: list[Any] = [(stream if stream.requires_grad else None, at)]
+        stream = stream.detach()
         for number, layer in enumerate(self.layers):
-            again = number < (recomputed or 0)
-            rng_state = self._device.rng_state() if again and layer.has_dropout else None
+            again = for_backward and number < savings.recomputed
+            if again:
+                rng_state = self._device.rng_state() if layer.has_dropout else None
+                tape.append(
+                    _Input(self._device.offload(stream) if number < savings.offloaded else stream, rng_state)
+                )
             stream, saved = layer.forward(stream, at)
-            if recomputed is not None:
-                tape.append({"input": saved["first_norm"][0], "rng_state": rng_state} if again else saved)
+            if for_backward and not again:
+                tape.append(saved)
             del saved
         hidden, saved_by_norm = self._norm.forward(stream)
         return hidden, [*tape, saved_by_norm]
@@ -79,38 +93,47 @@ class FusedDecoder:
         embedded, at = tape.pop(0)
         grad = self._norm.backward(grad.contiguous(), tape.pop(), None)
         for number, layer in reversed(list(enumerate(self.layers))):
-            saved = tape.pop()
-            if "input" in saved:  # dropout must drop the same values again
-                with self._device.fork_rng(saved["rng_state"]) if saved["rng_state"] else nullcontext():
-                    saved = layer.forward(saved["input"], at, need_output=False)[1]
-            grad = layer.backward(grad, saved, at, need_input=number > 0 or embedded.requires_grad)
-        if embedded.requires_grad:
+            saved = self._again(layer, tape.pop(), at) if isinstance(tape[-1], _Input) else tape.pop()
+            grad = layer.backward(grad, saved, at, need_input=number > 0 or embedded is not None)
+        if embedded is not None:
             embedded.backward(grad)
         if self._copiers:
             self._copiers[1]()
+
+    def _again(self, layer: Layer, kept: _Input, at: Positions) -> dict[str, Any]:
+        stream = kept.stream.to(self._device.torch_device, non_blocking=True)
+        # Dropout must drop the same values again.
+        with self._device.fork_rng(kept.rng_state) if kept.rng_state else nullcontext():
+            return layer.forward(stream, at, need_output=False)[1]
 
     def measure(self) -> dict[str, int]:
         """For a MemoryBudget: runs the layers on two short rows, and weighs what they keep."""
         with self._device.fork_rng():  # dropout here must not shift what a resumed run draws
             small, large = self._kept_bytes(16), self._kept_bytes(48)
+            tiled = (max(self._kept_bytes(48, tile=48)) - max(self._kept_bytes(16, tile=48))) // 32
         kept = max((more - less) // 32 for less, more in zip(small, large, strict=True))
         scratch = max(each.scratch_bytes for layer in self.layers for each in layer.projections)
-        return {"kept": kept, "kept_fixed": max(max(small) - 16 * kept, 0), "scratch": scratch}
+        return {
+            "kept": kept,
+            "kept_fixed": max(max(small) - 16 * kept, 0),
+            "scratch": scratch,
+            "kept_by_mlp": kept - tiled,
+        }
 
     @torch.no_grad()
-    def _kept_bytes(self, tokens: int) -> list[int]:
+    def _kept_bytes(self, tokens: int, tile: int = 0) -> list[int]:
         row = np.zeros(tokens + 1, dtype=np.int64)
-        stream, at = self._embed(PackedBatch.of([{"input_ids": row, "labels": row}], self._device))
+        stream, at = self._embed(PackedBatch.of([{"input_ids": row, "labels": row}], self._device), tile)
         by_autograd: list[Tensor] = []
 
         def note(tensor: Tensor) -> Tensor:
             by_autograd.append(tensor.detach())
             return by_autograd[-1]
 
-        sizes = []
-        for layer in self.layers[:-1] or self.layers:  # the last keeps less, unless every token is trained
+        sizes, layers = [], self.layers[:-1] or self.layers  # the last keeps less, unless all is trained
+        for layer in layers[:1] if tile else layers:
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                saved = layer.forward(stream, at)[1]
+                saved = layer.forward(stream, at, need_output=not tile)[1]
             storages = [tensor.untyped_storage() for tensor in _tensors_in([saved, by_autograd])]
             held = {storage.data_ptr(): storage.nbytes() for storage in storages}
             weights = {parameter.untyped_storage().data_ptr() for parameter in layer.module.parameters()}
@@ -122,16 +145,16 @@ class FusedDecoder:
 class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, anchor: Tensor, decoder: FusedDecoder, inputs: tuple[Tensor, Positions, int]
+        ctx: Any, anchor: Tensor, decoder: FusedDecoder, batch: PackedBatch, savings: Savings
     ) -> Tensor:
-        hidden, ctx.tape = decoder.forward(*inputs)
+        hidden, ctx.tape = decoder.forward(batch, savings, for_backward=True)
         ctx.decoder = decoder
         return hidden
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         ctx.decoder.backward(grad, ctx.tape)
-        return None, None, None
+        return None, None, None, None
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -11,7 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nbfinetune.train.engines.fast.attention_kernels import attention, attention_backward
+from nbfinetune.train.engines.fast.attention_kernels import attention, attention_backward, largest_head
+from nbfinetune.train.engines.fast.convolution_kernels import convolve
+from nbfinetune.train.engines.fast.delta_kernels import delta_rule
 from nbfinetune.train.engines.fast.plain import Term
 from nbfinetune.train.engines.fast.swiglu_kernels import (
     swiglu,
@@ -25,6 +27,9 @@ __all__ = [
     "add",
     "attention",
     "attention_backward",
+    "convolve",
+    "delta_rule",
+    "largest_head",
     "swiglu",
     "swiglu_backward",
     "swiglu_backward_with_adapters",
@@ -48,7 +53,7 @@ def _groups(GROUPS: tl.constexpr, WIDTH: tl.constexpr, GROUPS_2: tl.constexpr, W
 
 @triton.jit
 def _norm(
-    x, weight, scale, out, x_stride, out_stride, eps,
+    x, weight, scale, out, x_stride, out_stride, eps, OFFSET: tl.constexpr,
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, GROUPS_2: tl.constexpr, WIDTH_2: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -56,9 +61,8 @@ def _norm(
     exact = tl.load(x + token * x_stride + place, inside, 0.0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(exact * exact, 1, keep_dims=True) / WIDTH + eps)
     tl.store(scale + token * GROUPS + group, inverse, group < GROUPS)
-    tl.store(
-        out + token * out_stride + place, exact * inverse * tl.load(weight + column, column < WIDTH), inside
-    )
+    factor = tl.load(weight + column, column < WIDTH).to(tl.float32) + OFFSET
+    tl.store(out + token * out_stride + place, exact * inverse * factor, inside)
 
 
 def _group_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
@@ -66,11 +70,20 @@ def _group_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
     return x.shape[1] // width, width, _padded(x.shape[1] // width), _padded(width)
 
 
-def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> Tensor:
     sizes, tokens = _group_sizes(x, weight), x.shape[0]
     scale = x.new_empty((tokens, sizes[0], 1), dtype=torch.float32)
     _norm[(tokens,)](
-        x, weight, scale, out, x.stride(0), out.stride(0), eps, *sizes, num_warps=_warps(sizes[2] * sizes[3])
+        x,
+        weight,
+        scale,
+        out,
+        x.stride(0),
+        out.stride(0),
+        eps,
+        offset,
+        *sizes,
+        num_warps=_warps(sizes[2] * sizes[3]),
     )
     return scale
 
@@ -78,6 +91,7 @@ def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
 @triton.jit
 def _norm_backward(
     grad, x, scale, weight, residual, out, grad_stride, x_stride, residual_stride, out_stride,
+    OFFSET: tl.constexpr,
     GROUPS: tl.constexpr, WIDTH: tl.constexpr, GROUPS_2: tl.constexpr, WIDTH_2: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
@@ -85,7 +99,7 @@ def _norm_backward(
     inverse = tl.load(scale + token * GROUPS + group, group < GROUPS, 0.0)
     normed = tl.load(x + token * x_stride + place, inside, 0.0) * inverse
     weighted = tl.load(grad + token * grad_stride + place, inside, 0.0).to(tl.float32)
-    weighted *= tl.load(weight + column, column < WIDTH, 0.0)
+    weighted *= tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32) + OFFSET
     result = (weighted - normed * (tl.sum(weighted * normed, 1, keep_dims=True) / WIDTH)) * inverse
     if residual is not None:
         result += tl.load(residual + token * residual_stride + place, inside, 0.0)
@@ -93,12 +107,18 @@ def _norm_backward(
 
 
 def norm_backward(
-    grad: Tensor, x: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
+    grad: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    out: Tensor,
+    offset: float = 0.0,
 ) -> None:
     sizes = _group_sizes(grad, weight)
     strides = grad.stride(0), x.stride(0), 0 if residual is None else residual.stride(0), out.stride(0)
     _norm_backward[(grad.shape[0],)](
-        grad, x, scale, weight, residual, out, *strides, *sizes, num_warps=_warps(sizes[2] * sizes[3])
+        grad, x, scale, weight, residual, out, *strides, offset, *sizes, num_warps=_warps(sizes[2] * sizes[3])
     )
 
 

@@ -1,12 +1,16 @@
 """One decoder layer of a Llama, Mistral, Phi-3 or Qwen model, forward and backward."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import tree_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.plain import Heads
 from nbfinetune.train.engines.fast.projections import Buffers, projection
 
 
@@ -15,6 +19,8 @@ class Positions:
     batch: PackedBatch
     cos: Tensor
     sin: Tensor
+    tile: int = 0
+    """If not 0, the tokens that an MLP takes at a time."""
 
 
 def linear_groups(layer: Any) -> list[list[nn.Module]]:
@@ -52,9 +58,9 @@ class Norm:
 
 
 class Layer:
-    def __init__(self, layer: Any, config: Any, buffers: Buffers, is_last: bool) -> None:
+    def __init__(self, layer: Any, config: Any, buffers: Buffers, device: Device, is_last: bool) -> None:
         """After the last layer's attention only the tokens that predict something matter, and go on."""
-        self._is_last = is_last
+        self._is_last, self._device = is_last, device
         attention, self._buffers, self.module = layer.self_attn, buffers, layer
         self.projections = [projection(group, buffers) for group in linear_groups(layer)]
         self._qkv, self._out, self._gate_up, self._down = self.projections
@@ -74,7 +80,7 @@ class Layer:
         )
         # Qwen sets a window layer by layer, Mistral and Phi-3 for the whole model, and Llama has none.
         whole_model = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
-        self._window = getattr(attention, "sliding_window", whole_model)
+        self._heads = Heads(self._head_dim, getattr(attention, "sliding_window", whole_model))
         self.has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in layer.modules())
 
     def forward(self, stream: Tensor, at: Positions, need_output: bool = True) -> tuple[Any, dict[str, Any]]:
@@ -94,7 +100,7 @@ class Layer:
             ops.add_and_rotate(qkv, term, at.cos, at.sin, self._head_dim, self._q + self._k)
         attended = new(tokens, self._q)
         saved["attention"] = (tree_attention if at.batch.tree else ops).attention(
-            *self._q_and_k(qk), v, at.batch, self._head_dim, self._window, attended
+            *self._q_and_k(qk), v, at.batch, self._heads, attended
         )
         if self._is_last:
             stream, tokens = stream[at.batch.predicting], len(at.batch.predicting)
@@ -102,15 +108,53 @@ class Layer:
         delta, term, saved["out"] = self._out.forward(attended)
         stream = ops.add(delta, term, stream)
 
-        x, saved["second_norm"] = self._second_norm.forward(stream)
+        output, saved["mlp"] = (
+            self._tiled_mlp(stream, at.tile, need_output) if at.tile else self._mlp(stream, need_output)
+        )
+        return output, saved
+
+    def _mlp(self, stream: Tensor, need_output: bool) -> tuple[Any, dict[str, Any]]:
+        ops, saved = self._buffers.ops, dict[str, Any]()
+        x, saved["norm"] = self._second_norm.forward(stream)
         if self._mlp_as_one:
-            delta, term, saved["mlp"] = self._gate_up.mlp_forward(self._down, x, need_output)
+            delta, term, saved["whole"] = self._gate_up.mlp_forward(self._down, x, need_output)
         else:
             saved["gated"], term, saved["gate_up"] = self._gate_up.forward(x)
-            active = new(tokens, saved["gated"].shape[1] // 2)
+            active = self._buffers.new(len(x), saved["gated"].shape[1] // 2)
             ops.swiglu(ops.add(saved["gated"], term), active)
             delta, term, saved["down"] = self._down.forward(active, need_output)
         return ops.add(delta, term, stream) if need_output else None, saved
+
+    def _mlp_backward(self, grad: Tensor, saved: dict[str, Any]) -> Tensor:
+        if self._mlp_as_one:
+            x_grad = self._gate_up.mlp_backward(self._down, grad, saved.pop("whole"))
+        else:
+            self._buffers.ops.swiglu_backward(self._down.backward(grad, saved.pop("down")), saved["gated"])
+            x_grad = self._gate_up.backward(saved.pop("gated"), saved.pop("gate_up"))
+        return self._second_norm.backward(x_grad, saved.pop("norm"), grad)
+
+    def _tiled_mlp(self, stream: Tensor, tile: int, need_output: bool) -> tuple[Any, dict[str, Any]]:
+        saved = {"input": stream, "rng_state": self._device.rng_state() if self.has_dropout else None}
+        if not need_output:
+            return None, saved
+        output = self._buffers.new(*stream.shape)
+        for part, result in zip(stream.split(tile), output.split(tile), strict=True):
+            result.copy_(self._mlp(part, True)[0])
+        return output, saved
+
+    def _tiled_mlp_backward(self, grad: Tensor, tile: int, saved: dict[str, Any]) -> Tensor:
+        """Each tile goes forward again, and then backward. The result replaces `grad`."""
+        latest = [*self._gate_up.adapter_gradients, *self._down.adapter_gradients]
+        sums = [torch.zeros_like(each, dtype=torch.float32) for each in latest]
+        with self._device.fork_rng(saved["rng_state"]) if saved["rng_state"] else nullcontext():
+            for part, part_grad in zip(saved["input"].split(tile), grad.split(tile), strict=True):
+                own = self._buffers.new(*part.shape).copy_(part_grad)  # with spare columns of its own
+                part_grad.copy_(self._mlp_backward(own, self._mlp(part, False)[1]))
+                for total, each in zip(sums, latest, strict=True):
+                    total += each
+        for total, each in zip(sums, latest, strict=True):
+            each.copy_(total)
+        return grad
 
     def _among_zeros(self, grad: Tensor, batch: PackedBatch) -> Tensor:
         zeros = self._buffers.new(len(batch.ids), grad.shape[1]).zero_()
@@ -123,21 +167,19 @@ class Layer:
     def backward(self, grad: Tensor, saved: dict[str, Any], at: Positions, need_input: bool = True) -> Any:
         """Empties `saved` as it goes, so that each activation is freed after its last use."""
         ops = self._buffers.ops
-        if self._mlp_as_one:
-            x_grad = self._gate_up.mlp_backward(self._down, grad, saved.pop("mlp"))
+        if at.tile:
+            grad = self._tiled_mlp_backward(grad, at.tile, saved.pop("mlp"))
         else:
-            ops.swiglu_backward(self._down.backward(grad, saved.pop("down")), saved["gated"])
-            x_grad = self._gate_up.backward(saved.pop("gated"), saved.pop("gate_up"))
-        grad = self._second_norm.backward(x_grad, saved.pop("second_norm"), grad)
-
+            grad = self._mlp_backward(grad, saved.pop("mlp"))
         attended_grad = self._out.backward(grad, saved.pop("out"))
         if self._is_last:
             grad, attended_grad = (self._among_zeros(part, at.batch) for part in (grad, attended_grad))
         qkv_grad = self._buffers.new(grad.shape[0], self._q + 2 * self._k)
         parts = qkv_grad.split_with_sizes([self._q, self._k, self._k], 1)
         (tree_attention if at.batch.tree else ops).attention_backward(
-            attended_grad, saved.pop("attention"), at.batch, parts
+            attended_grad, saved.pop("attention"), at.batch, self._heads, parts
         )
+        del attended_grad
         ops.rotate(qkv_grad.narrow(1, 0, self._q + self._k), at.cos, at.sin, self._head_dim, True)
         for norm, part, kept in zip(self._head_norms, parts, saved.pop("head_norms", []), strict=False):
             norm.backward(part, kept, None, part)

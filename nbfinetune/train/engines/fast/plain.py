@@ -4,12 +4,14 @@ Tensors are (tokens, width), with any stride between tokens. Results go into `ou
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nbfinetune.model.row_attention import by_scores
 from nbfinetune.train.engines.fast.batch import PackedBatch
 
 
@@ -35,20 +37,26 @@ def add(y: Tensor, term: Term | None, residual: Tensor | None = None) -> Tensor:
     return y if residual is None else y.add_(residual)
 
 
-def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor) -> Tensor:
-    """RMS-normalises `x` in groups as wide as `weight`. Returns 1 / RMS."""
+def norm(x: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float = 0.0) -> Tensor:
+    """RMS-normalises `x` in groups as wide as `weight`, times `offset + weight`. Returns 1 / RMS."""
     groups = _split(x, len(weight)).float()
     scale = groups.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
-    out.copy_((groups * scale).mul_(weight).flatten(1))
+    out.copy_((groups * scale).mul_(weight.float() + offset).flatten(1))
     return scale
 
 
 def norm_backward(
-    grad: Tensor, x: Tensor, scale: Tensor, weight: Tensor, residual: Tensor | None, out: Tensor
+    grad: Tensor,
+    x: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    residual: Tensor | None,
+    out: Tensor,
+    offset: float = 0.0,
 ) -> None:
     """The gradient of the norm's input, plus `residual`, which reached that input by the other road."""
     normed = _split(x, len(weight)) * scale
-    weighted = _split(grad, len(weight)).float() * weight
+    weighted = _split(grad, len(weight)).float() * (weight.float() + offset)
     along = (weighted * normed).mean(-1, keepdim=True)
     result = weighted.addcmul_(normed, along, value=-1).mul_(scale).flatten(1)
     out.copy_(result if residual is None else result.add_(residual))
@@ -65,30 +73,45 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, head_dim: int, backward: boo
 
 
 def add_and_rotate(
-    qkv: Tensor, term: Term | None, cos: Tensor, sin: Tensor, head_dim: int, qk_width: int
+    qkv: Tensor,
+    term: Term | None,
+    cos: Tensor,
+    sin: Tensor,
+    head_dim: int,
+    qk_width: int,
+    rotate: Callable = rotate,
 ) -> None:
     rotate(add(qkv, term)[:, :qk_width], cos, sin, head_dim, False)
 
 
-def swiglu(gate_up: Tensor, out: Tensor) -> None:
+def activation(gate: Tensor, gelu: bool) -> Tensor:
+    return functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
+
+
+def swiglu(gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
     gate, up = gate_up.chunk(2, dim=1)
-    torch.mul(functional.silu(gate), up, out=out)
+    torch.mul(activation(gate, gelu), up, out=out)
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
+def swiglu_backward(grad: Tensor, gate_up: Tensor, gelu: bool = False) -> None:
     """Replaces `gate_up` with its gradient."""
     gate, up = gate_up.chunk(2, dim=1)
-    gate_grad = torch.ops.aten.silu_backward(grad * up, gate)
-    torch.mul(functional.silu(gate), grad, out=up)
+    through = (
+        partial(torch.ops.aten.gelu_backward, approximate="tanh") if gelu else torch.ops.aten.silu_backward
+    )
+    gate_grad = through(grad * up, gate)
+    torch.mul(activation(gate, gelu), grad, out=up)
     gate.copy_(gate_grad)
 
 
-def swiglu_with_adapters(gate_up: Tensor, term: Term, down_a: Tensor, out: Tensor) -> Tensor:
+def swiglu_with_adapters(
+    gate_up: Tensor, term: Term, down_a: Tensor, out: Tensor, gelu: bool = False, swiglu: Callable = swiglu
+) -> Tensor:
     """SwiGLU of `gate_up` plus `term`. Returns the thin product of the adapter that follows.
 
     It leaves `gate_up` as the same module's `swiglu_backward_with_adapters` wants it: with or without `term`.
     """
-    swiglu(add(gate_up, term), out)
+    swiglu(add(gate_up, term), out, gelu)
     return out @ down_a.T
 
 
@@ -105,52 +128,92 @@ class MlpAdapters(NamedTuple):
     down_a_grad: Tensor
 
 
-def swiglu_adapter_gradients(active: Tensor, gate_up_grad: Tensor, adapters: MlpAdapters) -> None:
-    torch.mm(gate_up_grad, adapters.b, out=adapters.thin_grad)
-    torch.mm(gate_up_grad.T, adapters.thin, out=adapters.b_grad)
+def swiglu_backward_with_adapters(
+    grad: Tensor,
+    gate_up: Tensor,
+    adapters: MlpAdapters,
+    gelu: bool = False,
+    swiglu: Callable = swiglu,
+    swiglu_backward: Callable = swiglu_backward,
+) -> None:
+    """It makes SwiGLU's result again, which therefore need not be kept."""
+    active = grad.new_empty(grad.shape)
+    swiglu(gate_up, active, gelu)
+    swiglu_backward(grad, gate_up, gelu)
+    torch.mm(gate_up, adapters.b, out=adapters.thin_grad)
+    torch.mm(gate_up.T, adapters.thin, out=adapters.b_grad)
     torch.mm(adapters.down_thin_grad.T, active, out=adapters.down_a_grad)
 
 
-def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
-    """It makes SwiGLU's result again, which therefore need not be kept."""
-    active = grad.new_empty(grad.shape)
-    swiglu(gate_up, active)
-    swiglu_backward(grad, gate_up)
-    swiglu_adapter_gradients(active, gate_up, adapters)
+class Heads(NamedTuple):
+    """How a layer attends."""
+
+    dim: int
+    window: int | None = None
+    scale: float | None = None
+    sinks: Tensor | None = None
 
 
-def attend_to_row(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+def attend_to_row(q: Tensor, k: Tensor, v: Tensor, heads: Heads) -> Tensor:
     """Causal attention, on tensors of (1, heads, tokens, head_dim)."""
-    mask, length = None, q.shape[2]
-    if window and length > window:
-        mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
-    return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    length, scale = q.shape[2], heads.scale or heads.dim**-0.5
+    window = min(heads.window or length, length)
+    if q.is_cuda or heads.sinks is not None:  # of the GPU's kernels only flash attention takes shared keys
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    if window == length and heads.sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    seen = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+    if heads.sinks is None:
+        return functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+    return by_scores(q * scale, k, v, seen, 0.0, None, heads.sinks.view(1, -1, 1, 1))
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, head_dim: int, window: int | None, out: Tensor
-) -> Any:
+def attention(q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads, out: Tensor) -> Any:
     """Causal attention within each row. Returns what `attention_backward` needs."""
     graphs = []
     for *row, row_out in zip(*(x.split(batch.lengths) for x in (q, k, v, out)), strict=True):
-        inputs = [_split(x, head_dim).transpose(0, 1)[None].detach().requires_grad_() for x in row]
+        inputs = [_split(x, heads.dim).transpose(0, 1)[None].detach().requires_grad_() for x in row]
         with torch.enable_grad():
-            result = attend_to_row(inputs[0], inputs[1], inputs[2], window)
-        _split(row_out, head_dim).copy_(result.detach()[0].transpose(0, 1))
+            result = attend_to_row(inputs[0], inputs[1], inputs[2], heads)
+        _split(row_out, heads.dim).copy_(result.detach()[0].transpose(0, 1))
         graphs.append((result, inputs))
     return graphs
 
 
 def attention_backward(
-    grad: Tensor, saved: Any, batch: PackedBatch, outs: tuple[Tensor, Tensor, Tensor]
+    grad: Tensor, saved: Any, batch: PackedBatch, heads: Heads, outs: tuple[Tensor, Tensor, Tensor]
 ) -> None:
     for (result, inputs), row_grad, *row_outs in zip(
         saved, *(x.split(batch.lengths) for x in (grad, *outs)), strict=True
     ):
-        head_dim = result.shape[-1]
-        grads = torch.autograd.grad(result, inputs, _split(row_grad, head_dim).transpose(0, 1)[None])
+        grads = torch.autograd.grad(result, inputs, _split(row_grad, heads.dim).transpose(0, 1)[None])
         for row_out, row_result in zip(row_outs, grads, strict=True):
-            _split(row_out, head_dim).copy_(row_result[0].transpose(0, 1))
+            _split(row_out, heads.dim).copy_(row_result[0].transpose(0, 1))
+
+
+def convolve(x: Tensor, weight: Tensor, positions: Tensor, silu: bool) -> Tensor:
+    """A causal convolution of each column by itself, within each row. `weight` is (width, taps).
+
+    This and `delta_rule` are under autograd.
+    """
+    exact, taps = x.float(), weight.float().T.flip(0)
+    y = exact * taps[0]
+    for back in range(1, min(len(taps), len(x))):
+        y[back:] += (exact[:-back] * (positions[back:, None] >= back)) * taps[back]
+    return (functional.silu(y) if silu else y).to(x.dtype)
+
+
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, batch: PackedBatch) -> Tensor:
+    """The gated delta rule within each row, by Transformers' own function.
+
+    The first three are (tokens, heads, head_dim), and value heads may share keys. `decay` is a logarithm.
+    """
+    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
+
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+    rows = zip(*(x[None].split(batch.lengths, dim=1) for x in (q, k, v, decay, beta)), strict=True)
+    with torch.autocast(q.device.type, enabled=False):
+        return torch.cat([torch_chunk_gated_delta_rule(*row)[0][0] for row in rows])
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> Tensor:

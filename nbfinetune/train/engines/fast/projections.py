@@ -79,11 +79,12 @@ def _can_fold(module: nn.Module) -> bool:
     )
 
 
+def can_fold(modules: list[nn.Module]) -> bool:
+    return all(map(_can_fold, modules)) and len({(_is_4bit(m), _base(m).bias is None) for m in modules}) == 1
+
+
 def projection(modules: list[nn.Module], buffers: Buffers) -> Any:
-    foldable = (
-        all(map(_can_fold, modules)) and len({(_is_4bit(m), _base(m).bias is None) for m in modules}) == 1
-    )
-    return Folded(modules, buffers) if foldable else Stock(modules, buffers)
+    return Folded(modules, buffers) if can_fold(modules) else Stock(modules, buffers)
 
 
 class Folded:
@@ -112,6 +113,8 @@ class Folded:
         )
         self._a_grad = buffers.unpacked.new_empty((self._rank, self._in))
         self._b_grad = buffers.unpacked.new_empty((self._out, self._rank))
+        self.adapter_gradients = self._a_grad, self._b_grad
+        """Of the latest backward pass alone."""
         shape = self._out + self._rank, self._in
         packed = _is_4bit(modules[0])
         stride = _stride(self._in)
@@ -164,11 +167,13 @@ class Folded:
         term = Term(x @ self._a_t, self._b) if self._rank else None
         return self._product(x) if need_output else None, term, (x, term and term.thin)
 
-    def mlp_forward(self, down: Self, x: Tensor, need_output: bool) -> tuple[Any, Term, Any]:
+    def mlp_forward(
+        self, down: Self, x: Tensor, need_output: bool, gelu: bool = False
+    ) -> tuple[Any, Term, Any]:
         """For gate and up: the whole MLP. `mlp_backward` makes SwiGLU's result again, so it is not kept."""
         gated, term, saved = self.forward(x)
         active = self._buffers.new(x.shape[0], down._in)
-        down_thin = self._buffers.ops.swiglu_with_adapters(gated, term, down._a, active)
+        down_thin = self._buffers.ops.swiglu_with_adapters(gated, term, down._a, active, gelu)
         y = down._product(active) if need_output else None
         return y, Term(down_thin, down._b), (gated, *saved, down_thin)
 
@@ -195,12 +200,12 @@ class Folded:
     def has_adapter(self) -> bool:
         return self._rank > 0
 
-    def mlp_backward(self, down: Self, grad: Tensor, saved: Any) -> Tensor:
+    def mlp_backward(self, down: Self, grad: Tensor, saved: Any, gelu: bool = False) -> Tensor:
         """It reads SwiGLU's tensors once."""
         gated, x, thin, down_thin = saved
         thin_grad, down_thin_grad = self._thin_part(gated), down._through_b(grad, down_thin)
         adapters = MlpAdapters(thin, self._b, down_thin_grad, thin_grad, self._b_grad, down._a_grad)
-        self._buffers.ops.swiglu_backward_with_adapters(down._input_gradient(grad), gated, adapters)
+        self._buffers.ops.swiglu_backward_with_adapters(down._input_gradient(grad), gated, adapters, gelu)
         torch.mm(thin_grad.T, x, out=self._a_grad)
         return self._input_gradient(gated)
 
@@ -209,6 +214,7 @@ class Stock:
     """The modules' own forward, under autograd: for weights that are trained, DoRA, and LoRA dropout."""
 
     has_adapter = False  # none that the step handles itself
+    adapter_gradients = ()
 
     def __init__(self, modules: list[nn.Module], buffers: Buffers) -> None:
         self._buffers, self._modules = buffers, modules

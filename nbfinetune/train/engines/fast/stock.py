@@ -1,12 +1,15 @@
 """The model's own decoder under autograd, on rows laid end to end.
 
 It is for any family that the fused decoder does not know, and for FSDP and ZeRO, which gather weights and
-collect gradients in hooks that only fire if each layer is called. Only public hooks change the model.
+collect gradients in hooks that only fire if each layer is called. Until `release`, attention and the
+experts go through Transformers' interfaces to our functions, and some modules have a quicker forward pass.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,14 +22,26 @@ from nbfinetune.model import row_attention
 from nbfinetune.model.loading import is_mixer, rope_switch
 from nbfinetune.model.routed_experts import RoutedExperts
 from nbfinetune.model.vision import Vision
+from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.folded_mlps import FoldedMlps
+from nbfinetune.train.engines.fast.functions import attend
+from nbfinetune.train.engines.fast.quick_modules import QuickModules
 
 _OF_THE_PACK = "attention_mask", "position_ids"
 
 
 class StockDecoder:
-    def __init__(self, model: Any, device: Device, vision: Vision | None = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        ops: ModuleType,
+        dtype: torch.dtype,
+        device: Device,
+        vision: Vision | None = None,
+        strategy: str = "ddp",
+    ) -> None:
         self._body, self._device, self._vision = model.get_decoder(), device, vision
         whole = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._with_towers = whole.base_model
@@ -39,9 +54,18 @@ class StockDecoder:
         enable_checkpointing(self._body, None)
         self._recompute(0)
         mixers = [module for layer in self.layers for module in layer.modules() if is_mixer(module)]
-        self.pads = bool(mixers)
-        """Whether some layers get the rows side by side, padded to the longest."""
-        for mixer in mixers:
+        self._kernels = ops if hasattr(ops, "largest_head") else None
+        # Under ZeRO-3 a module has its weights only while it is called itself.
+        modules = [each for layer in self.layers for each in layer.modules() if strategy != "zero3"]
+        self._mlps = FoldedMlps(modules if strategy == "ddp" else [], ops, dtype, device.torch_device)
+        self._quick = QuickModules(modules, ops, self._running, self._mlps)
+        self.warning = self._quick.check_delta_kernels(device, dtype)
+        padded = [mixer for mixer in mixers if mixer not in self._quick]
+        self.has_state = bool(mixers)
+        """Whether some layers carry state along a row ..."""
+        self.pads = bool(padded)
+        """... and get the rows side by side, padded to the longest."""
+        for mixer in padded:
             mixer.register_forward_pre_hook(self._side_by_side, with_kwargs=True)
             mixer.register_forward_hook(self._end_to_end)
         self._rope_switch = rope_switch(model.config)
@@ -49,33 +73,43 @@ class StockDecoder:
             self._body.rotary_emb.register_forward_hook(self._angles_by_row)
 
     def take_adapters(self) -> None:
-        """The layers read their parameters themselves."""
+        """Call it whenever the parameters have changed."""
+        self._mlps.take_adapters()
 
-    def __call__(self, batch: PackedBatch, recomputed: int) -> Tensor:
-        """The hidden states at `batch.predicting`. The first `recomputed` layers keep only their input."""
+    def __call__(self, batch: PackedBatch, savings: Savings) -> Tensor:
+        """The hidden states at `batch.predicting`. It neither tiles nor offloads."""
         if self._batch is None:
             self._body.set_attn_implementation(row_attention.NAME)
             self._experts.turn(on=True)
+            self._quick.turn(on=True)
         self._batch = batch  # until the next pass: recomputing needs it
-        self._recompute(recomputed)
+        self._recompute(savings.recomputed)
         ids, positions = batch.ids[None], batch.positions[None]
         # With no mask, Transformers would look for the rows' starts, and wait for the GPU to find them.
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
+        rows = row_attention.Rows(
+            batch.lengths, partial(attend, self._kernels, batch) if self._kernels else None
+        )
         if self._vision and batch.images:
             seen = self._vision.inputs(ids, batch.images)
             spatial = self._vision.positions(ids, batch.lengths, seen)
             inputs |= seen | ({} if spatial is None else {"position_ids": spatial})
-            outputs = self._with_towers(**inputs, use_cache=False, rows=batch.lengths, with_images=True)
+            outputs = self._with_towers(**inputs, use_cache=False, rows=rows, with_images=True)
         else:
-            outputs = self._body(**inputs, use_cache=False, rows=batch.tree or batch.lengths)
-        return outputs.last_hidden_state[0, batch.predicting]
+            outputs = self._body(**inputs, use_cache=False, rows=batch.tree or rows)
+        return outputs.last_hidden_state.squeeze(0).index_select(0, batch.predicting)
 
     def release(self) -> None:
         """Until the next pass the model runs as it was made to, as for generating."""
         if self._batch is not None:
             self._body.set_attn_implementation(self._own_attention)
             self._experts.turn(on=False)
+            self._quick.turn(on=False)
         self._batch = None
+
+    def _running(self) -> PackedBatch:
+        assert self._batch
+        return self._batch
 
     def _recompute(self, count: int) -> None:
         for number, layer in enumerate(self.layers):
@@ -118,7 +152,7 @@ class StockDecoder:
     def _kept_bytes(self, tokens: int) -> list[int]:
         row, sizes = np.arange(tokens + 1), list[int]()
         with self._weighing(sizes):
-            self(PackedBatch.of([{"input_ids": row, "labels": row}], self._device), 0)
+            self(PackedBatch.of([{"input_ids": row, "labels": row}], self._device), Savings())
         return sizes
 
     @contextmanager

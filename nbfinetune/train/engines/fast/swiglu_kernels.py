@@ -1,4 +1,7 @@
-"""SwiGLU in Triton. Its tensors are the widest in a layer, so its passes also serve the adapters."""
+"""SwiGLU in Triton. Its tensors are the widest in a layer, so its passes also serve the adapters.
+
+With `gelu` it is GeGLU, by the tanh formula.
+"""
 
 import functools
 import math
@@ -8,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nbfinetune.train.engines.fast.plain import MlpAdapters, Term, swiglu_adapter_gradients
+from nbfinetune.train.engines.fast import plain
+from nbfinetune.train.engines.fast.plain import MlpAdapters, Term
 from nbfinetune.train.engines.fast.term_kernels import add
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_LINEAR, _CUBIC = (tl.constexpr(factor * math.sqrt(8 / math.pi)) for factor in (1, 0.044715))  # of GELU
 _BLOCK = 1024
 # The tiles of the kernels with adapters, and the turns of a forward program: the quickest on an H100.
 _FORWARD_TOKENS, _FORWARD_COLUMNS, _FORWARD_TURNS = 64, 64, 4
@@ -28,43 +33,55 @@ def _sigmoid(x):
 
 
 @triton.jit
+def _opening(gate, GELU: tl.constexpr):
+    """What the activation multiplies its input by."""
+    return _sigmoid(gate * (_LINEAR + _CUBIC * gate * gate)) if GELU else _sigmoid(gate)
+
+
+@triton.jit
 def _swiglu(
-    gate_up, other, stride, other_stride, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr
-):
+    gate_up, other, stride, other_stride,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr, GELU: tl.constexpr,
+):  # fmt: skip
     blocks = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside, place = column < WIDTH, gate_up + token * stride + column
     gate, up = tl.load(place, inside).to(tl.float32), tl.load(place + WIDTH, inside).to(tl.float32)
     if BACKWARD:
-        _, gate_grad, up_grad = _gradients(gate, up, tl.load(other + token * other_stride + column, inside))
+        _, gate_grad, up_grad = _gradients(
+            gate, up, tl.load(other + token * other_stride + column, inside), GELU
+        )
         tl.store(place, gate_grad, inside)
         tl.store(place + WIDTH, up_grad, inside)
     else:
-        tl.store(other + token * other_stride + column, gate * _sigmoid(gate) * up, inside)
+        tl.store(other + token * other_stride + column, gate * _opening(gate, GELU) * up, inside)
 
 
 @triton.jit
-def _gradients(gate, up, grad):
+def _gradients(gate, up, grad, GELU: tl.constexpr):
     """SwiGLU's result again, and the gradients of its inputs."""
-    sigmoid = _sigmoid(gate)
-    silu = gate * sigmoid
-    return silu * up, grad * up * (sigmoid + silu * (1 - sigmoid)), grad * silu
+    opening = _opening(gate, GELU)
+    active = gate * opening
+    slope = active * (1 - opening)
+    if GELU:
+        slope *= _LINEAR + 3 * _CUBIC * gate * gate
+    return active * up, grad * up * (opening + slope), grad * active
 
 
-def _run(gate_up: Tensor, other: Tensor, backward: bool) -> None:
+def _run(gate_up: Tensor, other: Tensor, backward: bool, gelu: bool) -> None:
     tokens, width = other.shape
     _swiglu[(tokens * -(-width // _BLOCK),)](
-        gate_up, other, gate_up.stride(0), other.stride(0), width, _BLOCK, backward
+        gate_up, other, gate_up.stride(0), other.stride(0), width, _BLOCK, backward, gelu
     )
 
 
-def swiglu(gate_up: Tensor, out: Tensor) -> None:
-    _run(gate_up, out, backward=False)
+def swiglu(gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+    _run(gate_up, out, backward=False, gelu=gelu)
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor) -> None:
-    _run(gate_up, grad, backward=True)
+def swiglu_backward(grad: Tensor, gate_up: Tensor, gelu: bool = False) -> None:
+    _run(gate_up, grad, backward=True, gelu=gelu)
 
 
 def _can_fuse(width: int, rank: int, down_rank: int) -> bool:
@@ -76,7 +93,7 @@ def _can_fuse(width: int, rank: int, down_rank: int) -> bool:
 def _forward_with_adapters(
     gate_up, thin, b, down_a, out, down_thins, tokens, stride, a_stride, out_stride,
     WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, GELU: tl.constexpr,
 ):  # fmt: skip
     block, group, groups = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     column = block * COLUMNS + tl.arange(0, COLUMNS)
@@ -91,20 +108,22 @@ def _forward_with_adapters(
         gate, up = tl.load(place, inside, 0.0), tl.load(place + WIDTH, inside, 0.0)
         gate = (gate + tl.dot(own_thin, gate_b).to(up.dtype)).to(tl.float32)
         up += tl.dot(own_thin, up_b).to(up.dtype)
-        active = (gate * _sigmoid(gate) * up).to(up.dtype)
+        active = (gate * _opening(gate, GELU) * up).to(up.dtype)
         tl.store(out + token * out_stride + column[None, :], active, inside)
         tl.store(down_thins + (block * tokens + token) * DOWN_RANK + down_rank, tl.dot(active, a), inside)
 
 
-def swiglu_with_adapters(gate_up: Tensor, term: Term, down_a: Tensor, out: Tensor) -> Tensor:
+def swiglu_with_adapters(
+    gate_up: Tensor, term: Term, down_a: Tensor, out: Tensor, gelu: bool = False
+) -> Tensor:
     (tokens, width), down_rank = out.shape, len(down_a)
     if not _can_fuse(width, term.rank, down_rank):
-        swiglu(add(gate_up, term), out)
+        swiglu(add(gate_up, term), out, gelu)
         return out @ down_a.T
     parts = out.new_empty((width // _FORWARD_COLUMNS, tokens, down_rank))
     _forward_with_adapters[(len(parts), -(-tokens // (_FORWARD_TOKENS * _FORWARD_TURNS)))](
         gate_up, *term, down_a, out, parts, tokens, gate_up.stride(0), down_a.stride(0), out.stride(0),
-        width, term.rank, down_rank, _FORWARD_TOKENS, _FORWARD_COLUMNS,
+        width, term.rank, down_rank, _FORWARD_TOKENS, _FORWARD_COLUMNS, gelu,
     )  # fmt: skip
     return parts.sum(0)
 
@@ -121,7 +140,7 @@ def _backward_with_adapters(
     grad, gate_up, down_thin_grad, thin, b, thin_grads, b_grads, a_grads, tokens,
     grad_stride, stride, down_stride,
     WIDTH: tl.constexpr, RANK: tl.constexpr, DOWN_RANK: tl.constexpr,
-    TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOKENS: tl.constexpr, COLUMNS: tl.constexpr, GELU: tl.constexpr,
 ):  # fmt: skip
     """A program has some columns of some tokens, so it leaves parts of sums, which the caller adds up."""
     block, group, groups = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -144,7 +163,7 @@ def _backward_with_adapters(
         down = tl.load(down_thin_grad + token * down_stride + down_rank, inside, 0.0)
         gate += tl.trans(tl.dot(gate_b, tl.trans(own_thin)).to(gate.dtype))
         up += tl.trans(tl.dot(up_b, tl.trans(own_thin)).to(up.dtype))
-        active, gate_grad, up_grad = _gradients(gate.to(tl.float32), up.to(tl.float32), incoming)
+        active, gate_grad, up_grad = _gradients(gate.to(tl.float32), up.to(tl.float32), incoming, GELU)
         gate_grad, up_grad = gate_grad.to(incoming.dtype), up_grad.to(incoming.dtype)
         tl.store(place, gate_grad, inside)
         tl.store(place + WIDTH, up_grad, inside)
@@ -167,13 +186,12 @@ def _token_groups(blocks: int) -> int:
     )
 
 
-def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAdapters) -> None:
+def swiglu_backward_with_adapters(
+    grad: Tensor, gate_up: Tensor, adapters: MlpAdapters, gelu: bool = False
+) -> None:
     (tokens, width), rank, down_rank = grad.shape, adapters.thin.shape[1], adapters.down_thin_grad.shape[1]
     if not _can_fuse(width, rank, down_rank):
-        active = grad.new_empty(grad.shape)
-        swiglu(gate_up, active)
-        swiglu_backward(grad, gate_up)
-        swiglu_adapter_gradients(active, gate_up, adapters)
+        plain.swiglu_backward_with_adapters(grad, gate_up, adapters, gelu, swiglu, swiglu_backward)
         return
     blocks = width // _COLUMNS
     groups = _token_groups(blocks)
@@ -182,7 +200,7 @@ def swiglu_backward_with_adapters(grad: Tensor, gate_up: Tensor, adapters: MlpAd
     strided = grad, gate_up, adapters.down_thin_grad
     _backward_with_adapters[(blocks, groups)](
         *strided, adapters.thin, adapters.b, *parts, tokens, *(tensor.stride(0) for tensor in strided),
-        width, rank, down_rank, _TOKENS, _COLUMNS,
+        width, rank, down_rank, _TOKENS, _COLUMNS, gelu,
     )  # fmt: skip
     for part, out in zip(parts, (adapters.thin_grad, adapters.b_grad, adapters.down_a_grad), strict=True):
         torch.sum(part, 0, out=out)

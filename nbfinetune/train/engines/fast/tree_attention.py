@@ -8,23 +8,24 @@ from transformers.masking_utils import causal_mask_function, sliding_window_caus
 
 from nbfinetune.model import row_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
+from nbfinetune.train.engines.fast.plain import Heads
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, head_dim: int, window: int | None, out: Tensor
-) -> Any:
+def attention(q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads, out: Tensor) -> Any:
     assert batch.tree
     mask = row_attention.make_mask(
-        sliding_window_causal_mask_function(window) if window else causal_mask_function
+        sliding_window_causal_mask_function(heads.window) if heads.window else causal_mask_function
     )
     inputs = [x.detach().requires_grad_() for x in (q, k, v)]
     with torch.enable_grad():
-        q, k, v = (x.unflatten(1, (-1, head_dim)).transpose(0, 1)[None] for x in inputs)
+        q, k, v = (x.unflatten(1, (-1, heads.dim)).transpose(0, 1)[None] for x in inputs)
         result = row_attention.attention(None, q, k, v, mask, rows=batch.tree)[0][0].flatten(1)
     out.copy_(result.detach())
     return result, inputs
 
 
-def attention_backward(grad: Tensor, saved: Any, batch: PackedBatch, outs: tuple[Tensor, ...]) -> None:
+def attention_backward(
+    grad: Tensor, saved: Any, batch: PackedBatch, heads: Heads, outs: tuple[Tensor, ...]
+) -> None:
     for out, found in zip(outs, torch.autograd.grad(saved[0], saved[1], grad), strict=True):
         out.copy_(found)
