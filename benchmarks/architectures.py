@@ -3,7 +3,8 @@
 python benchmarks/architectures.py [MODEL_TYPE ...]
 
 Each gets the check that a run makes before it chooses its engine, on the model's default config. One that
-passes is then compared on other, longer rows. The exit status is 1 if it differs there.
+passes is then compared on other, longer rows. The exit status is 1 if it differs there. The run is one with
+LoRA, on a GPU, though the check itself needs none.
 """
 
 import sys
@@ -23,9 +24,9 @@ def obstacle(model_type: str) -> str | None:
         kind = published_class(config := transformers.AutoConfig.for_model(model_type))
     except Exception as error:
         return f"it has no usable default config ({type(error).__name__})"
-    if why := against_packing(kind, config):
+    if why := against_packing(kind, config, on_gpu=True):
         return why
-    return (why := against_packing(kind, config, (2, 150, 67, 17))) and f"{MISSED}: {why}"
+    return (why := against_packing(kind, config, (2, 150, 67, 17), on_gpu=True)) and f"{MISSED}: {why}"
 
 
 if __name__ == "__main__":

@@ -77,6 +77,9 @@ class Exports:
     def _await_result(self, of_a_checkpoint: bool) -> None:
         raise NotImplementedError
 
+    def _await_plan(self) -> None:
+        raise NotImplementedError
+
     def _export(self, function: str, **arguments: Any) -> Any:
         checkpoint = arguments.get("checkpoint")
         if hasattr(checkpoint, "__index__"):  # a step from `metrics` is one of NumPy's
@@ -171,7 +174,7 @@ class Exports:
         referee = None if judge is None else judge_of(judge, self._report)
         with tempfile.TemporaryDirectory(prefix="nbfinetune-") as inputs:
             data = None if data is None else _read_as_in_training(data, recipe, Path(inputs))
-            self._await_result(checkpoint is not None)
+            self._await_plan()
             plan = Plan.of(self._folder)
             if (classifies := TASKS[plan.task].classifies) and (request or referee):
                 raise InputError("A classifier writes no text, so it takes no judge and no benchmarks.")
@@ -181,6 +184,7 @@ class Exports:
                     f"The run {self._folder.name} held out no rows. Give some: `run.evaluate('test.jsonl')`; "
                     "or train with `eval: 0.1` under `data:`."
                 )
+            self._await_result(checkpoint is not None)
             found: dict[str, Any] = {"task": plan.task, "rows": [], "available": 0}
             if request:  # first, since a task's name may be wrong
                 found["benchmarks"] = self._export(

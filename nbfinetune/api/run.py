@@ -209,10 +209,15 @@ class Run(Exploring):
         if self.output is None:
             raise InputError(f"The run {self.name} was stopped before it had a result. Resume it first.")
 
-    def _until_ended(self, timeout: float | None = None) -> Status:
+    def _await_plan(self) -> None:
+        self._until_ended(or_exists=self._folder.plan_file)
+        if not self._folder.plan_file.exists():
+            self._await_result(False)  # it says why there is none
+
+    def _until_ended(self, timeout: float | None = None, or_exists: Path | None = None) -> Status:
         began = time.monotonic()
         try:
-            while not (status := status_of(self._folder)).ended:
+            while not (status := status_of(self._folder)).ended and not (or_exists and or_exists.exists()):
                 if timeout is not None and time.monotonic() - began > timeout:
                     raise TimeoutError(f"The run {self.name} is still {status.state} after {timeout} s.")
                 self._revive_mirror()

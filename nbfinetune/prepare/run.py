@@ -51,7 +51,8 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         from nbfinetune.prepare.packing_check import against_packing
 
         log.phase("checking the model")
-        if why := against_packing(*class_and_config(model.base, recipe, plan)):
+        kind, config = class_and_config(model.base, recipe, plan)
+        if why := against_packing(kind, config, with_lora=bool(recipe.lora), on_gpu=placement.on_gpu):
             plan = plan_for(folder, recipe, model, data, placement, against_packing=why)
 
     if model.base == model.pretrained:

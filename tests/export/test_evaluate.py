@@ -8,7 +8,7 @@ import pytest
 from nbfinetune import InputError
 from nbfinetune.api.evaluation import Evaluation
 from nbfinetune.api.intervals import of_means
-from tests.training import cli, curve
+from tests.training import cli, curve, start
 
 
 def found(task, *rows):
@@ -80,3 +80,11 @@ def test_an_evaluation_agrees_with_training_and_chat_and_reaches_mlflow_and_the_
     (other := tmp_path / "other.csv").write_text(f'prompt,completion\n"{said.prompt}",{said.tuned}\n')
     printed = json.loads(cli("evaluate", "count", other, "--max-new-tokens", 40, "--json").stdout)
     assert (printed["examples"][0]["base"], printed["scores"]["exact_match"]["tuned"]) == (said.base, 1)
+
+
+@pytest.mark.slow
+def test_having_no_held_out_rows_is_said_while_the_run_still_trains(no_mlflow, tiny_model, chats):
+    run = start(tiny_model, chats, train__max_steps=10**6)
+    with pytest.raises(InputError, match="held out no rows"):
+        run.evaluate()
+    assert run.status == "running"

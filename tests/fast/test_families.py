@@ -126,6 +126,18 @@ def test_the_check_reaches_a_window_that_is_longer_than_its_rows(monkeypatch):
     assert "differ" in against_packing(AutoModelForCausalLM, config)
 
 
+def test_for_a_gpu_the_check_finds_a_mask_that_the_kernel_would_not_apply(monkeypatch):
+    config = AutoConfig.for_model("gemma3_text", num_hidden_layers=2)
+    assert against_packing(AutoModelForCausalLM, config, on_gpu=True) is None
+
+    def with_a_gap(window):
+        return lambda _, __, query, key: (key > query - window) & (key != query - 14)
+
+    monkeypatch.setattr("transformers.masking_utils.sliding_window_overlay", with_a_gap)
+    assert against_packing(AutoModelForCausalLM, config) is None
+    assert "differ" in against_packing(AutoModelForCausalLM, config, on_gpu=True)
+
+
 def causal(*where, of=row_attention.Mask.of):
     return of(row_attention.Mask(lambda _, __, query, key: key <= query, 0), *where)
 

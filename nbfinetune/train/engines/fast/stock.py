@@ -6,7 +6,7 @@ experts go through Transformers' interfaces to our functions, and some modules h
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
@@ -54,7 +54,8 @@ class StockDecoder:
         enable_checkpointing(self._body, None)
         self._recompute(0)
         mixers = [module for layer in self.layers for module in layer.modules() if is_mixer(module)]
-        self._kernels = ops if hasattr(ops, "largest_head") else None
+        self.attend: Callable | None = partial(attend, ops) if hasattr(ops, "largest_head") else None
+        """With a batch as its first argument, a row_attention.Kernel."""
         # Under ZeRO-3 a module has its weights only while it is called itself.
         modules = [each for layer in self.layers for each in layer.modules() if strategy != "zero3"]
         self._mlps = FoldedMlps(modules if strategy == "ddp" else [], ops, dtype, device.torch_device)
@@ -87,9 +88,7 @@ class StockDecoder:
         ids, positions = batch.ids[None], batch.positions[None]
         # With no mask, Transformers would look for the rows' starts, and wait for the GPU to find them.
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
-        rows = row_attention.Rows(
-            batch.lengths, partial(attend, self._kernels, batch) if self._kernels else None
-        )
+        rows = row_attention.Rows(batch.lengths, partial(self.attend, batch) if self.attend else None)
         if self._vision and batch.images:
             seen = self._vision.inputs(ids, batch.images)
             spatial = self._vision.positions(ids, batch.lengths, seen)
