@@ -51,7 +51,7 @@ test-all: test
 quick: install
 	$(BIN)/ruff check .
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m 'not slow and not thorough' \
-		--ignore tests/fast/test_kernels.py --ignore tests/data/test_published_templates.py
+		--ignore tests/fast/test_kernels.py --ignore tests/fast/test_memory.py --ignore tests/data/test_published_templates.py
 
 lint: install $(NODE_MODULES)
 	$(BIN)/ruff check .
@@ -74,4 +74,4 @@ soak: install
 # Plugins are named, or pytest would load those of the first environment's newer libraries.
 smoke: .venv/pinned/installed
 	.venv/pinned/bin/python -c 'import transformers, trl; print("transformers", transformers.__version__, "trl", trl.__version__)'
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/pinned/bin/python -m pytest -p pytest_timeout --durations 10 -m smoke
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv/pinned/bin/python -m pytest -p pytest_timeout --durations 10 -m smoke $(SMOKE_OPTIONS)

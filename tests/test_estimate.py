@@ -19,9 +19,7 @@ WORKLOAD = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "worklo
 
 
 def config_of(size):
-    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-    sizes = dict(zip([*names.split(), "tie_word_embeddings"], WORKLOAD["SHAPES"][size], strict=True))
-    return {"model_type": "llama", "vocab_size": WORKLOAD["VOCABULARY"], **sizes}
+    return dict(WORKLOAD["SHAPES"][size])
 
 
 def machine(*gpus_gib, host=200, disk=2000):

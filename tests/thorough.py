@@ -50,6 +50,9 @@ THOROUGH = (
     "test_a_family_goes_from_the_cell_to_a_merged_folder_like_its_base[gemma4_moe",
     "test_a_rank_with_no_image_keeps_in_step[zero3",
     "test_the_whole_step_on_kernels_gives_the_stock_gradients[qwen3-r4",
+    "test_the_whole_step_on_kernels_gives_the_stock_gradients[qwen3-full",
+    "test_a_familys_own_layers_on_kernels_give_the_stock_gradients[gemma3",
+    "test_a_familys_own_layers_on_kernels_give_the_stock_gradients[lfm2",
     "test_a_resumed_run_in_16_bits_stays_near_one_in_32[bf16-fast-fsdp-chat",
     "test_a_packed_full_fine_tune_gives_each_row_the_loss_that_it_has_alone[trl",
 )

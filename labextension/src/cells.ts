@@ -47,7 +47,10 @@ export class Cells {
   async insert(sources: string[], run = false): Promise<void> {
     const notebook = this.notebooks.currentWidget ?? (await this.create());
     const written = this.write(notebook, sources);
-    if (run) await this.run(notebook, written);
+    if (!run) return;
+    // To the top, so that there is room for its output. JupyterLab does not move a cell that can be seen.
+    void written[0].ready.then(() => requestAnimationFrame(() => written[0].node.scrollIntoView({ block: "start" })));
+    await this.run(notebook, written);
   }
 
   async newNotebook(cwd?: string): Promise<void> {

@@ -66,7 +66,7 @@ class Estimate:
         lines += [("Steps", f"{self.steps:,}", None)] if self.steps else []
         for key, need in self._fit.needs.items():
             text = size_text(need.peak) + (
-                "" if need.room is None else f" of {size_text(max(need.room, 0))} free"
+                "" if need.room is None else f" of the {size_text(max(need.room, 0))} free"
             )
             if need.least < 0.9 * need.peak:
                 text += f"; can do with {size_text(need.least)}"

@@ -68,7 +68,7 @@ def test_a_stop_at_any_phase_leaves_no_process_and_loses_nothing(home, faults):
         run.merge()
     for phase in ("tokenising", "loading"):
         before = saved_steps(run)
-        faults.arm("wait", step=1)  # in case the run is quicker than the stop
+        faults.arm("wait", rank=0, step=1)  # in case the run is quicker than the stop, which rank 0 reads
         stop(until_phase(run.resume(), phase))
         assert saved_steps(run) in (before, [max(before, default=0) + 1])
 

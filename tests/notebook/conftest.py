@@ -120,10 +120,11 @@ def _server(session_home: Any, with_extension: bool) -> Iterator[Server]:
             os.environ |= {name: str(home.with_name(name.lower())) for name in _JUPYTER_FOLDERS}
             if with_extension:
                 link_labextension()
-            else:
-                settings = Path(os.environ["JUPYTER_CONFIG_DIR"], "labconfig/page_config.json")
-                settings.parent.mkdir(parents=True)
-                settings.write_text(json.dumps({"disabledExtensions": {"nbfinetune": True}}))
+            # The build check starts yarn for each page.
+            page = {"disabledExtensions": {"nbfinetune": not with_extension}, "buildCheck": False}
+            settings = Path(os.environ["JUPYTER_CONFIG_DIR"], "labconfig/page_config.json")
+            settings.parent.mkdir(parents=True)
+            settings.write_text(json.dumps(page))
             root, token = home.with_name("notebooks"), secrets.token_hex()
             root.mkdir()
             url = stack.enter_context(jupyter_lab(root, token, "/user/ada/" if with_extension else "/"))

@@ -1,6 +1,9 @@
 """16-bit training as a GPU does it, forced on a CPU: autocast, fp32 master weights and loss scaling."""
 
+from functools import partial
+
 import pytest
+import torch
 
 from tests import families
 from tests.train.test_objectives import OBJECTIVES
@@ -23,7 +26,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_mlflow")]
         ("bf16", "trl", "ddp", "dpo", True, None),
         ("fp16", "fast", "ddp", "chat", True, None),
         ("fp16", "fast", "ddp", "dpo", False, None),
-        ("fp16", "fast", "fsdp", "chat", True, "qwen3_5"),
+        ("fp16", "fast", "ddp", "chat", True, "qwen3_5"),
+        ("fp16", "fast", "fsdp", "chat", True, None),
         ("fp16", "trl", "ddp", "chat", True, None),
         ("fp16", "trl", "fsdp", "simpo", True, None),
     ],
@@ -37,6 +41,8 @@ def test_a_resumed_run_in_16_bits_stays_near_one_in_32(
     settings |= {"train__learning_rate": 1e-3 if lora else 1e-4, "train__per_device_train_batch_size": 4}
     exact = ranks.start(model, "unused", **settings)
     monkeypatch.setattr("nbfinetune.plan.decide.choose_precision", lambda *_: (precision, "the test says so"))
+    # With so few tokens in a step, the usual first scale overflows, and that step is skipped.
+    monkeypatch.setattr("torch.amp.GradScaler", partial(torch.amp.GradScaler, init_scale=512))
     if strategy == "fsdp":
         settings |= {
             "compute__processes": 2,

@@ -14,7 +14,7 @@ from nbfinetune.data.template.variants import MOVED, variants
 _INLINED = (
     "The template has no field for reasoning, so that of {rows} was put in the answer, in <think> tags."
 )
-_SPLIT = "The template drops earlier turns' reasoning, so {rows} became several examples that keep all of it."
+_SPLIT = "The template drops part of earlier turns, such as reasoning, so {rows} became several examples."
 _RESTORED = "The template drops even the last turn's reasoning, so in {rows} it was put after the prompt."
 _REWRITTEN = "The template changes the text of {rows}, as it will when serving."
 _OTHER_TEMPLATE = "Use a model or a `chat_template:` that can write it, such as `chatml`"
