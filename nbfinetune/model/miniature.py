@@ -95,4 +95,10 @@ def miniature(kind: Any, config: Any) -> Any:
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
+    for module in model.modules():
+        # Gemma 4 leaves its scores unscaled. With random weights, that blows rounding up to 1% of a gradient.
+        if isinstance(getattr(module, "scaling", None), float) and isinstance(
+            getattr(module, "head_dim", None), int
+        ):
+            module.scaling = min(module.scaling, 2 * module.head_dim**-0.5)
     return model.train()

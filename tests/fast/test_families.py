@@ -118,6 +118,11 @@ def test_the_check_finds_state_that_leaks_from_row_to_row(family, monkeypatch):
     assert "outputs differ from the model's own" in against_packing(published_class(config), config)
 
 
+def test_the_check_does_not_take_gemma_4s_rounding_for_a_difference():
+    config = AutoConfig.for_model("gemma4_text", num_hidden_layers=18, num_kv_shared_layers=6)
+    assert against_packing(AutoModelForCausalLM, config) is None
+
+
 def test_the_check_reaches_a_window_that_is_longer_than_its_rows(monkeypatch):
     config = AutoConfig.for_model("gemma3_text", num_hidden_layers=2, sliding_window=4096)
     assert against_packing(AutoModelForCausalLM, config) is None
