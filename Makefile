@@ -7,6 +7,8 @@ TORCH_FOR_CPU := torch==2.13.0
 UNSLOTH_PINS := 'transformers==5.17.0' 'trl==1.15.0' 'datasets<5'
 # For 2 cores. Many tests spend their time waiting, for Slurm or for a timeout.
 TEST_PROCESSES ?= 3
+# A release of uv to install with. It takes half the time of pip, but does not read pip's settings.
+UV_RELEASE ?=
 
 LABEXTENSION := labextension/dist/package.json
 LABEXTENSION_SOURCES := $(wildcard labextension/src/* labextension/style/* nbfinetune/notebook/static/*)
@@ -21,7 +23,8 @@ install: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "nbfinetune needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	command -v nvidia-smi >/dev/null || $(BIN)/pip install --quiet --constraint constraints.txt $(TORCH_FOR_CPU)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(if $(UV_RELEASE),$(BIN)/pip install --quiet uv==$(UV_RELEASE))
+	$(if $(UV_RELEASE),$(BIN)/uv pip install --python $(BIN)/python,$(BIN)/pip install) --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 # Pins the newest releases that pyproject.toml allows.
