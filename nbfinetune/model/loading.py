@@ -116,6 +116,8 @@ def load_frozen(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.dev
         options["device_map"] = {"": device}
     if recipe.load_in_4bit:
         options["quantization_config"] = four_bits(DTYPES[plan.precision])
+    if plan.engine == "fast":  # it has its own, and was checked against the model's plain code
+        options["use_kernels"] = False
     set_seed(recipe.train.seed)
     return load_base(plan.base_dir(folder), recipe, plan, **options)
 

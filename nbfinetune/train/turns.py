@@ -35,6 +35,7 @@ class SharedBase:
             plan.model_commit,
             plan.version,
             plan.precision,
+            plan.engine,
             recipe.load_in_4bit,
             head,
             plan.data.get("vocab_size"),

@@ -105,6 +105,18 @@ def test_an_mlp_that_computes_something_else_keeps_its_own_code(act):
     assert_same_gradients(step.run(rows), expected, 1e-5)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "lfm2"])
+def test_rows_stay_apart_after_an_evaluation_has_reset_the_modules(family, tmp_path):
+    model, rows = families.load(families.save(family, tmp_path)), random_rows()
+    model = adapted(model, asdict(Targets.of(model, Lora())))
+    expected, step = stock_gradients(copy.deepcopy(model), rows), Step(model, stock=True)
+    step.run(rows)
+    model.eval().train().zero_grad(set_to_none=False)
+    assert_same_gradients(step.run(rows), expected, 1e-5)
+    model.eval()
+    step.decoder.release()
+
+
 def config_of(family):
     return AutoConfig.for_model(families.FAMILIES[family][0], **copy.deepcopy(families.FAMILIES[family][1]))
 

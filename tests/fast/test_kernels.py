@@ -281,7 +281,8 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
     rows = random_rows((37, 2, 70, 21) if ON_GPU else (14, 3))
     expected = stock_gradients(copy.deepcopy(model).float(), rows)
     step = Step(model, kernels, DTYPE, Device.named(DEVICE.type))
-    found = step.run(rows, recomputed=1, head_chunk=16, by_log_probs=not lora)
+    as_a_long_row = {"tile": 48 if ON_GPU else 8, "offloaded": 1} if lora else {}
+    found = step.run(rows, recomputed=1, head_chunk=16, by_log_probs=not lora, **as_a_long_row)
     assert_same_gradients(found, expected, 0.08 if ON_GPU else 1e-4)
 
 

@@ -90,11 +90,12 @@ class QuickModules:
         return f"its kernels for the delta rule are off by {error:.0%} on this GPU"
 
     def turn(self, on: bool) -> None:
+        """Turn it on for each pass: with Hub kernels, a model's `train` and `eval` reset its modules."""
         for module, forward in self._forwards.items():
             if on:
-                module.forward = forward
+                vars(module)["forward"] = forward
             else:
-                del module.forward
+                vars(module).pop("forward", None)
 
     def _forward_for(self, module: nn.Module) -> Callable[..., Tensor] | None:
         if "forward" in vars(module):  # something else has replaced it

@@ -82,7 +82,7 @@ class StockDecoder:
         if self._batch is None:
             self._body.set_attn_implementation(row_attention.NAME)
             self._experts.turn(on=True)
-            self._quick.turn(on=True)
+        self._quick.turn(on=True)
         self._batch = batch  # until the next pass: recomputing needs it
         self._recompute(savings.recomputed)
         ids, positions = batch.ids[None], batch.positions[None]
