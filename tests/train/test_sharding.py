@@ -86,7 +86,7 @@ def test_zero3_refuses_a_stop_token_that_it_could_not_train(ranks, tmp_path, cha
     folder, model = tiny.save_model(tmp_path / "model"), tiny.build_model()
     model.lm_head.weight.data[2] = 0
     model.save_pretrained(folder)
-    with pytest.raises(InputError, match=r"stop token is untrained.*Use fsdp or zero2"):
+    with pytest.raises(InputError, match=r"special token is untrained.*Use fsdp or zero2"):
         ranks.start(folder, chats, compute__strategy="zero3")
 
 
