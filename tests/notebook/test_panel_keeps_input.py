@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 from nbfinetune import Run
 from tests.notebook.written_run import WrittenRun
 from tests.servers import free_port, mlflow_server
+from tests.training import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -164,4 +165,6 @@ def test_the_mouse_leads_from_the_panel_to_a_model_in_a_real_mlflow_server(
     lab.restart_kernel()
     lab.run(0)
     lab.run(1)
-    expect(lab.page.locator(".nbf-started .nbf-name")).to_have_text(name)
+    # A view is drawn only when it is nearly in sight, and the panel above it is still growing.
+    drawn = "(slot) => (slot.scrollIntoView(), slot.querySelector('.nbf-name')?.textContent)"
+    assert wait_until(lambda: lab.page.locator(".nbf-started").evaluate(drawn)) == name
