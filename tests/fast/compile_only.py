@@ -7,7 +7,6 @@ import json
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -44,7 +43,7 @@ triton.runtime.driver.set_active(
 model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16(), {"r": 16})
 Step(model, kernels, torch.bfloat16).run(random_rows())
 
-batch = PackedBatch.of([{"input_ids": (ids := np.ones(17, int)), "labels": ids}], Device())
+batch = PackedBatch.of_lengths([16], Device())
 keys, values, gates = leaf(16, 16, 128), leaf(16, 32, 128), (leaf(16, 32, dtype=torch.float32), leaf(16, 32))
 wide = [leaf(1, heads, 16, 256) for heads in (8, 4, 4)]
 for result in (

@@ -8,7 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
@@ -131,8 +130,7 @@ def test_swiglu(gelu):
 
 
 def packed(*lengths):
-    rows = [{"input_ids": (ids := np.ones(length + 1, int)), "labels": ids} for length in lengths]
-    return PackedBatch.of(rows, Device.named(DEVICE.type))
+    return PackedBatch.of_lengths(lengths, Device.named(DEVICE.type))
 
 
 @pytest.mark.parametrize(

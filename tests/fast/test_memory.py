@@ -3,7 +3,6 @@
 import weakref
 from dataclasses import asdict
 
-import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -72,9 +71,7 @@ def peak_of(config, lengths, budget):
         model = get_peft_model(model, LoraConfig(r=16, **asdict(Targets.of(model, Lora())))).train()
     step = Step(model, kernels, torch.bfloat16, NoDevice(), stock=config.model_type != "llama")
     step.decoder.take_adapters()
-    batch = PackedBatch.of(
-        [{"input_ids": (x := np.ones(n + 1, int)), "labels": x} for n in lengths], step.device
-    )
+    batch = PackedBatch.of_lengths(lengths, step.device)
     head = Head.of(config, kernels, batch.targets, budget.head_chunk)
     with Peak() as peak:
         hidden = step.decoder(batch, budget.savings(sum(lengths)))

@@ -1,5 +1,6 @@
 """A micro-batch: rows end to end, with no padding."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -77,6 +78,12 @@ class PackedBatch:
             if tree
             else replace(batch, images=images_of(rows))
         )
+
+    @classmethod
+    def of_lengths(cls, lengths: Iterable[int], device: Device) -> Self:
+        """For a trial in which the tokens do not matter. Each of them predicts one."""
+        rows = [np.zeros(length + 1, dtype=np.int64) for length in lengths]
+        return cls.of([{"input_ids": row, "labels": row} for row in rows], device)
 
     @torch.no_grad()
     def angles(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -23,8 +22,7 @@ def delta_rule_error(
     dtype: torch.dtype,
 ) -> float:
     """The largest relative error in its result and gradients. `keys` and `values` are (heads, head_dim)."""
-    rows = [{"input_ids": (ids := np.ones(length + 1, int)), "labels": ids} for length in _LENGTHS]
-    batch, draw = PackedBatch.of(rows, device), torch.Generator().manual_seed(0)
+    batch, draw = PackedBatch.of_lengths(_LENGTHS, device), torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(sum(_LENGTHS), *shape, generator=draw).to(device.torch_device)

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -122,8 +121,7 @@ class FusedDecoder:
 
     @torch.no_grad()
     def _kept_bytes(self, tokens: int, tile: int = 0) -> list[int]:
-        row = np.zeros(tokens + 1, dtype=np.int64)
-        stream, at = self._embed(PackedBatch.of([{"input_ids": row, "labels": row}], self._device), tile)
+        stream, at = self._embed(PackedBatch.of_lengths([tokens], self._device), tile)
         by_autograd: list[Tensor] = []
 
         def note(tensor: Tensor) -> Tensor:

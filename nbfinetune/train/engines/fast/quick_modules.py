@@ -27,23 +27,21 @@ _KEY_EPS = 1e-6  # of the delta rule's queries and keys, which Transformers has 
 
 def _norm_of(module: Any) -> tuple[float, float] | None:
     """The epsilon of a frozen RMS norm, and what it adds to its weight. Families differ, so it is tried."""
-    eps, weights = (
-        getattr(module, "variance_epsilon", None) or getattr(module, "eps", None),
-        dict(module.named_parameters()),
-    )
-    if not type(module).__name__.endswith("RMSNorm") or not eps or list(weights) != ["weight"]:
+    if not type(module).__name__.endswith("RMSNorm"):
+        return None
+    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+    if not eps or [name for name, _ in module.named_parameters()] != ["weight"]:
         return None
     if module.weight.requires_grad or module.weight.ndim != 1:
         return None
     weight = torch.linspace(1, 2, len(module.weight))
     x = torch.outer(torch.tensor([1, eps**0.5]), weight.square() - 2)
-    found, normed = (
-        torch.func.functional_call(module, {"weight": weight}, x),
-        functional.rms_norm(x, weight.shape, eps=eps),
-    )
-    return next(
-        ((eps, offset) for offset in (0.0, 1.0) if found.allclose(normed * (weight + offset), 1e-4)), None
-    )
+    found = torch.func.functional_call(module, {"weight": weight}, x)
+    normed = functional.rms_norm(x, weight.shape, eps=eps)
+    for offset in (0.0, 1.0):
+        if found.allclose(normed * (weight + offset), 1e-4):
+            return eps, offset
+    return None
 
 
 def _is_plain_lora(module: nn.Module) -> bool:
@@ -104,10 +102,11 @@ class QuickModules:
             return self._mlp
         if norm := _norm_of(module):
             return partial(self._norm, *norm)
-        mixers = dict.fromkeys(_DELTA_NETS, self._gated_delta_net) | {
-            "Lfm2ShortConv": self._short_convolution
-        }
-        return _lora if _is_plain_lora(module) else mixers.get(type(module).__name__)
+        if _is_plain_lora(module):
+            return _lora
+        if type(module).__name__ in _DELTA_NETS:
+            return self._gated_delta_net
+        return self._short_convolution if type(module).__name__ == "Lfm2ShortConv" else None
 
     def _norm(self, eps: float, offset: float, module: Any, x: Tensor, *more: Any, **named: Any) -> Tensor:
         if more or named:  # a gate, or a residual
