@@ -112,6 +112,13 @@ def home(tmp_path, tmp_path_factory, monkeypatch, request):
             Run(folder.path).stop(force=True)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """A test's random tensors are the same whichever tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
 @pytest.fixture
 def no_mlflow(monkeypatch):
     """For runs whose tracking is not the point: starting MLflow takes as long as the tiny run."""

@@ -182,7 +182,7 @@ def test_convolve(taps, silu):
 def test_delta_rule(size, forgetting, keys_repeat):
     batch, size = packed(1, 131, 64), size * (2 if ON_GPU else 1)
     qk = random(196, 2 * size).unflatten(1, (2, size))
-    qk += 10 * keys_repeat
+    qk += 3 * keys_repeat  # cosines of 0.9; nearer 1, fp32 itself is too coarse for the decay's gradient
     qk /= qk.norm(dim=2, keepdim=True)
     decay, beta = (
         -forgetting * torch.rand(196, 2, device=DEVICE),
