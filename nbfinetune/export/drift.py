@@ -48,7 +48,7 @@ def measure_drift(result: Result, merged: Path) -> str:
     gc.collect()
     options.setdefault("device_map", {"": "cpu"})
     if not stays_quantised(read_json(result.base() / "config.json")):
-        options["quantization_config"] = four_bits(options["dtype"])
+        options["quantization_config"] = four_bits(options["dtype"], plan.engine == "fast")
     trained = load_adapter(load_base(result.base(), recipe, plan, **options), result.files)
     before, guessed_before = measure(trained)
     same = float((guessed_before == guessed_after).float().mean())

@@ -12,6 +12,7 @@ from nbfinetune.model.adapter_files import load_adapter
 from nbfinetune.model.loading import four_bits
 from nbfinetune.model.scoring import predictions
 from nbfinetune.model.served import published_class, unpacking
+from nbfinetune.plan.fast_support import AMPERE
 from nbfinetune.plan.teacher import teacher_files
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.folder import RunFolder
@@ -23,7 +24,8 @@ def load_frozen(weights: Path, adapter: Path | None, recipe: Recipe, **options: 
     config = AutoConfig.from_pretrained(weights, **trust)
     if recipe.load_in_4bit and not getattr(config, "quantization_config", None):
         dtype = options["dtype"] if isinstance(options["dtype"], torch.dtype) else torch.float16
-        options["quantization_config"] = four_bits(dtype)
+        can_route = not torch.cuda.is_available() or torch.cuda.get_device_capability() >= AMPERE
+        options["quantization_config"] = four_bits(dtype, experts=can_route)
     model = published_class(config).from_pretrained(weights, **trust, **unpacking(config), **options)
     return (load_adapter(model, adapter) if adapter else model).eval().requires_grad_(False)
 

@@ -96,15 +96,18 @@ def lora_settings(lora: Lora) -> dict[str, Any]:
     }
 
 
-def four_bits(compute_dtype: torch.dtype) -> Any:
+def four_bits(compute_dtype: torch.dtype, experts: bool = False) -> Any:
     from transformers import BitsAndBytesConfig
 
-    return BitsAndBytesConfig(
+    from nbfinetune.model.four_bit_experts import with_experts
+
+    config = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=compute_dtype,
     )
+    return with_experts(config) if experts else config
 
 
 def load_frozen(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.device) -> Any:
@@ -115,7 +118,7 @@ def load_frozen(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.dev
     if device.type != "cpu" or recipe.load_in_4bit:
         options["device_map"] = {"": device}
     if recipe.load_in_4bit:
-        options["quantization_config"] = four_bits(DTYPES[plan.precision])
+        options["quantization_config"] = four_bits(DTYPES[plan.precision], plan.engine == "fast")
     if plan.engine == "fast":  # it has its own, and was checked against the model's plain code
         options["use_kernels"] = False
     set_seed(recipe.train.seed)

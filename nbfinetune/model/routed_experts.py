@@ -10,9 +10,10 @@ import torch
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.parametrize import is_parametrized
 from transformers.integrations.moe import ExpertsInterface
 
-_NAME = "nbfinetune_routed"
+NAME = "nbfinetune_routed"
 _ALIGNED = 8  # grouped products need rows that start on 16 bytes
 
 
@@ -30,18 +31,48 @@ class _Reordered(torch.autograd.Function):
         return grad.unflatten(0, (-1, ctx.copies)).sum(1) if ctx.copies > 1 else grad, None, None, None
 
 
+class _ByPackedStack(torch.autograd.Function):
+    """It unpacks the stack again for the backward pass, so only one is ever whole."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, packed: Any, is_transposed: bool, ends: Tensor) -> Tensor:
+        ctx.packed, ctx.is_transposed, ctx.ends = packed, is_transposed, ends
+        return _product(x, packed.unpacked(), is_transposed, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return (
+            _product(grad.contiguous(), ctx.packed.unpacked(), not ctx.is_transposed, ctx.ends),
+            None,
+            None,
+            None,
+        )
+
+
+def _product(x: Tensor, stack: Tensor, is_transposed: bool, ends: Tensor) -> Tensor:
+    return functional.grouped_mm(x, stack if is_transposed else stack.mT, offs=ends)
+
+
+def _adapter_term(wrapper: ParamWrapper, x: Tensor, ends: Tensor) -> Tensor:
+    a, b = (layers["default"].weight.to(x.dtype) for layers in (wrapper.lora_A, wrapper.lora_B))
+    a, b = a.unflatten(0, (len(ends), -1)), b.unflatten(1, (-1, len(ends))).permute(2, 0, 1)
+    spare = -a.shape[1] % _ALIGNED
+    a, b = functional.pad(a, (0, 0, 0, spare)).contiguous(), functional.pad(b, (0, spare)).contiguous()
+    return _product(_product(x, a, False, ends) * wrapper.scaling["default"], b, False, ends)
+
+
 def _linear(experts: Any, name: str, x: Tensor, chosen: Tensor, ends: Tensor) -> Tensor:
     """`x` is sorted by each token's `chosen` expert. `ends` says where each expert's tokens end."""
     weight = getattr(experts, name)
     x = x.to(weight.dtype)
-    y = functional.grouped_mm(x, weight if experts.is_transposed else weight.mT, offs=ends)
-    if wrapper := experts.routed_adapters.get(name):
-        left, right, scaling = wrapper.get_delta_factors("default")
-        a, b = (left.mT, right.mT) if experts.is_transposed else (right, left)
-        spare = -a.shape[1] % _ALIGNED
-        a, b = functional.pad(a, (0, 0, 0, spare)).contiguous(), functional.pad(b, (0, spare)).contiguous()
-        thin = functional.grouped_mm(x, a.mT, offs=ends) * scaling
-        y = y + functional.grouped_mm(thin, b.mT, offs=ends)
+    if packed := getattr(experts, "packed_stacks", {}).get(name):  # see four_bit_experts.py
+        y = _ByPackedStack.apply(x, packed, experts.is_transposed, ends)
+        if is_parametrized(experts, name):  # PEFT has added its adapter to the zeros
+            y = y + _product(x, weight, experts.is_transposed, ends)
+    else:
+        y = _product(x, weight, experts.is_transposed, ends)
+    if wrapper := getattr(experts, "routed_adapters", {}).get(name):
+        y = y + _adapter_term(wrapper, x, ends)
     return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
 
 
@@ -60,14 +91,17 @@ def _experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     return (x * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
-ExpertsInterface.register(_NAME, _experts)
+ExpertsInterface.register(NAME, _experts)
 
 
-def _can_route(wrapper: ParamWrapper) -> bool:
-    """Under ZeRO-3 a weight has no shape until it is gathered."""
-    experts, shape = wrapper.get_base_layer(), wrapper.get_param().shape
-    usual = hasattr(experts, "is_transposed") and not getattr(experts, "has_post_expert_norm", False)
-    return usual and len(shape) == 3 and shape[1] % _ALIGNED == shape[2] % _ALIGNED == 0
+def stacks_of(module: nn.Module) -> list[str]:
+    """The names of its two stacks, if it is experts that can run here."""
+    if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
+        return []
+    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    shapes = [getattr(getattr(module, name, None), "shape", ()) for name in names]  # empty under ZeRO-3
+    aligned = all(len(shape) == 3 and shape[1] % _ALIGNED == shape[2] % _ALIGNED == 0 for shape in shapes)
+    return names if aligned else []
 
 
 class RoutedExperts:
@@ -75,22 +109,17 @@ class RoutedExperts:
 
     def __init__(self, body: Any) -> None:
         wrappers = [module for module in body.modules() if isinstance(module, ParamWrapper)]
-        supported = hasattr(functional, "grouped_mm") and hasattr(ParamWrapper, "get_delta_factors")
+        can_route = all(each.parameter_name in stacks_of(each.get_base_layer()) for each in wrappers)
         self._body, self._own = body, body.config._experts_implementation
-        self._wrappers = wrappers if supported and all(map(_can_route, wrappers)) else []
-        for experts in filter(self._is_experts, body.modules()):
-            own = (each for each in self._wrappers if each.get_base_layer() is experts)
-            experts.routed_adapters = {wrapper.parameter_name: wrapper for wrapper in own}
-
-    @staticmethod
-    def _is_experts(module: nn.Module) -> bool:
-        return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
+        self._wrappers = wrappers if can_route else []
 
     def turn(self, on: bool) -> None:
         if not self._wrappers:
             return
-        self._body.set_experts_implementation(_NAME if on else self._own)
+        self._body.set_experts_implementation(NAME if on else self._own)
         for wrapper in self._wrappers:
+            routed = vars(wrapper.get_base_layer()).setdefault("routed_adapters", {})
+            routed[wrapper.parameter_name] = wrapper if on else None
             wrapper.set_adapter([] if on else ["default"])
             for layers in (wrapper.lora_A, wrapper.lora_B):
                 layers.requires_grad_(True)  # PEFT freezes an adapter that is not active

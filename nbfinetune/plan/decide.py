@@ -172,7 +172,7 @@ def _check_quantisation(recipe: Recipe, config: dict[str, Any]) -> None:
     if is_mxfp4(config) and recipe.load_in_4bit:
         raise InputError(
             "load_in_4bit: this model's experts are stored in MXFP4, and can only be trained in 16 bits. "
-            "Remove the key. If it then does not fit, use several GPUs with `strategy: fsdp`."
+            "Remove the key, or use a 16-bit copy of the model, which can be loaded in 4 bits."
         )
     if stays_quantised(config) and not recipe.lora:
         raise InputError("lora: the model's files are quantised, and only an adapter can be trained on them.")

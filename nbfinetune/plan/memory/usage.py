@@ -21,6 +21,7 @@ HOST_OF_A_GPU_RANK = 3 * GIB  # torch with CUDA, and tensors on their way to the
 HOST_OF_A_CPU_RANK = int(0.6 * GIB)  # torch, Transformers and PEFT
 _WORKSPACES = 2**26  # cuBLAS's, one for the forward and one for the backward pass
 _FOUR_BITS = 0.516  # NF4, with its quantised scales
+_OWN_KIND_OF_EXPERTS = "dbrx", "jetmoe", "llama4_text"  # not behind Transformers' interface: never quantised
 _STATE = {"adafactor": 0, "sgd": 0, "lion_32bit": 4, "lion_8bit": 1}
 _TRL_LOGITS = 4096, 32768  # the tokens and vocabulary of which TRL makes logits at once
 
@@ -128,8 +129,8 @@ def _model(setting: Setting) -> tuple[int, int, int]:
     recipe, shape, trained = setting.recipe, setting.shape, setting.trainable
     frozen: float = shape.parameters * setting.number if recipe.lora else 4 * shape.towers
     if recipe.load_in_4bit:
-        # Experts are one fused tensor and no Linear, so bitsandbytes leaves them as they are.
-        quantised = sum(linear.size for linear in shape.projections if linear.copies == 1)
+        with_experts = setting.engine == "fast" and shape.family not in _OWN_KIND_OF_EXPERTS
+        quantised = sum(linear.size for linear in shape.projections if linear.copies == 1 or with_experts)
         frozen -= quantised * (setting.number - _FOUR_BITS)
     if TASKS[setting.task].classifies and not shape.tied and recipe.lora:
         frozen -= shape.embedding_size * setting.number
@@ -215,7 +216,10 @@ def _head_is_trained(setting: Setting) -> bool:
 
 
 def _layer_scratch(setting: Setting) -> int:
-    return 0 if _is_folded(setting.recipe) else 8 * max(linear.size for linear in setting.shape.linears)
+    if not _is_folded(setting.recipe):
+        return 8 * max(linear.size for linear in setting.shape.linears)
+    experts = max((linear.size for linear in setting.shape.linears if linear.copies > 1), default=0)
+    return setting.recipe.load_in_4bit * setting.number * experts  # one stack of them, unpacked
 
 
 def _fused_budget(setting: Setting, room: int) -> MemoryBudget:

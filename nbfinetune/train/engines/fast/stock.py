@@ -145,8 +145,10 @@ class StockDecoder:
         self._body.train(training)
         kept = max((more - less) // 64 for less, more in zip(small, large, strict=True))
         fixed = max(max(2 * less - more for less, more in zip(small, large, strict=True)), 0)
+        packed = (getattr(module, "packed_stacks", {}).values() for module in self._body.modules())
+        unpacked = max((stack.unpacked_bytes for stacks in packed for stack in stacks), default=0)
         # What a layer keeps whatever the length are weights that it has made, which get a gradient too.
-        return {"kept": kept, "kept_fixed": fixed, "scratch": 2 * fixed}
+        return {"kept": kept, "kept_fixed": fixed, "scratch": 2 * fixed + unpacked}
 
     def _kept_bytes(self, tokens: int) -> list[int]:
         row, sizes = np.arange(tokens + 1), list[int]()
