@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig
 
+from nbfinetune.compat import keep_four_bits_trainable
 from nbfinetune.data.store.rows import Row
 from nbfinetune.model.adapter_files import load_adapter
 from nbfinetune.model.loading import four_bits
@@ -27,6 +28,7 @@ def load_frozen(weights: Path, adapter: Path | None, recipe: Recipe, **options: 
         can_route = not torch.cuda.is_available() or torch.cuda.get_device_capability() >= AMPERE
         options["quantization_config"] = four_bits(dtype, experts=can_route)
     model = published_class(config).from_pretrained(weights, **trust, **unpacking(config), **options)
+    keep_four_bits_trainable(model)  # repacked, it would also round otherwise than the student
     return (load_adapter(model, adapter) if adapter else model).eval().requires_grad_(False)
 
 

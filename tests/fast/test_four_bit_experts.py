@@ -113,3 +113,15 @@ def test_a_run_samples_resumes_on_two_ranks_and_merges_into_the_16_bit_model(
     ids, tuned = torch.arange(3, 60)[None], PeftModel.from_pretrained(families.load(base), two.output)
     merged = families.load(two.merge())
     torch.testing.assert_close(merged(ids).logits, tuned(ids).logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_grpo_samples_from_packed_experts_and_a_teacher_is_packed_alike(
+    ranks, tmp_path, no_mlflow, monkeypatch
+):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # see test_four_bits.py
+    base, rows = saved("qwen3_moe", tmp_path / "base"), [{"prompt": f"Count to {n}."} for n in range(4)]
+    limits = {"train__max_steps": 2, "train__max_completion_length": 4, "train__num_generations": 2}
+    run = ranks.start(base, "unused", data__source=rows, teacher=base, load_in_4bit=True, **limits)
+    assert "Engine: fast" in notes(run)
+    assert curve(run, "teacher_kl")[1] == pytest.approx(0, abs=1e-5)

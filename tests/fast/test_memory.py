@@ -1,7 +1,7 @@
 """The estimate against the tensors that a GPU's step holds, at real sizes, on torch's meta device."""
 
 import weakref
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -102,6 +102,15 @@ def test_8b_qlora_fits_a_row_of_100_000_tokens_in_24_gib_with_the_hosts_help():
     config = AutoConfig.for_model("llama", num_hidden_layers=32, **LLAMA_8B)
     memory = usage.memory_of(setting_of(config, [100_000], load_in_4bit=True), 24 * usage.GIB)
     assert memory.peak + usage.CUDA_CONTEXT < 24 * usage.GIB and memory.offloaded > 10 * usage.GIB
+    assert memory.offloaded % usage.GIB == 0  # a layer's input of 0.76 GiB is pinned as a whole one
+
+
+def test_qwen3_30b_a3b_fits_in_24_gib_with_its_experts_in_4_bits():
+    sizes = {"num_hidden_layers": 48, "hidden_size": 2048, "moe_intermediate_size": 768, "head_dim": 128}
+    config = AutoConfig.for_model("qwen3_moe", num_experts=128, **sizes)
+    setting = setting_of(config, [2048], load_in_4bit=True, lora={"target_modules": ["q_proj", "v_proj"]})
+    assert usage.memory_of(setting, 24 * usage.GIB).peak + usage.CUDA_CONTEXT < 24 * usage.GIB
+    assert usage.memory_of(replace(setting, engine="trl"), 24 * usage.GIB).weights > 54 * usage.GIB
 
 
 @pytest.mark.parametrize(
@@ -120,3 +129,23 @@ def test_a_familys_own_layers_take_what_the_estimate_says(kind, sizes):
     setting = setting_of(config, lengths := [900, 300, 2000, 800])
     budget = usage._stock_budget(setting, 100 * usage.GIB)
     assert peak_of(config, lengths, budget) == pytest.approx(usage._fast(setting, budget), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("granitemoe", {"intermediate_size": 128, "num_experts_per_tok": 8}),
+        ("qwen3_moe", {"moe_intermediate_size": 96, "num_experts": 8, "head_dim": 128}),
+        ("mixtral", {"intermediate_size": 896}),
+        ("gpt_oss", {"intermediate_size": 256, "num_local_experts": 8}),
+    ],
+)
+def test_on_a_cpu_a_layer_with_experts_keeps_what_the_estimate_says(kind, sizes):
+    common = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 200}
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(kind, num_hidden_layers=2, **common, **sizes)
+    )
+    setting = replace(setting_of(model.config, [128]), precision="fp32", on_gpu=False)
+    model = get_peft_model(model, LoraConfig(r=16, **asdict(Targets.of(model, Lora()))))
+    kept = Step(model, stock=True).decoder.measure()["kept"]
+    assert usage.autograd_layer_bytes(setting) == pytest.approx(kept, rel=0.1)

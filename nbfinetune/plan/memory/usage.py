@@ -111,7 +111,8 @@ def _for_training(setting: Setting, free: float) -> Memory:
     room = _room(setting, free, weights + 4 * setting.trainable) - 8 * setting.trainable
     budget = (_fused_budget if setting.shape.fuses else _stock_budget)(setting, room)
     count = _fast_tokens(setting, budget)
-    offloaded = budget.savings(count).offloaded * count * budget.stream
+    pinned = 1 << (count * budget.stream - 1).bit_length()  # torch pins memory in powers of two
+    offloaded = budget.savings(count).offloaded * pinned
     return Memory(
         weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)), offloaded
     )
@@ -289,6 +290,9 @@ def autograd_layer_bytes(setting: Setting) -> int:
     # padding mask, and a row of that mask. The MLP's gate, activation and up.
     kept = 8 * shape.hidden + number * (4 * q + setting.tokens.longest + 3 * shape.mlp) + 4 * shape.heads
     kept += 4 * (sum(x.outputs for x in shape.groups[0]) + q) // 2 * shape.head_norms
+    if shape.groups[-1][0].copies > 1:  # a token is copied for each of its experts, and so is their result
+        clamped = 2 * shape.mlp * (shape.family == "gpt_oss")
+        kept += number * (2 * shape.experts_per_token * shape.hidden + clamped)
     # A layer that is trained, or its adapter, keeps its input. Under autocast each has its own copy.
     inputs = shape.adapted(setting.recipe) if lora else shape.linears
     if number == 4 and not (lora and lora.lora_dropout):
