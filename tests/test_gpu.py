@@ -65,6 +65,14 @@ def test_fast_gives_the_losses_of_trl_on_a_familys_own_layers(tmp_path, chats, f
     assert curve(ours) == pytest.approx(curve(reference), rel=0.01)
 
 
+def test_4_bit_experts_give_the_losses_that_they_give_on_a_cpu(tmp_path, chats):
+    model, common = families.save("mixtral", tmp_path / "model"), ON_GPU | {"load_in_4bit": True}
+    runs = [start(model, chats, engine="fast", **common | {"compute__gpus": gpus}) for gpus in ([0], 0)]
+    ours, reference = (run.wait() for run in runs)
+    assert "Engine: fast" in notes(ours)
+    assert curve(ours) == pytest.approx(curve(reference), rel=0.02)
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("unsloth"), reason="needs the unsloth extra")
 @pytest.mark.parametrize("family", ["gemma3", "lfm2", "qwen3_moe"])
 def test_all_linear_means_the_same_layers_to_unsloth(tmp_path, chats, family):

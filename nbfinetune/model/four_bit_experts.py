@@ -53,7 +53,7 @@ class _Pack(ConversionOps):
         self._for_linears = for_linears
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **options: Any) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for name, value in input_dict.items():
             if not (experts := _holder(options["model"], name)):
                 found |= self._for_linears.convert({name: value}, **options)

@@ -41,12 +41,8 @@ class _ByPackedStack(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return (
-            _product(grad.contiguous(), ctx.packed.unpacked(), not ctx.is_transposed, ctx.ends),
-            None,
-            None,
-            None,
-        )
+        grad = _product(grad.contiguous(), ctx.packed.unpacked(), not ctx.is_transposed, ctx.ends)
+        return grad, None, None, None
 
 
 def _product(x: Tensor, stack: Tensor, is_transposed: bool, ends: Tensor) -> Tensor:
@@ -94,14 +90,17 @@ def _experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
 ExpertsInterface.register(NAME, _experts)
 
 
+def _is_aligned_stack(weight: Tensor | None) -> bool:
+    """Under ZeRO-3 a weight has no shape until it is gathered."""
+    return weight is not None and weight.ndim == 3 and not any(size % _ALIGNED for size in weight.shape[1:])
+
+
 def stacks_of(module: nn.Module) -> list[str]:
     """The names of its two stacks, if it is experts that can run here."""
     if not hasattr(module, "has_gate") or getattr(module, "has_post_expert_norm", False):
         return []
     names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-    shapes = [getattr(getattr(module, name, None), "shape", ()) for name in names]  # empty under ZeRO-3
-    aligned = all(len(shape) == 3 and shape[1] % _ALIGNED == shape[2] % _ALIGNED == 0 for shape in shapes)
-    return names if aligned else []
+    return names if all(_is_aligned_stack(getattr(module, name, None)) for name in names) else []
 
 
 class RoutedExperts:
