@@ -5,7 +5,6 @@ checkpoints and exports see nothing unusual.
 """
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -76,10 +75,8 @@ class FusedDecoder:
         for number, layer in enumerate(self.layers):
             again = for_backward and number < savings.recomputed
             if again:
-                rng_state = self._device.rng_state() if layer.has_dropout else None
-                tape.append(
-                    _Input(self._device.offload(stream) if number < savings.offloaded else stream, rng_state)
-                )
+                kept = self._device.offload(stream) if number < savings.offloaded else stream
+                tape.append(_Input(kept, layer.dropout_state()))
             stream, saved = layer.forward(stream, at)
             if for_backward and not again:
                 tape.append(saved)
@@ -101,8 +98,7 @@ class FusedDecoder:
 
     def _again(self, layer: Layer, kept: _Input, at: Positions) -> dict[str, Any]:
         stream = kept.stream.to(self._device.torch_device, non_blocking=True)
-        # Dropout must drop the same values again.
-        with self._device.fork_rng(kept.rng_state) if kept.rng_state else nullcontext():
+        with layer.dropping_as_at(kept.rng_state):
             return layer.forward(stream, at, need_output=False)[1]
 
     def measure(self) -> dict[str, int]:

@@ -1,6 +1,6 @@
 """One decoder layer of a Llama, Mistral, Phi-3 or Qwen model, forward and backward."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +81,14 @@ class Layer:
         # Qwen sets a window layer by layer, Mistral and Phi-3 for the whole model, and Llama has none.
         whole_model = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
         self._heads = Heads(self._head_dim, getattr(attention, "sliding_window", whole_model))
-        self.has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in layer.modules())
+        self._has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in layer.modules())
+
+    def dropout_state(self) -> dict[str, Any] | None:
+        return self._device.rng_state() if self._has_dropout else None
+
+    def dropping_as_at(self, state: dict[str, Any] | None) -> AbstractContextManager:
+        """What is recomputed must drop the same values again."""
+        return self._device.fork_rng(state) if state else nullcontext()
 
     def forward(self, stream: Tensor, at: Positions, need_output: bool = True) -> tuple[Any, dict[str, Any]]:
         """Returns the residual stream after this layer, and what `backward` needs."""
@@ -134,7 +141,7 @@ class Layer:
         return self._second_norm.backward(x_grad, saved.pop("norm"), grad)
 
     def _tiled_mlp(self, stream: Tensor, tile: int, need_output: bool) -> tuple[Any, dict[str, Any]]:
-        saved = {"input": stream, "rng_state": self._device.rng_state() if self.has_dropout else None}
+        saved = {"input": stream, "rng_state": self.dropout_state()}
         if not need_output:
             return None, saved
         output = self._buffers.new(*stream.shape)
@@ -146,7 +153,7 @@ class Layer:
         """Each tile goes forward again, and then backward. The result replaces `grad`."""
         latest = [*self._gate_up.adapter_gradients, *self._down.adapter_gradients]
         sums = [torch.zeros_like(each, dtype=torch.float32) for each in latest]
-        with self._device.fork_rng(saved["rng_state"]) if saved["rng_state"] else nullcontext():
+        with self.dropping_as_at(saved["rng_state"]):
             for part, part_grad in zip(saved["input"].split(tile), grad.split(tile), strict=True):
                 own = self._buffers.new(*part.shape).copy_(part_grad)  # with spare columns of its own
                 part_grad.copy_(self._mlp_backward(own, self._mlp(part, False)[1]))
