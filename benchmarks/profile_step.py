@@ -1,6 +1,6 @@
 """Where the `fast` step's time goes on the GPU, kernel by kernel, on the reference workload.
 
-python benchmarks/profile_step.py [SHAPE]
+python benchmarks/profile_step.py [SHAPE [sft | 16k]]
 """
 
 import re
@@ -56,8 +56,9 @@ def build(shape: str) -> Step:
     return step
 
 
-def steps_of(shape: str) -> list[list[dict]]:
-    examples, size = workload.examples("sft", workload.SHAPES[shape]["vocab_size"]), workload.ROWS_PER_STEP
+def steps_of(shape: str, work: str) -> list[list[dict]]:
+    examples = workload.examples(work, workload.SHAPES[shape]["vocab_size"])
+    size = 1 if work in workload.LONG_ROWS else workload.ROWS_PER_STEP
     rows = [{key: np.array(ids) for key, ids in row.items()} for row in examples]
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
@@ -83,21 +84,28 @@ def kind_of(event: Any) -> str:
 def profile(step: Step, steps: list[list[dict]]) -> None:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run(step, steps)
-    events = profiler.key_averages()
-    print(f"GPU: {sum(event.device_time_total for event in events) / len(steps) / 1000:.1f} ms a step")
-    kinds: Counter[str] = Counter()
-    for event in events:
-        kinds[kind_of(event)] += event.device_time_total / len(steps) / 1000
-    for kind, milliseconds in kinds.most_common(30):
-        print(f"{milliseconds:7.2f} ms  {kind}")
+    times, counts = Counter[str](), Counter[str]()
+    for event in profiler.key_averages():
+        if event.device_time_total:
+            times[kind_of(event)] += event.device_time_total / len(steps) / 1000
+            counts[kind_of(event)] += event.count
+    print(f"GPU: {times.total():.1f} ms a step, in {counts.total() // len(steps)} kernels")
+    for kind, milliseconds in times.most_common(30):
+        print(f"{milliseconds:7.2f} ms {counts[kind] // len(steps):5}  {kind}")
 
 
-if __name__ == "__main__":
-    shape = sys.argv[1] if sys.argv[1:] else "3b"
-    step, every = build(shape), steps_of(shape)
-    run(step, every[: workload.WARMUP])
-    timed = every[workload.WARMUP :]
+def report(step: Step, every: list[list[dict]]) -> None:
+    run(step, every[:2])
+    timed = every[workload.WARMUP :][: 10 if len(every[0]) > 1 else 2]
     tokens = sum(len(row["input_ids"]) for rows in timed for row in rows) / len(timed)
     # For a length that is new to it, cuBLAS chooses kernels, and may have to load them.
     print(f"{tokens:.0f} tokens a step: {run(step, timed):.1f} ms at first, {run(step, timed):.1f} ms again")
-    profile(step, timed)
+    short = [[{key: ids[-64:] for key, ids in row.items()} for row in timed[0]]] * 3
+    print(f"The host: {min(run(step, short), run(step, short)):.1f} ms, which is a step of 64 tokens a row")
+    profile(step, timed[:3])
+    print(f"Peak: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+
+
+if __name__ == "__main__":
+    shape, work = [*sys.argv[1:], *["3b", "sft"][len(sys.argv) - 1 :]]
+    report(build(shape), steps_of(shape, work))

@@ -103,7 +103,8 @@ def home(tmp_path, tmp_path_factory, monkeypatch, request):
             (shared := tmp_path_factory.getbasetemp() / "tokenised").mkdir(exist_ok=True)
             (path / "cache").mkdir(parents=True)
             (path / "cache/data").symlink_to(shared)
-            shutil.copy(request.getfixturevalue("empty_store"), path)
+            if not request.node.get_closest_marker("gpu"):  # they track nothing, and so need no MLflow
+                shutil.copy(request.getfixturevalue("empty_store"), path)
     yield path
     from nbfinetune import Run
 

@@ -49,12 +49,14 @@ def _product(x: Tensor, stack: Tensor, is_transposed: bool, ends: Tensor) -> Ten
     return functional.grouped_mm(x, stack if is_transposed else stack.mT, offs=ends)
 
 
-def _adapter_term(wrapper: ParamWrapper, x: Tensor, ends: Tensor) -> Tensor:
-    a, b = (layers["default"].weight.to(x.dtype) for layers in (wrapper.lora_A, wrapper.lora_B))
-    a, b = a.unflatten(0, (len(ends), -1)), b.unflatten(1, (-1, len(ends))).permute(2, 0, 1)
-    spare = -a.shape[1] % _ALIGNED
-    a, b = functional.pad(a, (0, 0, 0, spare)).contiguous(), functional.pad(b, (0, spare)).contiguous()
-    return _product(_product(x, a, False, ends) * wrapper.scaling["default"], b, False, ends)
+def adapter_stacks(wrapper: ParamWrapper, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A times the scale, as (experts, rank, inputs); and B, as (experts, outputs, rank)."""
+    a, b = (layers["default"].weight.to(dtype) for layers in (wrapper.lora_A, wrapper.lora_B))
+    count, scale = wrapper.num_experts, wrapper.scaling["default"]
+    a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+    if spare := -a.shape[1] % _ALIGNED:
+        a, b = functional.pad(a, (0, 0, 0, spare)), functional.pad(b, (0, spare))
+    return a if scale == 1 else a * scale, b.contiguous()
 
 
 def _linear(experts: Any, name: str, x: Tensor, chosen: Tensor, ends: Tensor) -> Tensor:
@@ -68,7 +70,8 @@ def _linear(experts: Any, name: str, x: Tensor, chosen: Tensor, ends: Tensor) ->
     else:
         y = _product(x, weight, experts.is_transposed, ends)
     if wrapper := getattr(experts, "routed_adapters", {}).get(name):
-        y = y + _adapter_term(wrapper, x, ends)
+        a, b = adapter_stacks(wrapper, x.dtype)
+        y = y + _product(_product(x, a, False, ends), b, False, ends)
     return y + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else y
 
 

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nbfinetune.train.device import Device
-from nbfinetune.train.engines.fast import attention_kernels, functions, kernels
+from nbfinetune.train.engines.fast import attention_kernels, kernel_attention, kernels
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from tests import tiny
 from tests.fast.reference import adapted, random_rows
@@ -49,7 +49,7 @@ wide = [leaf(1, heads, 16, 256) for heads in (8, 4, 4)]
 for result in (
     kernels.delta_rule(keys, keys, values, *gates, batch),
     kernels.convolve(leaf(16, 8192), leaf(8192, 4).detach(), batch.positions, True),
-    functions.attend(kernels, batch, *wide, 1024, None, leaf(8).detach()),
+    kernel_attention.attend(kernels, batch, *wide, 1024, None, leaf(8).detach()),
 ):
     if result is not None:
         result.sum().backward()

@@ -14,14 +14,15 @@ from nbfinetune.train.strategies.replicated import one_gradient_buffer
 
 
 class Step:
-    def __init__(self, model, ops=plain, dtype=torch.float32, device=None, stock=False):
+    def __init__(self, model, ops=plain, dtype=torch.float32, device=None, stock=False, fp8=False):
         self.model, self.ops, self.device = model, ops, device or Device()
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.decoder = (
-            StockDecoder(model, ops, dtype, self.device)
+            StockDecoder(model, ops, dtype, self.device, fp8=fp8)
             if stock
-            else FusedDecoder(model, ops, dtype, self.device)
+            else FusedDecoder(model, ops, dtype, self.device, fp8)
         )
+        self.dtype, self.casts = dtype, stock and dtype != torch.float32
         one_gradient_buffer(list(self.trained.values()))
 
     def run(self, rows, parts=None, recomputed=0, head_chunk=1000, by_log_probs=False, **more_savings):
@@ -31,10 +32,9 @@ class Step:
         self.decoder.take_adapters()
         for part in parts or [range(len(rows))]:
             batch = PackedBatch.of([rows[index] for index in part], self.device)
-            hidden, head = (
-                self.decoder(batch, Savings(recomputed, **more_savings)),
-                Head.of(self.model.config, self.ops, batch.targets, head_chunk),
-            )
+            with torch.autocast("cuda" if self.device.on_gpu else "cpu", self.dtype, self.casts):
+                hidden = self.decoder(batch, Savings(recomputed, **more_savings)).to(self.dtype)
+            head = Head.of(self.model.config, self.ops, batch.targets, head_chunk)
             if by_log_probs:
                 loss = -weight * head.log_probs(hidden, matrix).sum()
             else:

@@ -83,7 +83,7 @@ def test_a_gated_mlp_is_folded_and_its_adapters_are_read_again_after_a_change(fa
     model, rows = families.build(family), random_rows()
     model = adapted(model, asdict(Targets.of(model, Lora())))
     reference, step = copy.deepcopy(model), Step(model, stock=True)
-    assert len(step.decoder._mlps.forwards) == len(step.decoder.layers)
+    assert len(step.decoder._quick.folded.mlps) == len(step.decoder.layers)
     step.run(rows)
     for parameter in (*step.trained.values(), *(p for p in reference.parameters() if p.requires_grad)):
         parameter.data *= 0.5
@@ -101,7 +101,7 @@ def test_an_mlp_that_computes_something_else_keeps_its_own_code(act):
     model.model.layers[0].mlp.act_fn = act
     model = adapted(model, {})
     expected, step = stock_gradients(copy.deepcopy(model), rows), Step(model, stock=True)
-    assert list(step.decoder._mlps.forwards) == [step.decoder.layers[1].mlp]
+    assert list(step.decoder._quick.folded.mlps) == [step.decoder.layers[1].mlp]
     assert_same_gradients(step.run(rows), expected, 1e-5)
 
 

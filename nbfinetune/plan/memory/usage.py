@@ -246,7 +246,7 @@ def _stock_budget(setting: Setting, room: int) -> MemoryBudget:
     budget = _fused_budget(setting, room)
     # Adapters on experts are large, and a pass keeps them in 16 bits.
     fixed = 2 * setting.trainable // setting.shape.layers if lora and setting.number == 2 else 0
-    logits = budget.logits * (1 + setting.shape.caps_logits)
+    logits = budget.logits * (1 + (setting.shape.caps_logits and not on_kernels))
     return replace(budget, kept=kept, kept_fixed=fixed, kept_by_mlp=0, logits=logits)
 
 

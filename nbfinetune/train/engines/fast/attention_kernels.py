@@ -7,13 +7,14 @@ It uses no atomic operations, so it gives the same bits each time.
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from nbfinetune.train.engines.fast import long_attention
 from nbfinetune.train.engines.fast.batch import KEY_TILE, QUERY_TILE, PackedBatch
 from nbfinetune.train.engines.fast.plain import Heads
 
@@ -22,9 +23,22 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 # Not infinities: a window can hide a whole tile, and inf - inf is NaN.
 _HIDDEN, _LOWEST = tl.constexpr(-1e30), tl.constexpr(-1e20)
 
-# The tokens of one turn of a kernel's loop, and its pipeline's depth: the quickest on an H100 and an H200.
-_TURN = 32
-_OPTIONS = {"num_stages": 3, "enable_fp_fusion": True}  # from Triton 3.10 on, fusion is not the default
+
+class _Tuning(NamedTuple):
+    """The defaults are the quickest on an H100 and an H200."""
+
+    parts: int = 1
+    """Programs for a tile: of queries, each takes some tokens; of keys, one takes K and the other V."""
+    turn: int = 32
+    """The tokens of one turn of a kernel's loop."""
+    warps: int = 4
+    stages: int = 3
+    registers: int | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        fusion = {"enable_fp_fusion": True}  # from Triton 3.10 on, it is not the default
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers, **fusion}
 
 
 @triton.jit
@@ -70,17 +84,16 @@ def _first_key(offset, WINDOW: tl.constexpr, TURN: tl.constexpr):
 
 @triton.jit
 def _forward(
-    q, k, v, sinks, out, log_sums, tiles, q_stride, v_stride, out_stride, scale,
+    q, k, v, sinks, out, log_sums, tiles, q_stride, k_stride, v_stride, out_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
-    WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
-    """A program takes half of a query tile, which is quicker here, but not in the backward pass."""
-    head = tl.program_id(0) // 2
+    head = tl.program_id(0) // PARTS
     start, length, offset = _tile(tiles)
-    offset += tl.program_id(0) % 2 * TILE
+    offset += tl.program_id(0) % PARTS * TILE
     queries = offset + tl.arange(0, TILE)
     query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
-    k += start * q_stride + head // GROUP * DIM
+    k += start * k_stride + head // GROUP * DIM
     v += start * v_stride + head // GROUP * DIM
     scale *= _LOG2_E
     # The first key that a query sees fades this total to nothing. Those before the row's start keep it.
@@ -89,7 +102,7 @@ def _forward(
         top = tl.zeros([TILE], tl.float32) + tl.load(sinks + head).to(tl.float32) * _LOG2_E
     result = tl.zeros([TILE, DIM_2], tl.float32)
     for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
-        scores = tl.dot(query, tl.trans(_load(k, q_stride, first, length, TURN, DIM, DIM_2)))
+        scores = tl.dot(query, tl.trans(_load(k, k_stride, first, length, TURN, DIM, DIM_2)))
         if WINDOW > 0 or first + TURN > offset:
             scores = tl.where(_seen(queries[:, None], first + tl.arange(0, TURN), WINDOW), scores, _HIDDEN)
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
@@ -104,7 +117,7 @@ def _forward(
 @triton.jit
 def _query_gradients(
     q, k, v, out, grad, log_sums, means, dq, tiles,
-    q_stride, v_stride, out_stride, grad_stride, d_stride, scale,
+    q_stride, k_stride, v_stride, out_stride, grad_stride, d_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
@@ -120,11 +133,11 @@ def _query_gradients(
     own = start * HEADS + head * length + queries
     tl.store(means + own, mean, queries >= 0)
     log_sum = tl.load(log_sums + own, queries >= 0, 0.0)
-    k += start * q_stride + head // GROUP * DIM
+    k += start * k_stride + head // GROUP * DIM
     v += start * v_stride + head // GROUP * DIM
     result = tl.zeros([TILE, DIM_2], tl.float32)
     for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
-        key = _load(k, q_stride, first, length, TURN, DIM, DIM_2)
+        key = _load(k, k_stride, first, length, TURN, DIM, DIM_2)
         scores = tl.dot(query, tl.trans(key))
         share_grads = tl.dot(incoming, tl.trans(_load(v, v_stride, first, length, TURN, DIM, DIM_2)))
         shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[:, None])
@@ -143,14 +156,15 @@ def _statistics(log_sums, means, turn, offset, length, GROUP: tl.constexpr, TURN
 
 @triton.jit
 def _key_gradients(
-    q, k, v, grad, log_sums, means, dk, dv, tiles, q_stride, v_stride, grad_stride, d_stride, scale,
+    q, k, v, grad, log_sums, means, dk, dv, tiles,
+    q_stride, k_stride, v_stride, grad_stride, d_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
     own = tl.program_id(0)
     start, length, offset = _tile(tiles)
     keys = offset + tl.arange(0, TILE)
-    key = _load(k + start * q_stride + own * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
+    key = _load(k + start * k_stride + own * DIM, k_stride, offset, length, TILE, DIM, DIM_2)
     value = _load(v + start * v_stride + own * DIM, v_stride, offset, length, TILE, DIM, DIM_2)
     q += start * q_stride
     grad += start * grad_stride
@@ -169,14 +183,20 @@ def _key_gradients(
         # A turn ahead, into registers. Triton would pass these through shared memory, which is slower.
         log_sum, mean = ahead
         ahead = _statistics(log_sums, means, turn + 1, offset, length, GROUP, TURN)
-        scores, share_grads = tl.dot(key, tl.trans(query)), tl.dot(value, tl.trans(incoming))
+        scores = tl.dot(key, tl.trans(query))
+        if dk is not None:
+            share_grads = tl.dot(value, tl.trans(incoming))
         shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[None, :])
         if WINDOW > 0 or first < offset + TILE:
             shares = tl.where(_seen(queries[None, :], keys[:, None], WINDOW), shares, 0.0)
-        value_result = tl.dot(shares.to(incoming.dtype), incoming, value_result)
-        key_result = tl.dot((shares * (share_grads - mean[None, :])).to(query.dtype), query, key_result)
-    _store(dk + start * d_stride + own * DIM, d_stride, offset, length, key_result * scale, DIM)
-    _store(dv + start * d_stride + own * DIM, d_stride, offset, length, value_result, DIM)
+        if dv is not None:
+            value_result = tl.dot(shares.to(incoming.dtype), incoming, value_result)
+        if dk is not None:
+            key_result = tl.dot((shares * (share_grads - mean[None, :])).to(query.dtype), query, key_result)
+    if dk is not None:
+        _store(dk + start * d_stride + own * DIM, d_stride, offset, length, key_result * scale, DIM)
+    if dv is not None:
+        _store(dv + start * d_stride + own * DIM, d_stride, offset, length, value_result, DIM)
 
 
 @functools.cache
@@ -193,15 +213,16 @@ def largest_head(device: torch.device) -> int:
     return 256 if has_large_shared_memory(device) else _NARROW
 
 
-def _options(device: torch.device, head_dim: int) -> tuple[dict[str, int], ...]:
+@functools.cache
+def _tunings(device: torch.device, head_dim: int) -> tuple[_Tuning, _Tuning, _Tuning]:
     """Of the three kernels, in their order."""
-    two_stages = _OPTIONS | {"num_warps": 8, "num_stages": 2}
+    is_hopper = _generation(device)[0] == 9
+    if head_dim > _NARROW and is_hopper:
+        return _Tuning(2, stages=2), _Tuning(warps=8, stages=2), _Tuning(2, stages=2)
     if head_dim > _NARROW:
-        return two_stages, two_stages, two_stages
-    if _generation(device)[0] == 9:
-        return _OPTIONS, _OPTIONS | {"num_warps": 8, "maxnreg": 128}, _OPTIONS  # two on a multiprocessor
+        return _Tuning(2, warps=8, stages=2), _Tuning(2, warps=8, stages=2), _Tuning(warps=8, stages=2)
     # Others would spill so few registers, and desktop GPUs lack the shared memory for a third stage.
-    return _OPTIONS, two_stages, _OPTIONS
+    return _Tuning(2), _Tuning(warps=8, registers=128) if is_hopper else _Tuning(warps=8, stages=2), _Tuning()
 
 
 def _settings(q: Tensor, k: Tensor, heads: Heads) -> tuple[Any, ...]:
@@ -210,30 +231,38 @@ def _settings(q: Tensor, k: Tensor, heads: Heads) -> tuple[Any, ...]:
     return heads.scale or heads.dim**-0.5, *counts, heads.dim, padded_dim, heads.window or 0
 
 
+def _is_for_cudnn(q: Tensor, batch: PackedBatch, heads: Heads) -> bool:
+    return q.is_cuda and _generation(q.device)[0] == 9 and long_attention.takes(batch, heads)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads, out: Tensor) -> Any:
-    """`q` and `k` share a stride."""
-    count, tiles = q.shape[1] // heads.dim, batch.query_tiles
+    if _is_for_cudnn(q, batch, heads):
+        return long_attention.attention(q, k, v, batch, heads, out)
+    count, tiles, how = q.shape[1] // heads.dim, batch.query_tiles, _tunings(q.device, heads.dim)[0]
     log_sums = q.new_empty(q.shape[0] * count, dtype=torch.float32)
-    rest = q.stride(0), v.stride(0), out.stride(0), *_settings(q, k, heads), QUERY_TILE // 2, _TURN
-    _forward[(count * 2, tiles.shape[0] // 3)](
-        q, k, v, heads.sinks, out, log_sums, tiles, *rest, **_options(q.device, heads.dim)[0]
-    )
+    _forward[(count * how.parts, tiles.shape[0] // 3)](
+        q, k, v, heads.sinks, out, log_sums, tiles, q.stride(0), k.stride(0), v.stride(0), out.stride(0),
+        *_settings(q, k, heads), QUERY_TILE // how.parts, how.parts, how.turn, **how.options,
+    )  # fmt: skip
     return q, k, v, out, log_sums
 
 
 def attention_backward(
     grad: Tensor, saved: Any, batch: PackedBatch, heads: Heads, outs: tuple[Tensor, Tensor, Tensor]
 ) -> None:
-    """`outs`, for the gradients of Q, K and V, share a stride. Sinks get none."""
+    """`outs` are for the gradients of Q, K and V, and the last two share a stride. Sinks get none."""
+    if _is_for_cudnn(grad, batch, heads):
+        long_attention.attention_backward(grad, saved, batch, heads, outs)
+        return
     (q, k, v, out, log_sums), (dq, dk, dv) = saved, outs
-    settings, options = _settings(q, k, heads), _options(q.device, heads.dim)
-    means, parts = torch.empty_like(log_sums), 1 if heads.dim <= _NARROW else 2
-    strides = q.stride(0), v.stride(0), out.stride(0), grad.stride(0), dq.stride(0)
-    tiles, rest = batch.query_tiles, (*strides, *settings, QUERY_TILE // parts, parts, _TURN)
-    _query_gradients[(q.shape[1] // heads.dim * parts, tiles.shape[0] // 3)](
-        q, k, v, out, grad, log_sums, means, dq, tiles, *rest, **options[1]
-    )
-    tiles, rest = batch.key_tiles, (*strides[:2], *strides[3:], *settings, KEY_TILE, _TURN)
-    _key_gradients[(k.shape[1] // heads.dim, tiles.shape[0] // 3)](
-        q, k, v, grad, log_sums, means, dk, dv, tiles, *rest, **options[2]
-    )
+    settings, (_, how, for_keys) = _settings(q, k, heads), _tunings(q.device, heads.dim)
+    means, strides = torch.empty_like(log_sums), (q.stride(0), k.stride(0), v.stride(0))
+    _query_gradients[(q.shape[1] // heads.dim * how.parts, batch.query_tiles.shape[0] // 3)](
+        q, k, v, out, grad, log_sums, means, dq, batch.query_tiles, *strides, out.stride(0), grad.stride(0),
+        dq.stride(0), *settings, QUERY_TILE // how.parts, how.parts, how.turn, **how.options,
+    )  # fmt: skip
+    for wanted in [(dk, dv)] if for_keys.parts == 1 else [(dk, None), (None, dv)]:
+        _key_gradients[(k.shape[1] // heads.dim, batch.key_tiles.shape[0] // 3)](
+            q, k, v, grad, log_sums, means, *wanted, batch.key_tiles, *strides, grad.stride(0), dk.stride(0),
+            *settings, KEY_TILE, for_keys.turn, **for_keys.options,
+        )  # fmt: skip

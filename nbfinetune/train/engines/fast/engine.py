@@ -211,7 +211,7 @@ class FastEngine(Engine):
         # A resumed run has loaded its optimizer's state. A new one makes it at the first update.
         room -= 0 if whole_checkpoints(job.folder) else 8 * trained
         copies = 4 if self._ops is plain and number < 4 else 0
-        copies += number * bool(self._config.get("final_logit_softcapping"))
+        copies += 4 * (self._ops is plain and bool(self._config.get("final_logit_softcapping")))
         logits = config.vocab_size * (number + copies) if head is not None else 1
         stream = config.hidden_size * number
         return MemoryBudget(

@@ -30,11 +30,13 @@ class FusedDecoder:
     pads = has_state = False
     warning = None
 
-    def __init__(self, model: Any, ops: ModuleType, dtype: torch.dtype, device: Device) -> None:
+    def __init__(
+        self, model: Any, ops: ModuleType, dtype: torch.dtype, device: Device, fp8: bool = False
+    ) -> None:
         self._body = body = model.get_decoder()
         self._device, self._rope_switch = device, rope_switch(model.config)
         groups = [group for layer in body.layers for group in linear_groups(layer)]
-        self._buffers = buffers = Buffers.for_groups(groups, ops, dtype, device.torch_device)
+        self._buffers = buffers = Buffers.for_groups(groups, ops, dtype, device.torch_device, fp8)
         with torch.no_grad():
             self.layers = [
                 Layer(each, model.config, buffers, device, each is body.layers[-1]) for each in body.layers

@@ -22,7 +22,7 @@ class Head:
         text = config.get_text_config()
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
         cap = getattr(text, "final_logit_softcapping", None)
-        return cls(ops, targets, chunk, scale / temperature, cap and cap / temperature)
+        return cls(ops, targets, chunk, scale / temperature, cap / temperature if cap else None)
 
     def cross_entropy(self, hidden: Tensor, matrix: Tensor, weight: float) -> tuple[Tensor, Tensor]:
         """`weight` times the sum of the tokens' losses, and those. The gradient is made in the same pass."""
@@ -52,7 +52,9 @@ class Head:
         for start in range(0, tokens, size):
             part = slice(start, start + size)
             logits = hidden[part] @ cast.T
-            losses.append(self._losses(logits, self.targets[part], weight or 0.0))
+            losses.append(
+                self.ops.cross_entropy(logits, self.targets[part], weight or 0.0, self.scale, self.cap)
+            )
             if hidden_grad is not None:
                 torch.mm(logits, cast, out=hidden_grad[part])
             if matrix_grad is not None and inputs is not None:
@@ -62,19 +64,6 @@ class Head:
                     matrix_grad.add_(logits.T @ inputs[part])
             del logits
         return torch.cat(losses), hidden_grad, matrix_grad
-
-    def _losses(self, logits: Tensor, targets: Tensor, weight: float) -> Tensor:
-        """Replaces `logits` with the gradient of `weight` times the losses' sum."""
-        if self.scale != 1:
-            logits.mul_(self.scale)
-        if not self.cap:
-            return self.ops.cross_entropy(logits, targets, weight * self.scale)
-        squeezed = logits.div_(self.cap).tanh()
-        losses = self.ops.cross_entropy(
-            torch.mul(squeezed, self.cap, out=logits), targets, weight * self.scale
-        )
-        logits.addcmul_(logits, squeezed.square_(), value=-1)
-        return losses
 
 
 class _CrossEntropy(torch.autograd.Function):

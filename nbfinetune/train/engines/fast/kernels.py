@@ -14,7 +14,9 @@ from torch import Tensor
 from nbfinetune.train.engines.fast.attention_kernels import attention, attention_backward, largest_head
 from nbfinetune.train.engines.fast.convolution_kernels import convolve
 from nbfinetune.train.engines.fast.delta_kernels import delta_rule
-from nbfinetune.train.engines.fast.plain import Term
+from nbfinetune.train.engines.fast.expert_kernels import gate_experts, gate_experts_backward, sum_experts
+from nbfinetune.train.engines.fast.head_kernels import finish_heads
+from nbfinetune.train.engines.fast.plain import FP8_LARGEST, Term
 from nbfinetune.train.engines.fast.swiglu_kernels import (
     swiglu,
     swiglu_backward,
@@ -29,7 +31,11 @@ __all__ = [
     "attention_backward",
     "convolve",
     "delta_rule",
+    "finish_heads",
+    "gate_experts",
+    "gate_experts_backward",
     "largest_head",
+    "sum_experts",
     "swiglu",
     "swiglu_backward",
     "swiglu_backward_with_adapters",
@@ -153,14 +159,25 @@ def add_and_rotate(
 
 
 @triton.jit
-def _cross_entropy(logits, targets, losses, weight, VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _final(logits, scale, cap):
+    exact = logits.to(tl.float32) * scale
+    if cap is not None:
+        exact = cap * (1 - 2 / (tl.exp(exact * (2 / cap)) + 1))  # tanh
+    return exact
+
+
+@triton.jit
+def _cross_entropy(
+    logits, targets, losses, weight, scale, cap, VOCAB_SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
     token = tl.program_id(0).to(tl.int64)
     row, target = logits + token * VOCAB_SIZE, tl.load(targets + token)
-    chosen = tl.load(row + target).to(tl.float32)
+    chosen = _final(tl.load(row + target), scale, cap)
     top, total = -float("inf"), 0.0
     for start in range(0, VOCAB_SIZE, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        values = tl.load(row + column, column < VOCAB_SIZE, -float("inf")).to(tl.float32)
+        values = _final(tl.load(row + column, column < VOCAB_SIZE, 0.0), scale, cap)
+        values = tl.where(column < VOCAB_SIZE, values, -float("inf"))
         new_top = tl.maximum(top, tl.max(values))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
         top = new_top
@@ -169,15 +186,45 @@ def _cross_entropy(logits, targets, losses, weight, VOCAB_SIZE: tl.constexpr, BL
     tl.debug_barrier()  # every thread has read the target's logit before any writes over it
     for start in range(0, VOCAB_SIZE, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        chance = tl.exp(tl.load(row + column, column < VOCAB_SIZE).to(tl.float32) - log_total)
-        tl.store(row + column, tl.where(column == target, chance - 1, chance) * weight, column < VOCAB_SIZE)
+        values = _final(tl.load(row + column, column < VOCAB_SIZE, 0.0), scale, cap)
+        chance = tl.exp(values - log_total)
+        grad = tl.where(column == target, chance - 1, chance) * (weight * scale)
+        if cap is not None:
+            grad *= 1 - values * values * (1 / (cap * cap))
+        tl.store(row + column, grad, column < VOCAB_SIZE)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> Tensor:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, weight: float, scale: float = 1.0, cap: float | None = None
+) -> Tensor:
     tokens, vocab_size = logits.shape
     losses = logits.new_empty(tokens, dtype=torch.float32)
-    _cross_entropy[(tokens,)](logits, targets, losses, weight, vocab_size, 8192, num_warps=16)
+    _cross_entropy[(tokens,)](logits, targets, losses, weight, scale, cap, vocab_size, 8192, num_warps=16)
     return losses
+
+
+@triton.jit
+def _to_fp8(x, out, scales, stride, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr, LARGEST: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH_2)
+    exact = tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(exact)), 1e-20) / LARGEST
+    tl.store(scales + row, scale)
+    tl.store(out + row * WIDTH + column, (exact * (1 / scale)).to(tl.float8e4nv), column < WIDTH)
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    out, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty((rows, 1), dtype=torch.float32)
+    warps = min(max(_padded(width) // 1024, 1), 16)
+    _to_fp8[(rows,)](x, out, scales, x.stride(0), width, _padded(width), FP8_LARGEST, num_warps=warps)
+    return out, scales
+
+
+def fp8_product(x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor], out: Tensor) -> Tensor:
+    # The public scaled_mm cannot write into `out`.
+    return torch._scaled_mm(
+        x[0], weight[0].T, x[1], weight[1].T, out_dtype=out.dtype, use_fast_accum=True, out=out
+    )
 
 
 @triton.jit

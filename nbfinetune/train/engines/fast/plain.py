@@ -14,6 +14,8 @@ from torch.nn import functional
 from nbfinetune.model.row_attention import by_scores
 from nbfinetune.train.engines.fast.batch import PackedBatch
 
+FP8_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+
 
 def _split(x: Tensor, width: int) -> Tensor:
     return x.unflatten(1, (-1, width))
@@ -84,6 +86,29 @@ def add_and_rotate(
     rotate(add(qkv, term)[:, :qk_width], cos, sin, head_dim, False)
 
 
+class HeadSteps(NamedTuple):
+    """What a layer does to each head. With `eps` there is an RMS norm, times `offset + weight` if given."""
+
+    weight: Tensor | None = None
+    eps: float | None = None
+    offset: float = 0.0
+    angles: tuple[Tensor, Tensor] | None = None
+    """The cosines and sines of a rotation after that, as (tokens, pairs of columns)."""
+
+
+def finish_heads(x: Tensor, steps: HeadSteps, gate: Tensor | None = None) -> Tensor:
+    """Of (tokens, heads, head_dim), under autograd. A norm with no rotation may be times SiLU of `gate`."""
+    y = x.float()
+    if steps.eps is not None:
+        weight = None if steps.weight is None else steps.weight.float() + steps.offset
+        y = functional.rms_norm(y, y.shape[2:], weight, steps.eps)
+    if steps.angles:
+        cos, sin = (each[:, None] for each in steps.angles)
+        first, second, rest = y.tensor_split([cos.shape[2], 2 * cos.shape[2]], 2)
+        y = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2)
+    return (y if gate is None else y * functional.silu(gate)).to(x.dtype)
+
+
 def activation(gate: Tensor, gelu: bool) -> Tensor:
     return functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
 
@@ -145,6 +170,66 @@ def swiglu_backward_with_adapters(
     torch.mm(adapters.down_thin_grad.T, active, out=adapters.down_a_grad)
 
 
+class Routes(NamedTuple):
+    """A token is copied for each of its experts, and the copies are sorted by expert."""
+
+    chosen: Tensor
+    """Each copy's expert ..."""
+    ends: Tensor
+    """... and where each expert's copies end."""
+    order: Tensor
+    """Each copy's place in the router's choices, flattened ..."""
+    tokens: Tensor
+    """... and its token."""
+    inverse: Tensor
+    """The copy of each of the router's choices, as (tokens, choices)."""
+
+
+class Gating(NamedTuple):
+    """With a `limit` it is gpt-oss's: gate and up take turns, both are clamped, and 1 is added to up."""
+
+    gelu: bool = False
+    alpha: float = 1.0
+    limit: float = 0.0
+
+
+def gated(gate_up: Tensor, gating: Gating) -> Tensor:
+    if not gating.limit:
+        gate, up = gate_up.chunk(2, dim=1)
+        return activation(gate, gating.gelu) * up
+    gate, up = gate_up[:, ::2].clamp(max=gating.limit), gate_up[:, 1::2].clamp(-gating.limit, gating.limit)
+    return gate * (gate * gating.alpha).sigmoid() * (up + 1)
+
+
+def gate_experts(
+    gate_up: Tensor, term: Tensor | None, bias: Tensor | None, routes: Routes, weights: Tensor, gating: Gating
+) -> Tensor:
+    """Adds `term` and its expert's bias to each copy. Returns its activation, times the router's weight."""
+    if term is not None:
+        gate_up += term
+    if bias is not None:
+        gate_up += bias[routes.chosen.long()]
+    return gated(gate_up, gating).mul_(weights.flatten()[routes.order, None])
+
+
+def gate_experts_backward(
+    grad: Tensor, term: Tensor | None, gate_up: Tensor, routes: Routes, weights: Tensor, gating: Gating
+) -> Tensor:
+    """Replaces `gate_up` with its gradient, and `grad` with the forward result. Returns that of `weights`."""
+    leaves = [x.detach().requires_grad_() for x in (gate_up, weights)]
+    with torch.enable_grad():
+        active = (gated(leaves[0], gating) * leaves[1].flatten()[routes.order, None]).to(grad.dtype)
+    gate_up_grad, weights_grad = torch.autograd.grad(active, leaves, grad if term is None else grad + term)
+    gate_up.copy_(gate_up_grad)
+    grad.copy_(active)
+    return weights_grad
+
+
+def sum_experts(y: Tensor, term: Tensor | None, routes: Routes) -> Tensor:
+    """For each token, the sum of its copies in `y` and in `term`."""
+    return (y if term is None else y.add_(term))[routes.inverse].sum(1)
+
+
 class Heads(NamedTuple):
     """How a layer attends."""
 
@@ -194,7 +279,7 @@ def attention_backward(
 def convolve(x: Tensor, weight: Tensor, positions: Tensor, silu: bool) -> Tensor:
     """A causal convolution of each column by itself, within each row. `weight` is (width, taps).
 
-    This and `delta_rule` are under autograd.
+    This and `delta_rule` are also under autograd.
     """
     exact, taps = x.float(), weight.float().T.flip(0)
     y = exact * taps[0]
@@ -216,15 +301,34 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, bat
         return torch.cat([torch_chunk_gated_delta_rule(*row)[0][0] for row in rows])
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, weight: float) -> Tensor:
-    """Each token's loss. Replaces `logits` with the gradient of `weight` times their sum."""
-    exact = logits.float()
+def cross_entropy(
+    logits: Tensor, targets: Tensor, weight: float, scale: float = 1.0, cap: float | None = None
+) -> Tensor:
+    """Each token's loss. Replaces `logits` with the gradient of `weight` times their sum.
+
+    Logits are multiplied by `scale`, and then squeezed into -cap to cap by tanh.
+    """
+    exact = logits.float() if scale == 1 else logits.float().mul_(scale)
+    if cap:
+        slope = 1 - exact.div_(cap).tanh_().square()
+        exact *= cap
     exact -= exact.amax(1, keepdim=True)
-    chosen = exact.gather(1, targets[:, None])
+    chosen, weight = exact.gather(1, targets[:, None]), weight * scale
     total = exact.exp_().sum(1, keepdim=True)
     exact.mul_(weight / total).scatter_add_(1, targets[:, None], torch.full_like(chosen, -weight))
-    logits.copy_(exact)
+    logits.copy_(exact.mul_(slope) if cap else exact)
     return (total.log() - chosen)[:, 0]
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in 8 bits, and as a column what each must be multiplied by."""
+    scales = x.abs().amax(1, keepdim=True).float().clamp_(min=1e-20) / FP8_LARGEST
+    return (x / scales).to(torch.float8_e4m3fn), scales
+
+
+def fp8_product(x: tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor], out: Tensor) -> Tensor:
+    """`x @ weight.T`, of two results of `to_fp8`."""
+    return out.copy_((x[0].float() @ weight[0].float().T).mul_(x[1]).mul_(weight[1].T))
 
 
 def dequantize(weight: Any, out: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Linear layers that share an input (Q, K and V; gate and up), run as one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Self
@@ -34,17 +35,24 @@ class Buffers:
     """Columns left free after each activation or gradient, for the adapters' own."""
     unpacked: Tensor
     """Room for the largest matrix of 4-bit weights. Each is unpacked there for each product."""
+    fp8: bool = False
+    """Whether, in training, the frozen weights' products are made in 8 bits."""
 
     @classmethod
     def for_groups(
-        cls, groups: list[list[nn.Module]], ops: ModuleType, dtype: torch.dtype, device: torch.device
+        cls,
+        groups: list[list[nn.Module]],
+        ops: ModuleType,
+        dtype: torch.dtype,
+        device: torch.device,
+        fp8: bool,
     ) -> Self:
         spare, room = max(map(_joint_rank, groups)), 0
         for group in groups:
             if _is_4bit(group[0]):
                 rows = sum(_base(module).out_features for module in group) + spare
                 room = max(room, rows * _stride(_base(group[0]).in_features))
-        return cls(ops, dtype, device, spare, torch.empty(room, dtype=dtype, device=device))
+        return cls(ops, dtype, device, spare, torch.empty(room, dtype=dtype, device=device), fp8)
 
     def new(self, tokens: int, width: int) -> Tensor:
         whole = self.unpacked.new_empty((tokens, _stride(width + self.spare)))
@@ -52,6 +60,13 @@ class Buffers:
             # With AMX, oneDNN reads past a row's end and multiplies that by zero. It must not be NaN.
             whole[:, width:] = 0
         return whole.narrow(1, 0, width)
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """A new tensor that has them side by side."""
+        tokens, width = len(parts[0]), sum(part.shape[1] for part in parts)
+        make = self.unpacked.new_zeros if self.device.type == "cpu" else self.unpacked.new_empty
+        spare = make((tokens, _stride(width + self.spare) - width))
+        return torch.cat([*parts, spare], 1).narrow(1, 0, width)
 
 
 def _base(module: nn.Module) -> Any:
@@ -106,8 +121,8 @@ class Folded:
     def __init__(self, modules: list[nn.Module], buffers: Buffers) -> None:
         self._buffers, self._modules = buffers, modules
         bases = [_base(module) for module in modules]
-        self._widths = [base.out_features for base in bases]
-        self._in, self._out, self._rank = bases[0].in_features, sum(self._widths), _joint_rank(modules)
+        self.widths = [base.out_features for base in bases]
+        self._in, self._out, self._rank = bases[0].in_features, sum(self.widths), _joint_rank(modules)
         self._bias = (
             None if bases[0].bias is None else torch.cat([base.bias for base in bases]).to(buffers.dtype)
         )
@@ -121,7 +136,7 @@ class Folded:
         room = buffers.unpacked if packed else buffers.unpacked.new_empty(shape[0] * stride)
         self._tall = room.as_strided(shape, (stride, 1))
         weights = list(
-            zip((base.weight for base in bases), self._tall[: self._out].split(self._widths), strict=True)
+            zip((base.weight for base in bases), self._tall[: self._out].split(self.widths), strict=True)
         )
         self._a_place, self._b = self._tall[self._out :], torch.zeros_like(self._b_grad)
         if packed:
@@ -131,13 +146,18 @@ class Folded:
             for weight, rows in weights:
                 weight.data = rows.copy_(weight)  # the model's own weights now live here
         self._w_t, self._a_t = self._tall[: self._out].T, self._a.T
+        # An 8-bit product sums along the rows of both matrices, so each way has its own copy.
+        can_be_fp8 = buffers.fp8 and not (packed or self._in % 16 or self._out % 16)
+        self._fp8 = (
+            [buffers.ops.to_fp8(w.contiguous()) for w in (self._w_t.T, self._w_t)] if can_be_fp8 else []
+        )
 
     def adapter_blocks(self) -> tuple[Blocks, Blocks]:
         """What to copy from the adapters' parameters before a step, and to their gradients after a pass."""
         inward: Blocks = []
         outward: Blocks = []
         row = rank = 0
-        for module, width in zip(self._modules, self._widths, strict=True):
+        for module, width in zip(self._modules, self.widths, strict=True):
             if isinstance(module, LoraLayer):
                 a, b, scale = (
                     module.lora_A["default"].weight,
@@ -155,26 +175,35 @@ class Folded:
         for weight, rows in self._packed:
             self._buffers.ops.dequantize(weight, rows)
 
-    def _product(self, x: Tensor) -> Tensor:
+    def _product(self, x: Tensor, dense: bool) -> Tensor:
         self._unpack()
-        y = self._buffers.new(x.shape[0], self._out)
+        ops, shape = self._buffers.ops, (x.shape[0], self._out)
+        y = x.new_empty(shape) if dense else self._buffers.new(*shape)
+        if self._fp8 and self._modules[0].training:  # an evaluation is of the model that will be exported
+            ops.fp8_product(ops.to_fp8(x), self._fp8[0], y)
+            return y if self._bias is None else y.add_(self._bias)
         if self._bias is None:
             return torch.mm(x, self._w_t, out=y)
         return torch.addmm(self._bias, x, self._w_t, out=y)
 
-    def forward(self, x: Tensor, need_output: bool = True) -> tuple[Any, Term | None, Any]:
-        """Returns y less the adapters' term, that term, and what `backward` needs."""
+    def forward(
+        self, x: Tensor, need_output: bool = True, dense: bool = False
+    ) -> tuple[Any, Term | None, Any]:
+        """Returns y less the adapters' term, that term, and what `backward` needs.
+
+        A `dense` y has no spare columns.
+        """
         term = Term(x @ self._a_t, self._b) if self._rank else None
-        return self._product(x) if need_output else None, term, (x, term and term.thin)
+        return self._product(x, dense) if need_output else None, term, (x, term and term.thin)
 
     def mlp_forward(
-        self, down: Self, x: Tensor, need_output: bool, gelu: bool = False
+        self, down: Self, x: Tensor, need_output: bool, gelu: bool = False, dense: bool = False
     ) -> tuple[Any, Term, Any]:
         """For gate and up: the whole MLP. `mlp_backward` makes SwiGLU's result again, so it is not kept."""
         gated, term, saved = self.forward(x)
         active = self._buffers.new(x.shape[0], down._in)
         down_thin = self._buffers.ops.swiglu_with_adapters(gated, term, down._a, active, gelu)
-        y = down._product(active) if need_output else None
+        y = down._product(active, dense) if need_output else None
         return y, Term(down_thin, down._b), (gated, *saved, down_thin)
 
     def _thin_part(self, grad: Tensor) -> Tensor:
@@ -185,6 +214,10 @@ class Folded:
         return torch.mm(grad, self._b, out=self._thin_part(grad))
 
     def _input_gradient(self, grad: Tensor) -> Tensor:
+        if self._fp8:
+            ops = self._buffers.ops
+            x_grad = ops.fp8_product(ops.to_fp8(grad), self._fp8[1], grad.new_empty((len(grad), self._in)))
+            return x_grad.addmm_(self._thin_part(grad), self._a) if self._rank else x_grad
         if self._packed:
             self._unpack()
             self._a_place.copy_(self._a)

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -17,40 +16,23 @@ from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from nbfinetune.train.engines.fast.delta_check import delta_rule_error
-from nbfinetune.train.engines.fast.folded_mlps import FoldedMlps
-from nbfinetune.train.engines.fast.functions import rms_norm
+from nbfinetune.train.engines.fast.experts import gating_of, run_experts
+from nbfinetune.train.engines.fast.folded_modules import FoldedModules, is_plain_lora
+from nbfinetune.train.engines.fast.norms import norm_of, rms_norm
+from nbfinetune.train.engines.fast.plain import HeadSteps
+from nbfinetune.train.engines.fast.quick_attention import ATTENTIONS, PROJECTIONS, QuickAttention
 
 _DELTA_NETS = "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet"
+_DELTA_PROJECTIONS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
 _DELTA_TOLERANCE = 0.05
 _KEY_EPS = 1e-6  # of the delta rule's queries and keys, which Transformers has in no config
 
 
-def _norm_of(module: Any) -> tuple[float, float] | None:
-    """The epsilon of a frozen RMS norm, and what it adds to its weight. Families differ, so it is tried."""
-    if not type(module).__name__.endswith("RMSNorm"):
-        return None
-    eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    if not eps or [name for name, _ in module.named_parameters()] != ["weight"]:
-        return None
-    if module.weight.requires_grad or module.weight.ndim != 1:
-        return None
-    weight = torch.linspace(1, 2, len(module.weight))
-    x = torch.outer(torch.tensor([1, eps**0.5]), weight.square() - 2)
-    found = torch.func.functional_call(module, {"weight": weight}, x)
-    normed = functional.rms_norm(x, weight.shape, eps=eps)
-    for offset in (0.0, 1.0):
-        if found.allclose(normed * (weight + offset), 1e-4):
-            return eps, offset
-    return None
-
-
-def _is_plain_lora(module: nn.Module) -> bool:
-    return (
-        isinstance(module, lora.LoraLayer)
-        and isinstance(module.get_base_layer(), nn.Linear)
-        and module.active_adapters == list(module.lora_A) == ["default"]
-        and not (module.lora_variant or module.lora_bias["default"])
-    )
+def _sharing(module: nn.Module) -> list[nn.Module]:
+    """Its linear layers that get the same input, if we have a forward pass for it."""
+    kind, children = type(module).__name__, dict(module.named_children())
+    names = _DELTA_PROJECTIONS if kind in _DELTA_NETS else PROJECTIONS if kind in ATTENTIONS else ()
+    return [children[name] for name in names if name in children and "forward" not in vars(module)]
 
 
 def _lora(module: Any, x: Tensor) -> Tensor:
@@ -66,10 +48,15 @@ def _lora(module: Any, x: Tensor) -> Tensor:
 
 class QuickModules:
     def __init__(
-        self, modules: list[nn.Module], ops: ModuleType, batch: Callable[[], PackedBatch], mlps: FoldedMlps
+        self,
+        modules: list[nn.Module],
+        ops: ModuleType,
+        batch: Callable[[], PackedBatch],
+        fold: Callable[[list[list[nn.Module]]], FoldedModules],
     ) -> None:
-        """`batch` gives the rows that are being run."""
-        self._ops, self._batch, self._delta_rule, self._mlps = ops, batch, ops.delta_rule, mlps.forwards
+        """`batch` gives the rows that are being run. `fold` gets the linear layers that share an input."""
+        self._ops, self._batch, self._delta_rule = ops, batch, ops.delta_rule
+        self.folded = fold([group for module in modules if (group := _sharing(module))])
         found = {module: self._forward_for(module) for module in modules}
         self._forwards = {module: partial(forward, module) for module, forward in found.items() if forward}
 
@@ -98,14 +85,20 @@ class QuickModules:
     def _forward_for(self, module: nn.Module) -> Callable[..., Tensor] | None:
         if "forward" in vars(module):  # something else has replaced it
             return None
-        if module in self._mlps:
+        if module in self.folded.mlps:
             return self._mlp
-        if norm := _norm_of(module):
+        if (module,) in self.folded.groups:
+            return self._linear
+        if (norm := norm_of(module)) and hasattr(module, "weight"):
             return partial(self._norm, *norm)
-        if _is_plain_lora(module):
+        if is_plain_lora(module):
             return _lora
+        if hasattr(self._ops, "gate_experts") and (gating := gating_of(module)):
+            return partial(run_experts, self._ops, gating)
+        if type(module).__name__ in ATTENTIONS:
+            return QuickAttention(module, self._ops, self.folded.together(_sharing(module)))
         if type(module).__name__ in _DELTA_NETS:
-            return self._gated_delta_net
+            return partial(self._gated_delta_net, self.folded.together(_sharing(module)))
         return self._short_convolution if type(module).__name__ == "Lfm2ShortConv" else None
 
     def _norm(self, eps: float, offset: float, module: Any, x: Tensor, *more: Any, **named: Any) -> Tensor:
@@ -114,7 +107,12 @@ class QuickModules:
         return rms_norm(self._ops, x, module.weight, eps, offset)
 
     def _mlp(self, module: Any, x: Tensor, *more: Any, **named: Any) -> Tensor:
-        return type(module).forward(module, x, *more, **named) if more or named else self._mlps[module](x)
+        return (
+            type(module).forward(module, x, *more, **named) if more or named else self.folded.mlps[module](x)
+        )
+
+    def _linear(self, module: Any, x: Tensor) -> Tensor:
+        return self.folded.groups[module,](x.flatten(0, -2))[0].unflatten(0, x.shape[:-1])
 
     def _convolve(self, convolution: Any, x: Tensor, silu: bool) -> Tensor:
         return self._ops.convolve(x, convolution.weight.squeeze(1), self._batch().positions, silu)
@@ -126,26 +124,22 @@ class QuickModules:
             mixed = mixed + module.conv.bias
         return module.out_proj(after * mixed)[None]
 
-    def _gated_delta_net(self, module: Any, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
-        x, size, norm = hidden_states.squeeze(0), module.head_k_dim, module.norm
-        mixed = self._convolve(module.conv1d, module.in_proj_qkv(x), silu=True)
-        qk, v = mixed.split_with_sizes([2 * module.key_dim, module.value_dim], 1)
+    def _gated_delta_net(
+        self, project: Callable, module: Any, hidden_states: Tensor, *_: Any, **__: Any
+    ) -> Tensor:
+        size, norm = module.head_k_dim, module.norm
+        mixed, gate, beta, decay = project(hidden_states.squeeze(0))
+        qk, v = self._convolve(module.conv1d, mixed, silu=True).split_with_sizes(
+            [2 * module.key_dim, module.value_dim], 1
+        )
         # To a length of 1, which is an RMS norm with other constants.
-        unit = qk.new_full((size,), size**-0.5, dtype=torch.float32)
-        q, k = (
-            rms_norm(self._ops, qk.view(1, len(x), -1, size), unit, _KEY_EPS / size)
-            .squeeze(0)
-            .chunk(2, dim=1)
-        )
-        decay = -module.A_log.float().exp() * functional.softplus(
-            module.in_proj_a(x).float() + module.dt_bias
-        )
-        v, gate = (each.unflatten(1, (-1, module.head_v_dim)) for each in (v, module.in_proj_z(x)))
-        read = self._delta_rule(q, k, v, decay, module.in_proj_b(x).sigmoid(), self._batch())
+        to_unit = HeadSteps(qk.new_full((size,), size**-0.5, dtype=torch.float32), _KEY_EPS / size)
+        q, k = self._ops.finish_heads(qk.unflatten(1, (-1, size)), to_unit).chunk(2, dim=1)
+        decay = -module.A_log.float().exp() * functional.softplus(decay.float() + module.dt_bias)
+        v, gate = (each.unflatten(1, (-1, module.head_v_dim)) for each in (v, gate))
+        read = self._delta_rule(q, k, v, decay, beta.sigmoid(), self._batch())
         if norm.weight.requires_grad:
             gated = norm(read, gate)
         else:
-            gated = rms_norm(self._ops, read[None], norm.weight, norm.variance_epsilon) * functional.silu(
-                gate
-            )
-        return module.out_proj(gated.reshape(1, len(x), -1))
+            gated = self._ops.finish_heads(read, HeadSteps(norm.weight, norm.variance_epsilon), gate)
+        return module.out_proj(gated.reshape(1, len(gated), -1))

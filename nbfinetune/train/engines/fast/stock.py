@@ -25,8 +25,8 @@ from nbfinetune.model.vision import Vision
 from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.folded_mlps import FoldedMlps
-from nbfinetune.train.engines.fast.functions import attend
+from nbfinetune.train.engines.fast.folded_modules import FoldedModules
+from nbfinetune.train.engines.fast.kernel_attention import attend
 from nbfinetune.train.engines.fast.quick_modules import QuickModules
 
 _OF_THE_PACK = "attention_mask", "position_ids"
@@ -41,6 +41,7 @@ class StockDecoder:
         device: Device,
         vision: Vision | None = None,
         strategy: str = "ddp",
+        fp8: bool = False,
     ) -> None:
         self._body, self._device, self._vision = model.get_decoder(), device, vision
         whole = model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -58,8 +59,13 @@ class StockDecoder:
         """With a batch as its first argument, a row_attention.Kernel."""
         # Under ZeRO-3 a module has its weights only while it is called itself.
         modules = [each for layer in self.layers for each in layer.modules() if strategy != "zero3"]
-        self._mlps = FoldedMlps(modules if strategy == "ddp" else [], ops, dtype, device.torch_device)
-        self._quick = QuickModules(modules, ops, self._running, self._mlps)
+        movable = modules if strategy == "ddp" else []
+        self._quick = QuickModules(
+            modules,
+            ops,
+            self._running,
+            lambda sharing: FoldedModules(movable, sharing, ops, dtype, device.torch_device, fp8),
+        )
         self.warning = self._quick.check_delta_kernels(device, dtype)
         padded = [mixer for mixer in mixers if mixer not in self._quick]
         self.has_state = bool(mixers)
@@ -75,7 +81,7 @@ class StockDecoder:
 
     def take_adapters(self) -> None:
         """Call it whenever the parameters have changed."""
-        self._mlps.take_adapters()
+        self._quick.folded.take_adapters()
 
     def __call__(self, batch: PackedBatch, savings: Savings) -> Tensor:
         """The hidden states at `batch.predicting`. It neither tiles nor offloads."""

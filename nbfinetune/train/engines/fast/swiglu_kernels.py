@@ -33,7 +33,7 @@ def _sigmoid(x):
 
 
 @triton.jit
-def _opening(gate, GELU: tl.constexpr):
+def opening(gate, GELU: tl.constexpr):
     """What the activation multiplies its input by."""
     return _sigmoid(gate * (_LINEAR + _CUBIC * gate * gate)) if GELU else _sigmoid(gate)
 
@@ -49,24 +49,24 @@ def _swiglu(
     inside, place = column < WIDTH, gate_up + token * stride + column
     gate, up = tl.load(place, inside).to(tl.float32), tl.load(place + WIDTH, inside).to(tl.float32)
     if BACKWARD:
-        _, gate_grad, up_grad = _gradients(
+        _, gate_grad, up_grad = swiglu_gradients(
             gate, up, tl.load(other + token * other_stride + column, inside), GELU
         )
         tl.store(place, gate_grad, inside)
         tl.store(place + WIDTH, up_grad, inside)
     else:
-        tl.store(other + token * other_stride + column, gate * _opening(gate, GELU) * up, inside)
+        tl.store(other + token * other_stride + column, gate * opening(gate, GELU) * up, inside)
 
 
 @triton.jit
-def _gradients(gate, up, grad, GELU: tl.constexpr):
+def swiglu_gradients(gate, up, grad, GELU: tl.constexpr):
     """SwiGLU's result again, and the gradients of its inputs."""
-    opening = _opening(gate, GELU)
-    active = gate * opening
-    slope = active * (1 - opening)
+    share = opening(gate, GELU)
+    active = gate * share
+    slope = active * (1 - share)
     if GELU:
         slope *= _LINEAR + 3 * _CUBIC * gate * gate
-    return active * up, grad * up * (opening + slope), grad * active
+    return active * up, grad * up * (share + slope), grad * active
 
 
 def _run(gate_up: Tensor, other: Tensor, backward: bool, gelu: bool) -> None:
@@ -108,7 +108,7 @@ def _forward_with_adapters(
         gate, up = tl.load(place, inside, 0.0), tl.load(place + WIDTH, inside, 0.0)
         gate = (gate + tl.dot(own_thin, gate_b).to(up.dtype)).to(tl.float32)
         up += tl.dot(own_thin, up_b).to(up.dtype)
-        active = (gate * _opening(gate, GELU) * up).to(up.dtype)
+        active = (gate * opening(gate, GELU) * up).to(up.dtype)
         tl.store(out + token * out_stride + column[None, :], active, inside)
         tl.store(down_thins + (block * tokens + token) * DOWN_RANK + down_rank, tl.dot(active, a), inside)
 
@@ -163,7 +163,7 @@ def _backward_with_adapters(
         down = tl.load(down_thin_grad + token * down_stride + down_rank, inside, 0.0)
         gate += tl.trans(tl.dot(gate_b, tl.trans(own_thin)).to(gate.dtype))
         up += tl.trans(tl.dot(up_b, tl.trans(own_thin)).to(up.dtype))
-        active, gate_grad, up_grad = _gradients(gate.to(tl.float32), up.to(tl.float32), incoming, GELU)
+        active, gate_grad, up_grad = swiglu_gradients(gate.to(tl.float32), up.to(tl.float32), incoming, GELU)
         gate_grad, up_grad = gate_grad.to(incoming.dtype), up_grad.to(incoming.dtype)
         tl.store(place, gate_grad, inside)
         tl.store(place + WIDTH, up_grad, inside)

@@ -12,6 +12,7 @@ attention, attention_backward = plain.attention, plain.attention_backward
 norm, norm_backward, rotate = kernels.norm, kernels.norm_backward, kernels.rotate
 swiglu, swiglu_backward, convolve = kernels.swiglu, kernels.swiglu_backward, kernels.convolve
 copier, cross_entropy, dequantize = kernels.copier, kernels.cross_entropy, kernels.dequantize
+finish_heads = kernels.finish_heads
 add_and_rotate = partial(plain.add_and_rotate, rotate=rotate)
 swiglu_with_adapters = partial(plain.swiglu_with_adapters, swiglu=swiglu)
 swiglu_backward_with_adapters = partial(
