@@ -1,10 +1,10 @@
 """Where the `fast` step's time goes on the GPU, kernel by kernel, on the reference workload.
 
-python benchmarks/profile_step.py [SHAPE [sft | 16k]]
+python benchmarks/profile_step.py [SHAPE [sft | 16k]] [--fp8]
 """
 
+import argparse
 import re
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -33,7 +33,7 @@ GPU = Gpu(0)
 Step = Callable[[list[dict]], None]
 
 
-def build(shape: str) -> Step:
+def build(shape: str, fp8: bool = False) -> Step:
     model = workload.random_model(shape)
     targets = Targets.of(model, Lora(target_modules=workload.targets(shape)))
     model = trainables_in_fp32(get_peft_model(model, LoraConfig(r=16, **asdict(targets)))).train()
@@ -41,7 +41,7 @@ def build(shape: str) -> Step:
         if "lora_B" in name:
             parameter.data.normal_(std=1e-3)  # products with zeros draw less power, and so run faster
     fused = fuses(workload.SHAPES[shape])
-    decoder = (FusedDecoder if fused else StockDecoder)(model, kernels, torch.bfloat16, GPU)
+    decoder = (FusedDecoder if fused else StockDecoder)(model, kernels, torch.bfloat16, GPU, fp8=fp8)
     one_gradient_buffer([parameter for parameter in model.parameters() if parameter.requires_grad])
 
     def step(rows: list[dict]) -> None:
@@ -74,9 +74,11 @@ def run(step: Step, steps: list[list[dict]]) -> float:
 
 def kind_of(event: Any) -> str:
     """Our own kernels by name. cuBLAS has dozens, of which the adapters' take under 70 microseconds."""
-    if event.key.startswith("_"):
+    if "GroupProblemShape" in event.key:
+        return f"grouped products, {'large' if event.device_time > 250 else 'thin'}"
+    if event.key.startswith("_") and "cutlass" not in event.key:
         return event.key
-    if re.search("nvjet|gemm|splitK", event.key):
+    if re.search("nvjet|gemm|splitK|cutlass", event.key):
         return "large products" if event.device_time > 70 else "thin products"
     return re.sub(r"void |at::native::|\(anonymous namespace\)::", "", event.key)[:110]
 
@@ -107,5 +109,9 @@ def report(step: Step, every: list[list[dict]]) -> None:
 
 
 if __name__ == "__main__":
-    shape, work = [*sys.argv[1:], *["3b", "sft"][len(sys.argv) - 1 :]]
-    report(build(shape), steps_of(shape, work))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shape", nargs="?", default="3b", choices=workload.SHAPES)
+    parser.add_argument("work", nargs="?", default="sft", choices=["sft", "16k"])
+    parser.add_argument("--fp8", action="store_true")
+    options = parser.parse_args()
+    report(build(options.shape, options.fp8), steps_of(options.shape, options.work))

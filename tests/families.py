@@ -97,9 +97,10 @@ FAMILIES = {
 SIDE_FILES = {"tokenizer.model": "pieces", "LICENSE": "Be kind."}
 
 
-def build(family):
-    kind, keys = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(keys)))
+def build(family, **changes):
+    kind, keys = json.loads(json.dumps(FAMILIES[family]))
+    keys.get("text_config", keys).update(changes)
+    config = transformers.AutoConfig.for_model(kind, **keys)
     auto = "AutoModelForImageTextToText" if "vision_config" in keys else "AutoModelForCausalLM"
     torch.manual_seed(0)
     return getattr(transformers, auto).from_config(config)

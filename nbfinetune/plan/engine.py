@@ -3,7 +3,7 @@
 import importlib.util
 
 from nbfinetune.errors import InputError
-from nbfinetune.plan.fast_support import AMPERE, adapts_head, against_fast, fuses, unusual_key
+from nbfinetune.plan.fast_support import AMPERE, adapts_head, against_fast, unusual_key
 from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.model_config import Config, expert_count, towers
@@ -66,9 +66,7 @@ def choose_engine(
             return "fast", "it is the quickest"
         if any(gpu.capability < AMPERE for gpu in placement.candidates):
             return "unsloth", "`fast` has only some of its kernels on this GPU"
-        if fuses(config):
-            return "fast", "it is the quickest"
-        return "unsloth", "`fast` has no layer of its own for this family"
+        return "fast", "it is the quickest"
     if only_trl:
         return "trl", only_trl
     if not_unsloth:

@@ -9,6 +9,7 @@ from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.tasks import library_keys
 
 AMPERE = (8, 0)  # the first GPUs with bf16
+ADA = (8, 9)  # the first with fp8
 _TURING = (7, 5)  # the T4
 FUSED_FAMILIES = ("llama", "mistral", "phi3", "qwen2", "qwen3")
 IMAGE_FAMILIES = ("idefics3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "gemma3", "gemma4")

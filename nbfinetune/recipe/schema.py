@@ -231,6 +231,12 @@ class Recipe(Section):
             raise ValueError("a classifier answers no prompts. Remove `samples`")
         if self.load_in_4bit and self.lora is False:
             raise ValueError("4-bit weights cannot be trained. Remove `load_in_4bit` or `lora: false`")
+        if self.train.fp8 and (
+            not self.lora or self.load_in_4bit or self.lora.use_dora or self.lora.lora_dropout
+        ):
+            raise ValueError(
+                "train.fp8 needs LoRA with no load_in_4bit, use_dora or lora_dropout. Remove one"
+            )
         given = [key for key in (*_SIGNALS, "tools") if getattr(self, key)]
         on_policy = bool(self.task and TASKS[self.task].on_policy)
         if given and self.task and not on_policy:

@@ -100,6 +100,8 @@ class Train(Section):
     """Compute in bfloat16. Default: on if the GPU supports it."""
     fp16: bool | None = None
     """Compute in float16. Default: on if the GPU does not support bf16."""
+    fp8: bool = False
+    """Multiply by the frozen weights in 8 bits, on an H100, an RTX 40 or newer. Quicker, and less exact."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. By default the engine decides. Unsharded, `fast` always does."""
     seed: Annotated[Integer, Field(ge=0, lt=2**32)] = 42

@@ -53,6 +53,8 @@ class Parts:
         from_trl = takes_loss_from_trl(recipe, plan, head_is_adapted)
         arguments = training_arguments(job.folder, recipe, plan, from_trl)
         engine = FastEngine(job, model) if plan.engine == "fast" else PaddedEngine(job, model, arguments)
+        if recipe.train.fp8 and engine.against_fp8:
+            job.log.note(f"train.fp8 has no effect in this run: {engine.against_fp8}.", "warning")
         name = objective_name(plan.task, recipe.train)
         objective = getattr(_part(f"objectives.{'trl' if from_trl else name}"), name.title())(job, engine)
 

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nbfinetune.train.device import Device
-from nbfinetune.train.engines.fast import attention_kernels, kernel_attention, kernels
+from nbfinetune.train.engines.fast import attention_kernels, experts, kernel_attention, kernels, plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from tests import tiny
 from tests.fast.reference import adapted, random_rows
@@ -46,7 +46,19 @@ Step(model, kernels, torch.bfloat16).run(random_rows())
 batch = PackedBatch.of_lengths([16], Device())
 keys, values, gates = leaf(16, 16, 128), leaf(16, 32, 128), (leaf(16, 32, dtype=torch.float32), leaf(16, 32))
 wide = [leaf(1, heads, 16, 256) for heads in (8, 4, 4)]
+routes, gating = experts._routes(torch.zeros(4, 4, dtype=torch.int64), 2), plain.Gating(False, 1.702, 7.0)
+gate_up, active, weights = leaf(16, 5760), leaf(16, 2880), leaf(4, 4)
+kernels.gate_experts(gate_up, gate_up, leaf(2, 5760), routes, weights, gating)
+kernels.gate_experts_backward(active, active, gate_up, routes, weights, gating)
+kernels.sum_experts(active, active, routes)
+kernels.cross_entropy(gate_up, batch.targets, 1.0, 1.0, 30.0)
+if capability >= 89:
+    kernels.to_fp8(gate_up)
 for result in (
+    kernels.finish_heads(
+        leaf(16, 8, 256), plain.HeadSteps(torch.ones(256), 1e-6, 1.0, (torch.ones(16, 32),) * 2)
+    ),
+    kernels.finish_heads(values, plain.HeadSteps(eps=1e-6), values),
     kernels.delta_rule(keys, keys, values, *gates, batch),
     kernels.convolve(leaf(16, 8192), leaf(8192, 4).detach(), batch.positions, True),
     kernel_attention.attend(kernels, batch, *wide, 1024, None, leaf(8).detach()),

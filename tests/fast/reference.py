@@ -70,12 +70,17 @@ def stock_gradients(model, rows):
     return total, {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-def assert_same_gradients(actual, expected, tolerance):
+def gradient_errors(actual, expected):
     """Each parameter's error is relative to its own gradient."""
+    assert actual.keys() == expected.keys()
+    # The floor is for a key's bias, whose true gradient is all but zero.
+    floor = 1e-3 * torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    return {
+        name: float((actual[name] - x).norm() / x.norm().clamp(min=floor)) for name, x in expected.items()
+    }
+
+
+def assert_same_gradients(actual, expected, tolerance):
     assert abs(actual[0] - expected[0]) <= tolerance * expected[0]
-    assert actual[1].keys() == expected[1].keys()
-    whole = torch.cat([gradient.flatten() for gradient in expected[1].values()]).norm()
-    for name, gradient in expected[1].items():
-        # The floor is for a key's bias, whose true gradient is all but zero.
-        error = (actual[1][name] - gradient).norm() / gradient.norm().clamp(min=whole * 1e-3)
-        assert error <= tolerance, name
+    for name, error in gradient_errors(actual[1], expected[1]).items():
+        assert error <= tolerance, f"{name} is off by {error:.2g}"

@@ -25,7 +25,9 @@ class Step:
         self.dtype, self.casts = dtype, stock and dtype != torch.float32
         one_gradient_buffer(list(self.trained.values()))
 
-    def run(self, rows, parts=None, recomputed=0, head_chunk=1000, by_log_probs=False, **more_savings):
+    def run(
+        self, rows, parts=None, recomputed=0, head_chunk=1000, by_log_probs=False, scale=1, **more_savings
+    ):
         """The mean loss, and its gradients."""
         weight, total = 1 / sum(map(trained_tokens, rows)), 0.0
         matrix = self.model.get_output_embeddings().weight
@@ -39,6 +41,6 @@ class Step:
                 loss = -weight * head.log_probs(hidden, matrix).sum()
             else:
                 loss = head.cross_entropy(hidden, matrix, weight)[0]
-            loss.backward()
+            (loss * scale).backward()
             total += loss.item()
-        return total, {name: parameter.grad.clone() for name, parameter in self.trained.items()}
+        return total, {name: parameter.grad / scale for name, parameter in self.trained.items()}

@@ -15,14 +15,21 @@ from nbfinetune.model import row_attention
 from nbfinetune.model.lora_targets import Targets
 from nbfinetune.recipe import Lora
 from nbfinetune.train.device import Device
-from nbfinetune.train.engines.fast import plain
+from nbfinetune.train.engines.fast import experts, plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from tests import families, tiny
-from tests.fast.reference import FAMILIES, adapted, assert_same_gradients, random_rows, stock_gradients
+from tests.fast.reference import (
+    FAMILIES,
+    adapted,
+    assert_same_gradients,
+    gradient_errors,
+    random_rows,
+    stock_gradients,
+)
 from tests.fast.step import Step
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
-from nbfinetune.train.engines.fast import kernels, turing
+from nbfinetune.train.engines.fast import kernels, long_attention, turing
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -45,7 +52,7 @@ def exact(*tensors):
 
 def assert_close(actual, expected):
     assert (actual.float() - expected).norm() <= TOLERANCE * expected.norm()
-    if actual._base is not None and actual._base.shape[1] == actual.shape[1] + 16:
+    if actual._base is not None and actual._base.shape[1:] == (actual.shape[1] + 16,):
         assert actual._base[:, -16:].isnan().all()
 
 
@@ -142,7 +149,11 @@ def test_attention(heads, kv_heads, head_dim, window, sinks):
         pytest.skip("this GPU has too little shared memory")
     piece = packed(1, 199, 64, 65) if ON_GPU or not window else packed(1, 131, 65)
     how = plain.Heads(head_dim, window, *((0.2, random(1, heads)[0]) if sinks else ()))
-    tokens, widths = sum(piece.lengths), [count * head_dim for count in (heads, kv_heads, kv_heads)]
+    assert_same_attention(piece, heads, kv_heads, how)
+
+
+def assert_same_attention(piece, heads, kv_heads, how):
+    tokens, widths = sum(piece.lengths), [count * how.dim for count in (heads, kv_heads, kv_heads)]
     given = (
         random(tokens, sum(widths)),
         random(tokens, widths[0]),
@@ -158,12 +169,12 @@ def test_attention(heads, kv_heads, head_dim, window, sinks):
         assert_close(actual, expected)
 
 
-def assert_same_function(name, inputs, *rest):
+def assert_same_function(function, inputs):
     """Of an operation that is under autograd."""
     found = []
     for ops, tensors in ((kernels, inputs), (plain, exact(*inputs))):
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        result = getattr(ops, name)(*leaves, *rest)
+        result = function(ops, *leaves)
         incoming = torch.linspace(0, 9999, result.numel(), device=DEVICE).sin().view_as(result)
         found.append([result, *torch.autograd.grad(result, leaves, incoming.to(result.dtype))])
     for actual, expected in zip(*found, strict=True):
@@ -173,7 +184,7 @@ def assert_same_function(name, inputs, *rest):
 @pytest.mark.parametrize(("taps", "silu"), [(4, True), (3, False)])
 def test_convolve(taps, silu):
     batch, weight = packed(1, 2, 40, 5), random(130, taps)
-    assert_same_function("convolve", [random(48, 130)], weight, batch.positions, silu)
+    assert_same_function(lambda ops, x: ops.convolve(x, weight, batch.positions, silu), [random(48, 130)])
 
 
 @pytest.mark.parametrize(
@@ -189,7 +200,9 @@ def test_delta_rule(size, forgetting, keys_repeat):
         (random(196, 2) + 2 * keys_repeat).sigmoid(),
     )
     v = random(196, 2 * size).unflatten(1, (2, size))
-    assert_same_function("delta_rule", [*qk.chunk(2, dim=1), v, decay, beta], batch)
+    assert_same_function(
+        lambda ops, *given: ops.delta_rule(*given, batch), [*qk.chunk(2, dim=1), v, decay, beta]
+    )
 
 
 @pytest.mark.parametrize("factor", [1.0, 0.5, torch.nan])
@@ -213,7 +226,9 @@ def test_a_t4_has_no_kernel_with_a_product_and_gets_the_stock_gradients(monkeypa
     expected = stock_gradients(copy.deepcopy(model), rows)
     for parameter in model.parameters():
         parameter.data = parameter.data if parameter.requires_grad else parameter.data.half()
-    found = Step(model, turing, torch.float16, Device.named(DEVICE.type)).run(rows, by_log_probs=True)
+    found = Step(model, turing, torch.float16, Device.named(DEVICE.type)).run(
+        rows, by_log_probs=True, scale=1024
+    )
     assert_same_gradients(found, expected, 0.03)
 
 
@@ -236,11 +251,76 @@ def test_swiglu_with_adapters(width, rank, gelu):
         assert_close(actual, expected)
 
 
-def test_cross_entropy():
+@pytest.mark.parametrize("final", [(), (0.5, 3.0)], ids=["plain", "capped"])
+def test_cross_entropy(final):
     logits, targets = (random(3, 20001) * 4).contiguous(), torch.tensor([0, 20000, 9000], device=DEVICE)
     (gradient,) = exact(logits)
-    assert_close(kernels.cross_entropy(logits, targets, 0.25), plain.cross_entropy(gradient, targets, 0.25))
+    losses = plain.cross_entropy(gradient, targets, 0.25, *final)
+    assert_close(kernels.cross_entropy(logits, targets, 0.25, *final), losses)
     assert_close(logits, gradient)
+
+
+@pytest.mark.parametrize(
+    ("dim", "weight", "eps", "half", "gated"),
+    [
+        (256, True, 0.1, 32, False),
+        (96, False, 0.1, 0, False),
+        (64, False, None, 32, False),
+        (128, True, 1e-6, 0, True),
+    ],
+)
+def test_finish_heads(dim, weight, eps, half, gated):
+    angles = torch.randn(7, 2 * half, device=DEVICE)
+    angles = (angles.cos()[:, :half], angles.sin()[:, :half]) if half else None
+    steps = plain.HeadSteps(random(1, dim)[0] if weight else None, eps, 1.0, angles)
+    inputs = [random(7, 6 * dim).unflatten(1, (3, 2 * dim))[..., :dim]]
+    inputs += [random(7, 3 * dim).unflatten(1, (3, dim))] * gated
+    assert_same_function(lambda ops, x, *gate: ops.finish_heads(x, steps, *gate), inputs)
+
+
+@pytest.mark.parametrize(
+    ("gating", "width", "adapted"),
+    [
+        (plain.Gating(), 96, True),
+        (plain.Gating(gelu=True), 40, False),
+        (plain.Gating(False, 1.7, 4.0), 1100, True),
+    ],
+)
+def test_the_passes_between_the_experts_products(gating, width, adapted):
+    routes = experts._routes(torch.tensor([[3, 0], [0, 1], [1, 3]], device=DEVICE), 4)
+    shapes = [(6, 2 * width), (6, width), (3, 2), (6, 2 * width), (4, 2 * width), (6, width)]
+    # In eighths, so that no sum is rounded across gpt-oss's limit.
+    given = [(random(*shape) * 16).round().contiguous() / 8 for shape in shapes]
+    given[3:] = given[3:] if adapted else [None] * 3
+    wanted = exact(*given)
+    for ops, tensors in ((plain, wanted), (kernels, given)):
+        gate_up, grad, weights, term, bias, grad_term = tensors
+        tensors.append(ops.gate_experts(gate_up, term, bias, routes, weights, gating))
+        tensors.append(ops.gate_experts_backward(grad, grad_term, gate_up, routes, weights, gating))
+        tensors.append(ops.sum_experts(grad.clone(), grad_term, routes))
+    for actual, expected in zip(given, wanted, strict=True):
+        if expected is not None:
+            assert_close(actual, expected)
+
+
+@pytest.mark.skipif(not ON_GPU or torch.cuda.get_device_capability() < (8, 9), reason="needs a GPU with fp8")
+def test_fp8_product():
+    x, weight, out = random(70, 208), random(96, 208), blank(70, 96)
+    x *= torch.logspace(-12, 3, 70, device=DEVICE)[:, None]
+    x[5] = 0
+    kernels.fp8_product(kernels.to_fp8(x), kernels.to_fp8(weight), out)
+    expected = x.float() @ weight.float().T
+    assert ((out - expected).norm(dim=1) <= 0.06 * expected.norm(dim=1)).all()
+    assert_close(out, plain.fp8_product(plain.to_fp8(x), plain.to_fp8(weight), expected))
+
+
+@pytest.mark.skipif(not ON_GPU or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("most_queries", [1000, 10_000])
+def test_attention_over_long_rows(monkeypatch, most_queries):
+    monkeypatch.setattr(long_attention, "SHORTEST", 200)
+    monkeypatch.setattr(long_attention, "_MOST_QUERIES", most_queries)
+    monkeypatch.delattr("nbfinetune.train.engines.fast.attention_kernels._forward")
+    assert_same_attention(packed(256, 333), 6, 2, plain.Heads(128, scale=0.1))
 
 
 def test_dequantize():
@@ -286,19 +366,26 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
 
 @pytest.mark.parametrize("family", families.FAMILIES if ON_GPU else ["qwen3_5", "gemma3", "gpt_oss", "lfm2"])
 def test_a_familys_own_layers_on_kernels_give_the_stock_gradients(family, monkeypatch):
-    model = families.build(family)
-    model = adapted(model, asdict(Targets.of(model, Lora()))).to(DEVICE)
+    # On a GPU these sizes take SwiGLU's kernels with adapters.
+    model = families.build(family, **{"intermediate_size": 128} if ON_GPU else {})
+    model = adapted(model, asdict(Targets.of(model, Lora())) | {"r": 16 if ON_GPU else 4}).to(DEVICE)
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPE)
         if name.endswith("A_log"):
             parameter.data.fill_(-5)  # with a quick decay, a row would forget the one before it anyway
     rows = random_rows((37, 2, 70, 21) if ON_GPU else (19, 3))
     expected = stock_gradients(copy.deepcopy(model).float(), rows)
+    tolerance = 1e-4
+    if ON_GPU:  # rounding moves some families far, as when a router sends a token to another expert
+        with torch.autocast("cuda", DTYPE):
+            rounded = stock_gradients(copy.deepcopy(model), rows)[1]
+        tolerance = max(
+            2 * max(gradient_errors(rounded, expected[1]).values()), 0.3 * ("experts" in str(model))
+        )
     monkeypatch.delattr(row_attention, "by_scores")
     monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
     found = Step(model, kernels, DTYPE, Device.named(DEVICE.type), stock=True).run(rows, recomputed=1)
-    # In 16 bits a router sends some tokens to other experts.
-    assert_same_gradients(found, expected, (0.3 if "experts" in str(model) else 0.1) if ON_GPU else 1e-4)
+    assert_same_gradients(found, expected, tolerance)
 
 
 @pytest.mark.slow
@@ -307,5 +394,6 @@ def test_the_kernels_compile_for_a_desktop_gpu_and_fit_its_shared_memory():
     shared = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
     assert {"_forward", "_query_gradients", "_key_gradients", "_add", "_add_and_rotate"} <= shared.keys()
     assert {"_forward_with_adapters", "_backward_with_adapters"} <= shared.keys()
+    assert {"_finish_heads_backward", "_gate_experts_backward", "_sum_experts", "_to_fp8"} <= shared.keys()
     assert {"_convolve", "_prepare", "_scan", "_scan_backward", "_gradients"} <= shared.keys()
     assert max(shared.values()) <= 99 * 1024

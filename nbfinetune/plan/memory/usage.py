@@ -107,6 +107,8 @@ def _for_training(setting: Setting, free: float) -> Memory:
             weights, training, _fast(setting, budget), _fast(setting, replace(budget, free=0)), offloaded
         )
     weights += _fast_buffers(setting) if setting.shape.fuses else 0
+    if setting.recipe.train.fp8 and setting.on_gpu:  # a copy in 8 bits for each way
+        weights += 2 * sum(linear.size for linear in setting.shape.projections if linear.copies == 1)
     # The engine asks before the optimizer has its state.
     room = _room(setting, free, weights + 4 * setting.trainable) - 8 * setting.trainable
     budget = (_fused_budget if setting.shape.fuses else _stock_budget)(setting, room)

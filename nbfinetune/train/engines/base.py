@@ -64,6 +64,7 @@ class Engine(ABC):
     """It divides the logits."""
     prefixes_repeat = False
     """Many of a step's examples begin alike, so it pays to compute what they share once."""
+    against_fp8: str | None = "only the `fast` engine has it"
 
     def __init__(self, job: Job, model: Any) -> None:
         self.job, self.model = job, model

@@ -196,15 +196,18 @@ def _gradients(
     by_score, by_lower = (score_grad * fades * scale).to(key.dtype), tl.where(after, -lower_grad * fades, 0.0)
     query_grad = tl.dot(by_score, key, query_grad * (since * scale))
     _store(dq + head * KEY, HEADS * KEY, first, count, query_grad)
-    reading = tl.dot(by_lower.to(key.dtype), key, reading * -since)
-    read = tl.sum(reading * key, 1)
+    reading *= -since
+    read = tl.sum(reading * key, 1) + tl.sum(by_lower * tl.dot(key, tl.trans(key)), 1)
+    # Rounded once for both of its products, whose parts in the decay's gradient must cancel.
+    by_lower = (by_lower * rate[:, None]).to(key.dtype)
+    reading = tl.dot(by_lower, key, reading * rate[:, None])
     writing *= tl.exp(whole - decayed)[:, None]
     carried = carried * tl.exp(whole) + tl.sum(writing * key)
     writing = tl.dot(tl.trans(by_score), query, writing)
-    writing = tl.dot(tl.trans((by_lower * rate[:, None]).to(key.dtype)), key, writing)
-    _store(dk + head * KEY, HEADS * KEY, first, count, reading * rate[:, None] + writing)
+    writing = tl.dot(tl.trans(by_lower), key, writing)
+    _store(dk + head * KEY, HEADS * KEY, first, count, reading + writing)
     # A token's decay is part of e for itself and for each later token.
-    by_token = tl.sum(query_grad * query, 1) + read * rate - tl.sum(writing * key, 1)
+    by_token = tl.sum(query_grad * query + (reading - writing) * key, 1)
     token = tl.arange(0, _CHUNK)
     place = (first + token) * HEADS + head
     tl.store(d_decay + place, tl.cumsum(by_token, 0, reverse=True) + carried, token < count)

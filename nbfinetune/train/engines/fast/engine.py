@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
 from nbfinetune.model.loading import rope_switch
-from nbfinetune.plan.fast_support import AMPERE, fuses
+from nbfinetune.plan.fast_support import ADA, AMPERE, fuses
 from nbfinetune.plan.hardware.compiler import triton_obstacle
 from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
 from nbfinetune.plan.memory.usage import sharded_budget
@@ -72,15 +72,28 @@ class FastEngine(Engine):
         # A model's own layers choose their attention one by one.
         head_dim = model.get_decoder().layers[0].self_attn.head_dim if self._fused else 0
         self._ops, why_plain = choose_ops(job.dtype, job.device, head_dim)
+        self.against_fp8 = self._against_fp8()
+        fp8 = job.recipe.train.fp8 and not self.against_fp8
         self._decoder: FusedDecoder | StockDecoder = (
-            FusedDecoder(model, self._ops, job.dtype, job.device)
+            FusedDecoder(model, self._ops, job.dtype, job.device, fp8)
             if self._fused
-            else StockDecoder(model, self._ops, job.dtype, job.device, self.vision, job.plan.strategy)
+            else StockDecoder(model, self._ops, job.dtype, job.device, self.vision, job.plan.strategy, fp8)
         )
         if why := why_plain or self._decoder.warning:
             job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why}.")
         self._budget = self._estimated_budget() if self._sharded else None
         self._retries = self._longest_pass = self._rounds = 0
+
+    def _against_fp8(self) -> str | None:
+        if self.job.device.capability < ADA:
+            return "it needs an H100, an RTX 40 or a newer GPU"
+        if self._sharded:
+            return "it does not work with sharding"
+        return (
+            "it needs bf16 and the GPU kernels"
+            if self._ops is plain or self.job.dtype != torch.bfloat16
+            else None
+        )
 
     def deal(self, examples: list[Example]) -> list[MicroBatch]:
         group = self.job.group

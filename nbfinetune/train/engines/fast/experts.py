@@ -40,7 +40,7 @@ def gating_of(module: Any) -> Gating | None:
 
 
 def _stack(experts: Any, name: str) -> Tensor:
-    """As (experts, outputs, inputs). One in 4 bits is unpacked for each product, so only one is ever whole."""
+    """As (experts, outputs, inputs). One in 4 bits is unpacked for each product, and not kept."""
     packed = getattr(experts, "packed_stacks", {}).get(name)
     stack = packed.unpacked() if packed else getattr(experts, name)
     return stack.mT if experts.is_transposed else stack

@@ -15,7 +15,7 @@ class _Attention(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads, ops: Any
     ) -> Tensor:
-        """The first three are (1, heads, tokens, head_dim), and the result has the tokens before the heads."""
+        """The first three are (1, heads, tokens, head_dim), and the result has the tokens second."""
         tokens, dim = q.shape[2:]
         flat = (x.transpose(1, 2).reshape(tokens, -1) for x in (q, k, v))
         out = q.new_empty((1, tokens, q.shape[1], dim))
