@@ -70,6 +70,8 @@ def run(arm: dict[str, Any]) -> None:
             if gpu:
                 torch.cuda.synchronize()
             step_ends.append(time.time())
+            with Path("steps").open("a") as file:
+                print(len(step_ends), file=file)
 
     method = "DPO" if arm["work"] == "dpo" else "SFT"
     config = getattr(trl, f"{method}Config")(

@@ -8,24 +8,27 @@
 
 Each arm is a process of its own, on the same rows in the same order. Arms run one after another, and
 share each tool's compiled kernels, but for those of the `cold` case, which start with none.
+With `--together GIB`, those that fit in that much GPU memory start at once: see crowd.py.
 """
 
 import argparse
-import contextlib
+import functools
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 import workload
+from crowd import Crowd
 from safetensors import safe_open
 
 HERE = Path(__file__).absolute().parent
@@ -41,21 +44,23 @@ class Arm:
     checkpointing: bool = True
     four_bit: bool = False
     fp32: bool = False
+    fp8: bool = False
     max_memory: str | None = None
-    """AS_THE_FIRST takes the peak of the case's first arm."""
+    """AS_THE_FIRST takes the peak of the case's first arm. If the second needed no more, it is skipped."""
     optim: str = "adamw_torch_fused"
     steps: int = workload.STEPS
     work: str = "sft"
 
     def __str__(self) -> str:
         words = [self.tool, f"{self.batch}x{self.accumulate}", self.max_memory, self.four_bit and "4-bit"]
-        words.append(self.fp32 and "fp32")
+        words += [self.fp32 and "fp32", self.fp8 and "fp8"]
         recomputes = self.checkpointing and self.tool != FAST.tool
         return " ".join(filter(None, [*words, recomputes and "checkpointing"]))
 
 
 AS_THE_FIRST = "as the first"
 FAST = Arm("nbfinetune:fast")
+FP8 = replace(FAST, fp8=True)
 UNSLOTH_LEAN = Arm("unsloth", batch=8, accumulate=1)
 UNSLOTH_BEST = replace(UNSLOTH_LEAN, checkpointing=False)
 TRL_BEST = Arm("trl", batch=4, accumulate=2, checkpointing=False)
@@ -76,14 +81,14 @@ ONE_ROW = replace(FAST, batch=1, accumulate=1, steps=3, work="100k")
 # The model's shape, or None for a trained model, and the arms. Each is compared with the case's first.
 CASES = {
     "cold": ("3b", [Arm("unsloth", **TUTORIAL), replace(FAST, **TUTORIAL)]),
-    "3b": ("3b", [UNSLOTH_BEST, FAST]),
+    "3b": ("3b", [UNSLOTH_BEST, FAST, FP8, replace(FAST, max_memory=AS_THE_FIRST)]),
     "3b-8gib": ("3b", [UNSLOTH_LEAN, replace(FAST, max_memory="8GiB")]),
     "3b-qlora": (
         "3b",
         [replace(UNSLOTH_LEAN, four_bit=True), replace(FAST, four_bit=True, max_memory="4GiB")],
     ),
     "1b": ("1b", [UNSLOTH_BEST, FAST]),
-    "8b": ("8b", [UNSLOTH_BEST, FAST]),
+    "8b": ("8b", [UNSLOTH_BEST, FAST, FP8, replace(FAST, max_memory=AS_THE_FIRST)]),
     "3b-dpo": ("3b", beside_unsloth("dpo", 4)),
     "3b-16k": ("3b", beside_unsloth("16k", 1)),
     "8b-100k": ("8b", [replace(ONE_ROW, four_bit=True, max_memory="23GiB")]),
@@ -97,6 +102,10 @@ CASES = {
     "trained": (None, [Arm("nbfinetune:trl"), FAST, Arm("nbfinetune:trl", fp32=True)]),
     "cpu": (None, [Arm("trl", **ON_CPU), Arm("trl", checkpointing=False, **ON_CPU), replace(FAST, **ON_CPU)]),
 }
+
+# With --together: the GPU memory, in GiB, that is set aside for an arm of a case.
+ROOM = {"3b": 32, "8b": 62, "3b-dpo": 43, "3b-16k": 44, "8b-100k": 25, "qwen3.5-4b": 48, "gemma3-4b": 41}
+ROOM |= {"qwen3-30b-12-layers": 33, "gemma4-e4b": 64, "gpt-oss-20b": 100, "lfm2.5-1.2b": 15}
 
 
 def max_length(arm: Arm) -> int:
@@ -118,6 +127,7 @@ def recipe_for(arm: Arm, model: str, data: Path, targets: list[str] = workload.T
             "gradient_accumulation_steps": arm.accumulate,
             "gradient_checkpointing": arm.checkpointing,
             "optim": arm.optim,
+            **({"fp8": True} if arm.fp8 else {}),
             "max_length": max_length(arm),
             "train_sampling_strategy": "sequential",
             **({"bf16": False, "tf32": True} if arm.fp32 else {}),
@@ -126,20 +136,10 @@ def recipe_for(arm: Arm, model: str, data: Path, targets: list[str] = workload.T
     }
 
 
-def _run(command: list[str], folder: Path, env: dict[str, str]) -> float:
-    """Returns the most host memory, in GiB, that any one process working in `folder` had."""
-    peak, log = 0, folder / "log"
-    with log.open("w") as output:
-        process = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
-        while process.poll() is None:
-            for other in psutil.process_iter(["cwd", "memory_info"]):  # a run's ranks are not our children
-                if other.info["cwd"] == str(folder):
-                    peak = max(peak, other.info["memory_info"].rss)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.25)
-    if process.returncode:
-        raise RuntimeError(log.read_text()[-3000:])
-    return peak / 2**30
+def _steps_done(folder: Path) -> int:
+    if events := next(folder.glob("home/runs/*/attempts/*/events.jsonl"), None):
+        return events.read_text().count('"step_seconds"')
+    return len((folder / "steps").read_text().split()) if (folder / "steps").exists() else 0
 
 
 def _adapter_size(folder: Path) -> int:
@@ -148,22 +148,29 @@ def _adapter_size(folder: Path) -> int:
         return sum(math.prod(file.get_slice(name).get_shape()) for name in file.keys())  # noqa: SIM118
 
 
-def measure(arm: Arm, model: str, data: Path, targets: list[str], work: Path, caches: Path) -> dict[str, Any]:
-    folder = Path(tempfile.mkdtemp(dir=work, prefix="arm-"))
-    caches.mkdir(exist_ok=True)
+def measure(arm: Arm, case: str, model: str, data: Path, caches: Path, crowd: Crowd) -> dict[str, Any]:
+    folder, targets = Path(tempfile.mkdtemp(dir=data.parent, prefix="arm-")), workload.targets(CASES[case][0])
     env = os.environ | {
         "NBFINETUNE_HOME": str(folder / "home"),
         "TRITON_CACHE_DIR": str(caches / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "UNSLOTH_COMPILE_LOCATION": str(caches / "unsloth"),
     }
-    cli, began, estimate = [sys.executable, "-m", "nbfinetune"], time.time(), None
+    cli, estimate = [sys.executable, "-m", "nbfinetune"], None
+    run = functools.partial(
+        crowd.run,
+        folder=folder,
+        env=env,
+        gib=ROOM.get(case, math.inf),
+        is_timed=lambda: workload.WARMUP // 2 <= _steps_done(folder) < arm.steps,
+    )
     if arm.tool.startswith("nbfinetune"):
         (folder / "recipe.yaml").write_text(json.dumps(recipe_for(arm, model, data, targets)))
-        host_gib = _run([*cli, "run", "recipe.yaml", "--name", "arm"], folder, env)
+        ran = run([*cli, "run", "recipe.yaml", "--name", "arm"])
         saved = time.time()
         shown = json.loads(subprocess.check_output([*cli, "show", "arm", "--json"], env=env))
         assert shown["engine"] == arm.tool.partition(":")[2], shown["notes"]
+        assert not re.search("has no effect|without its GPU kernels", str(shown["notes"])), shown["notes"]
         ends, losses = ([row[key] for row in shown["metrics"]] for key in ("time", "loss"))
         peak = shown["metrics"][-1].get("peak_memory_gib")
         told = subprocess.run(
@@ -175,32 +182,34 @@ def measure(arm: Arm, model: str, data: Path, targets: list[str], work: Path, ca
             asdict(arm)
             | {"model": model, "data": str(data), "targets": targets, "max_length": max_length(arm)}
         )
-        host_gib = _run([sys.executable, str(HERE / "peer.py"), settings], folder, env)
+        ran = run([sys.executable, str(HERE / "peer.py"), settings])
         measured = json.loads((folder / "measured.json").read_text())
         ends, losses, peak, saved = (measured[key] for key in ("step_ends", "losses", "peak_gib", "saved"))
     lengths = [workload.tokens_in(json.loads(line)) for line in data.read_text().splitlines()]
     rows = arm.batch * arm.accumulate
     return workload.speeds(ends, [sum(lengths[step * rows :][:rows]) for step in range(len(ends))]) | {
-        "peak_gib": round(peak or host_gib, 2),
+        "peak_gib": round(peak or ran.host_gib, 2),
         "estimate_gib": estimate,
         "trained_weights": _adapter_size(folder),
-        "first_step_s": round(ends[0] - began, 1),
-        "total_s": round(saved - began, 1),
+        "first_step_s": ran.seconds_until(ends[0]),
+        "total_s": ran.seconds_until(saved),
         "losses": [round(loss, 4) for loss in losses],
     }
 
 
-def inputs_for(
-    shape: str | None, kind: str, trained: str, source: Path | None, work: Path
-) -> tuple[str, Path]:
+def write_model(shape: str, work: Path, crowd: Crowd) -> None:
+    if not (work / shape / "tokenizer.json").is_file():
+        (work / shape).mkdir(exist_ok=True)
+        room = ROOM.get(shape, math.inf) / 2
+        crowd.run([sys.executable, HERE / "workload.py", shape, "."], work / shape, dict(os.environ), room)
+
+
+def inputs_for(case: str, trained: str, source: Path | None, work: Path) -> tuple[str, Path]:
     """The model, and a file of tokenised rows, which every arm takes as they are."""
+    shape, arms = CASES[case]
     if shape:
-        if not (work / shape / "tokenizer.json").is_file():
-            subprocess.run(
-                [sys.executable, HERE / "workload.py", shape, work / shape], check=True, capture_output=True
-            )
-        workload.write_examples(work / "rows.jsonl", kind, workload.SHAPES[shape]["vocab_size"])
-        return str(work / shape), work / "rows.jsonl"
+        workload.write_examples(work / f"{case}.jsonl", arms[0].work, workload.SHAPES[shape]["vocab_size"])
+        return str(work / shape), work / f"{case}.jsonl"
     from nbfinetune import Recipe
     from nbfinetune.data.prepare import prepare
     from nbfinetune.data.store.rows import Rows
@@ -238,6 +247,35 @@ def print_table(results: list[dict[str, Any]]) -> None:
         print("| " + " | ".join(map(str, cells)) + " |")
 
 
+def run_case(case: str, options: argparse.Namespace, work: Path, crowd: Crowd, model: Future) -> list[Any]:
+    """Each arm's figures, or None if it failed."""
+    model.result()
+    inputs = inputs_for(case, options.model, options.data and options.data.absolute(), work)
+
+    def run_arm(arm: Arm) -> dict[str, Any] | None:
+        caches = work / f"kernels-{arm.tool.rpartition(':')[2]}"
+        if case == "cold" or (options.cold and not arm.max_memory):
+            caches = Path(tempfile.mkdtemp(dir=work))
+        try:
+            result = {"case": case, "arm": str(arm)} | measure(arm, case, *inputs, caches, crowd)
+        except (RuntimeError, AssertionError) as error:
+            print(f"{case}, {arm} failed:\n{error}", file=sys.stderr)
+            return None
+        print(f"{case}, {arm}: {result['tokens_per_s']:,} tokens/s", file=sys.stderr)
+        if options.json:
+            with options.json.open("a") as file:
+                print(json.dumps(result), file=file)
+        return result
+
+    arms = [arm for arm in CASES[case][1] if arm.tool.startswith(options.only)]
+    with ThreadPoolExecutor(len(arms) + 1 if options.together else 1) as pool:
+        results = list(pool.map(run_arm, [arm for arm in arms if arm.max_memory != AS_THE_FIRST]))
+    capped = next((arm for arm in arms if arm.max_memory == AS_THE_FIRST), None)
+    if capped and not options.only and all(results[:2]) and results[1]["peak_gib"] > results[0]["peak_gib"]:
+        results.append(run_arm(replace(capped, max_memory=f"{results[0]['peak_gib']}GiB")))
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
@@ -247,44 +285,26 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="start each arm with no compiled kernels")
     parser.add_argument("--work", type=Path, help="a folder that keeps models and kernels for the next call")
     parser.add_argument("--json", type=Path, help="a file to append each arm's figures and losses to")
+    parser.add_argument("--together", type=float, default=0, metavar="GIB", help="the GPU memory to fill")
     options = parser.parse_args()
     on_shapes = [case for case, (shape, _) in CASES.items() if shape]
     cases = options.cases or on_shapes
     if set(cases) - set(CASES if options.data else on_shapes):
         parser.error(f"the cases are {', '.join(CASES)}; cpu and trained need --data")
-    results, failed = [], False
-    with tempfile.TemporaryDirectory() as scratch:
-        work = (options.work or Path(scratch)).absolute()
+    crowd, results, threads = Crowd(options.together), [], 2 * len(cases) if options.together else 1
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(threads) as pool:
+        work, models, running = (options.work or Path(scratch)).resolve(), {}, []
         work.mkdir(exist_ok=True)
         for number, case in enumerate(cases):
-            shape, arms = CASES[case]
-            model, data = inputs_for(
-                shape, arms[0].work, options.model, options.data and options.data.absolute(), work
-            )
-            for arm in (arm for arm in arms if arm.tool.startswith(options.only)):
-                caches = work / f"kernels-{arm.tool.rpartition(':')[2]}"
-                if case == "cold" or options.cold:
-                    shutil.rmtree(caches, ignore_errors=True)
-                if arm.max_memory == AS_THE_FIRST:
-                    first = next((r for r in results if (r["case"], r["arm"]) == (case, str(arms[0]))), None)
-                    if not first:
-                        continue
-                    arm = replace(arm, max_memory=f"{first['peak_gib']}GiB")
-                try:
-                    measured = measure(arm, model, data, workload.targets(shape), work, caches)
-                    results.append({"case": case, "arm": str(arm)} | measured)
-                except RuntimeError as error:
-                    failed = True
-                    print(f"{case}, {arm} failed:\n{error}", file=sys.stderr)
-                    continue
-                print(f"{case}, {arm}: {results[-1]['tokens_per_s']:,} tokens/s", file=sys.stderr)
-                if options.json:
-                    with options.json.open("a") as file:
-                        print(json.dumps(results[-1]), file=file)
-            if shape and not options.work and shape not in (CASES[later][0] for later in cases[number + 1 :]):
-                shutil.rmtree(model)  # together they take over 100 GB
-    print_table(results)
-    sys.exit(failed)
+            if (shape := CASES[case][0]) not in models:
+                models[shape] = pool.submit(write_model, shape, work, crowd) if shape else pool.submit(bool)
+            running.append(pool.submit(run_case, case, options, work, crowd, models[shape]))
+            is_last = shape not in (CASES[later][0] for later in cases[number + 1 :])
+            if shape and is_last and not (options.work or options.together):
+                pool.submit(shutil.rmtree, work / shape)  # together they take over 100 GB
+        results = [result for each in running for result in each.result()]
+    print_table(list(filter(None, results)))
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

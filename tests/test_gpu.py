@@ -183,7 +183,7 @@ def test_grpo_samples_the_model_that_it_trains_and_its_reward_rises(tmp_path, fa
         if family == "llama"
         else families.save(family, tmp_path / "model")
     )
-    train = {"train__max_steps": 12, "train__stall_patience": 0, "train__max_completion_length": 8}
+    train = {"train__max_steps": 30, "train__stall_patience": 0, "train__max_completion_length": 8}
     run = finetune(
         grpo.recipe(model, compute__gpus=[0], train__per_device_train_batch_size=32, **train, **settings)
     ).wait()

@@ -44,7 +44,7 @@ model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16()
 Step(model, kernels, torch.bfloat16).run(random_rows())
 
 batch = PackedBatch.of_lengths([16], Device())
-keys, values, gates = leaf(16, 16, 128), leaf(16, 32, 128), (leaf(16, 32, dtype=torch.float32), leaf(16, 32))
+keys, values, gates = leaf(16, 32, 128), leaf(16, 32, 128), (leaf(16, 32, dtype=torch.float32), leaf(16, 32))
 wide = [leaf(1, heads, 16, 256) for heads in (8, 4, 4)]
 routes, gating = experts._routes(torch.zeros(4, 4, dtype=torch.int64), 2), plain.Gating(False, 1.702, 7.0)
 gate_up, active, weights = leaf(16, 5760), leaf(16, 2880), leaf(4, 4)
@@ -59,8 +59,9 @@ for result in (
         leaf(16, 8, 256), plain.HeadSteps(torch.ones(256), 1e-6, 1.0, (torch.ones(16, 32),) * 2)
     ),
     kernels.finish_heads(values, plain.HeadSteps(eps=1e-6), values),
-    kernels.delta_rule(keys, keys, values, *gates, batch),
+    kernels.delta_rule(keys, values, *gates, batch),
     kernels.convolve(leaf(16, 8192), leaf(8192, 4).detach(), batch.positions, True),
+    kernel_attention.attend(kernels, batch, *(leaf(1, n, 16, 512) for n in (8, 2, 2)), None, 1.0, None),
     kernel_attention.attend(kernels, batch, *wide, 1024, None, leaf(8).detach()),
 ):
     if result is not None:

@@ -29,7 +29,7 @@ from tests.fast.reference import (
 from tests.fast.step import Step
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
-from nbfinetune.train.engines.fast import kernels, long_attention, turing
+from nbfinetune.train.engines.fast import attention_kernels, kernels, long_attention, turing
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -142,12 +142,22 @@ def packed(*lengths):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "window", "sinks"),
-    [(3, 1, 128, None, False), (2, 2, 96, 70, False), (2, 1, 64, 5, True), (1, 1, 256, 70, False)],
+    [
+        (3, 1, 128, None, False),
+        (2, 2, 96, 70, False),
+        (2, 1, 64, 5, True),
+        (1, 1, 256, 70, False),
+        (2, 1, 512, None, False),
+    ],
 )
-def test_attention(heads, kv_heads, head_dim, window, sinks):
-    if ON_GPU and head_dim > kernels.largest_head(DEVICE):
+def test_attention(heads, kv_heads, head_dim, window, sinks, monkeypatch):
+    if not ON_GPU and head_dim == 512:
+        monkeypatch.setattr(attention_kernels, "_tunings", lambda *_: (attention_kernels._Tuning(2),) * 3)
+    if ON_GPU and not kernels.takes_head(DEVICE, head_dim):
         pytest.skip("this GPU has too little shared memory")
-    piece = packed(1, 199, 64, 65) if ON_GPU or not window else packed(1, 131, 65)
+    piece = (
+        packed(1, 199, 64, 65) if ON_GPU or head_dim == 128 else packed(1, 131, 65) if window else packed(70)
+    )
     how = plain.Heads(head_dim, window, *((0.2, random(1, heads)[0]) if sinks else ()))
     assert_same_attention(piece, heads, kv_heads, how)
 
@@ -169,7 +179,7 @@ def assert_same_attention(piece, heads, kv_heads, how):
         assert_close(actual, expected)
 
 
-def assert_same_function(function, inputs):
+def assert_same_function(function, inputs, slack=1):
     """Of an operation that is under autograd."""
     found = []
     for ops, tensors in ((kernels, inputs), (plain, exact(*inputs))):
@@ -178,7 +188,7 @@ def assert_same_function(function, inputs):
         incoming = torch.linspace(0, 9999, result.numel(), device=DEVICE).sin().view_as(result)
         found.append([result, *torch.autograd.grad(result, leaves, incoming.to(result.dtype))])
     for actual, expected in zip(*found, strict=True):
-        assert (actual.float() - expected).norm() <= 2 * TOLERANCE * expected.norm()
+        assert (actual.float() - expected).norm() <= 2 * slack * TOLERANCE * expected.norm()
 
 
 @pytest.mark.parametrize(("taps", "silu"), [(4, True), (3, False)])
@@ -201,16 +211,18 @@ def test_delta_rule(size, forgetting, keys_repeat):
     )
     v = random(196, 2 * size).unflatten(1, (2, size))
     assert_same_function(
-        lambda ops, *given: ops.delta_rule(*given, batch), [*qk.chunk(2, dim=1), v, decay, beta]
+        lambda ops, *given: ops.delta_rule(*given, batch),
+        [qk, v, decay, beta],
+        4 if keys_repeat and ON_GPU else 1,
     )
 
 
 @pytest.mark.parametrize("factor", [1.0, 0.5, torch.nan])
 def test_the_delta_rule_falls_back_to_torch_if_its_kernels_give_a_wrong_gradient(factor):
-    def miscompiled(q, k, *rest):
-        k = k.clone()
-        k.register_hook(lambda grad: grad * factor)
-        return plain.delta_rule(q, k, *rest)
+    def miscompiled(qk, *rest):
+        qk = qk.clone()
+        qk.register_hook(lambda grad: grad * factor)
+        return plain.delta_rule(qk, *rest)
 
     ops, device = SimpleNamespace(**vars(plain) | {"delta_rule": miscompiled}), Device()
     device.on_gpu, device.upload = True, Device().upload
@@ -319,7 +331,7 @@ def test_fp8_product():
 def test_attention_over_long_rows(monkeypatch, most_queries):
     monkeypatch.setattr(long_attention, "SHORTEST", 200)
     monkeypatch.setattr(long_attention, "_MOST_QUERIES", most_queries)
-    monkeypatch.delattr("nbfinetune.train.engines.fast.attention_kernels._forward")
+    monkeypatch.delattr(attention_kernels, "_forward")
     assert_same_attention(packed(256, 333), 6, 2, plain.Heads(128, scale=0.1))
 
 

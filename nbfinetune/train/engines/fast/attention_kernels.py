@@ -18,14 +18,14 @@ from nbfinetune.train.engines.fast import long_attention
 from nbfinetune.train.engines.fast.batch import KEY_TILE, QUERY_TILE, PackedBatch
 from nbfinetune.train.engines.fast.plain import Heads
 
-_NARROW = 128  # wider heads get smaller tiles, or the sums would not fit in registers
+_NARROW, _WIDE = 128, 256  # wider heads get smaller tiles, or the sums would not fit in registers
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Not infinities: a window can hide a whole tile, and inf - inf is NaN.
 _HIDDEN, _LOWEST = tl.constexpr(-1e30), tl.constexpr(-1e20)
 
 
 class _Tuning(NamedTuple):
-    """The defaults are the quickest on an H100 and an H200."""
+    """How a kernel is launched. The settings for Hopper are the quickest that were tried on an H200."""
 
     parts: int = 1
     """Programs for a tile: of queries, each takes some tokens; of keys, one takes K and the other V."""
@@ -83,9 +83,24 @@ def _first_key(offset, WINDOW: tl.constexpr, TURN: tl.constexpr):
 
 
 @triton.jit
+def _own_columns(whole, tensor, stride, first, length, SLICES: tl.constexpr):
+    """Sums over the widest heads do not fit in registers, so a program makes one slice of their columns."""
+    if SLICES > 1:
+        width: tl.constexpr = whole.shape[1] // SLICES
+        return _load(tensor + tl.program_id(2) * width, stride, first, length, whole.shape[0], width, width)
+    else:
+        return whole
+
+
+@triton.jit
+def _store_own(tensor, stride, first, length, values, DIM: tl.constexpr, SLICES: tl.constexpr):
+    _store(tensor + tl.program_id(2) * values.shape[1], stride, first, length, values, DIM // SLICES)
+
+
+@triton.jit
 def _forward(
     q, k, v, sinks, out, log_sums, tiles, q_stride, k_stride, v_stride, out_stride, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr, SLICES: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) // PARTS
@@ -94,13 +109,13 @@ def _forward(
     queries = offset + tl.arange(0, TILE)
     query = _load(q + start * q_stride + head * DIM, q_stride, offset, length, TILE, DIM, DIM_2)
     k += start * k_stride + head // GROUP * DIM
-    v += start * v_stride + head // GROUP * DIM
+    v += start * v_stride + head // GROUP * DIM + tl.program_id(2) * (DIM_2 // SLICES)
     scale *= _LOG2_E
     # The first key that a query sees fades this total to nothing. Those before the row's start keep it.
     top, total = tl.full([TILE], _LOWEST, tl.float32), tl.full([TILE], 1.0, tl.float32)
     if sinks is not None:  # a key with this score and no value
         top = tl.zeros([TILE], tl.float32) + tl.load(sinks + head).to(tl.float32) * _LOG2_E
-    result = tl.zeros([TILE, DIM_2], tl.float32)
+    result = tl.zeros([TILE, DIM_2 // SLICES], tl.float32)
     for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
         scores = tl.dot(query, tl.trans(_load(k, k_stride, first, length, TURN, DIM, DIM_2)))
         if WINDOW > 0 or first + TURN > offset:
@@ -108,9 +123,10 @@ def _forward(
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         shares, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(shares, 1)
-        values = _load(v, v_stride, first, length, TURN, DIM, DIM_2)
+        values = _load(v, v_stride, first, length, TURN, DIM // SLICES, DIM_2 // SLICES)
         result = tl.dot(shares.to(values.dtype), values, result * fade[:, None])
-    _store(out + start * out_stride + head * DIM, out_stride, offset, length, result / total[:, None], DIM)
+    out += start * out_stride + head * DIM
+    _store_own(out, out_stride, offset, length, result / total[:, None], DIM, SLICES)
     tl.store(log_sums + start * HEADS + head * length + queries, top + tl.log2(total), queries >= 0)
 
 
@@ -118,7 +134,7 @@ def _forward(
 def _query_gradients(
     q, k, v, out, grad, log_sums, means, dq, tiles,
     q_stride, k_stride, v_stride, out_stride, grad_stride, d_stride, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr, SLICES: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0) // PARTS
@@ -135,7 +151,7 @@ def _query_gradients(
     log_sum = tl.load(log_sums + own, queries >= 0, 0.0)
     k += start * k_stride + head // GROUP * DIM
     v += start * v_stride + head // GROUP * DIM
-    result = tl.zeros([TILE, DIM_2], tl.float32)
+    result = tl.zeros([TILE, DIM_2 // SLICES], tl.float32)
     for first in range(_first_key(offset, WINDOW, TURN), offset + TILE, TURN):
         key = _load(k, k_stride, first, length, TURN, DIM, DIM_2)
         scores = tl.dot(query, tl.trans(key))
@@ -143,8 +159,9 @@ def _query_gradients(
         shares = tl.exp2(scores * (scale * _LOG2_E) - log_sum[:, None])
         if WINDOW > 0 or first + TURN > offset:
             shares = tl.where(_seen(queries[:, None], first + tl.arange(0, TURN), WINDOW), shares, 0.0)
+        key = _own_columns(key, k, k_stride, first, length, SLICES)
         result = tl.dot((shares * (share_grads - mean[:, None])).to(key.dtype), key, result)
-    _store(dq + start * d_stride + head * DIM, d_stride, offset, length, result * scale, DIM)
+    _store_own(dq + start * d_stride + head * DIM, d_stride, offset, length, result * scale, DIM, SLICES)
 
 
 @triton.jit
@@ -155,13 +172,14 @@ def _statistics(log_sums, means, turn, offset, length, GROUP: tl.constexpr, TURN
 
 
 @triton.jit
-def _key_gradients(
-    q, k, v, grad, log_sums, means, dk, dv, tiles,
-    q_stride, k_stride, v_stride, grad_stride, d_stride, scale,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr,
+def _key_tile(
+    dk, dv, tensors, strides, scale, own,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr, SLICES: tl.constexpr,
     WINDOW: tl.constexpr, TILE: tl.constexpr, TURN: tl.constexpr,
 ):  # fmt: skip
-    own = tl.program_id(0)
+    """One of `dk` and `dv` may be None."""
+    q, k, v, grad, log_sums, means, tiles = tensors
+    q_stride, k_stride, v_stride, grad_stride, d_stride = strides
     start, length, offset = _tile(tiles)
     keys = offset + tl.arange(0, TILE)
     key = _load(k + start * k_stride + own * DIM, k_stride, offset, length, TILE, DIM, DIM_2)
@@ -171,7 +189,8 @@ def _key_gradients(
     log_sums += start * HEADS + own * GROUP * length
     means += start * HEADS + own * GROUP * length
     end = tl.minimum(offset + TILE + WINDOW - 1, length) if WINDOW > 0 else length
-    key_result, value_result = tl.zeros([TILE, DIM_2], tl.float32), tl.zeros([TILE, DIM_2], tl.float32)
+    key_result = tl.zeros([TILE, DIM_2 // SLICES], tl.float32)
+    value_result = tl.zeros([TILE, DIM_2 // SLICES], tl.float32)
     ahead = _statistics(log_sums, means, 0, offset, length, GROUP, TURN)
     # One loop over both the queries and the heads that share these keys, so that it is one pipeline.
     for turn in range(tl.cdiv(end - offset, TURN) * GROUP):
@@ -190,13 +209,37 @@ def _key_gradients(
         if WINDOW > 0 or first < offset + TILE:
             shares = tl.where(_seen(queries[None, :], keys[:, None], WINDOW), shares, 0.0)
         if dv is not None:
+            incoming = _own_columns(incoming, grad + head * DIM, grad_stride, first, length, SLICES)
             value_result = tl.dot(shares.to(incoming.dtype), incoming, value_result)
         if dk is not None:
+            query = _own_columns(query, q + head * DIM, q_stride, first, length, SLICES)
             key_result = tl.dot((shares * (share_grads - mean[None, :])).to(query.dtype), query, key_result)
     if dk is not None:
-        _store(dk + start * d_stride + own * DIM, d_stride, offset, length, key_result * scale, DIM)
+        _store_own(
+            dk + start * d_stride + own * DIM, d_stride, offset, length, key_result * scale, DIM, SLICES
+        )
     if dv is not None:
-        _store(dv + start * d_stride + own * DIM, d_stride, offset, length, value_result, DIM)
+        _store_own(dv + start * d_stride + own * DIM, d_stride, offset, length, value_result, DIM, SLICES)
+
+
+@triton.jit
+def _key_gradients(
+    q, k, v, grad, log_sums, means, dk, dv, tiles, q_stride, k_stride, v_stride, grad_stride, d_stride, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, DIM_2: tl.constexpr, SLICES: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, PARTS: tl.constexpr, TURN: tl.constexpr,
+):  # fmt: skip
+    tensors, own = (q, k, v, grad, log_sums, means, tiles), tl.program_id(0) // PARTS
+    strides = q_stride, k_stride, v_stride, grad_stride, d_stride
+    if PARTS == 1:
+        _key_tile(dk, dv, tensors, strides, scale, own, HEADS, GROUP, DIM, DIM_2, SLICES, WINDOW, TILE, TURN)
+    elif tl.program_id(0) % 2 == 0:
+        _key_tile(
+            dk, None, tensors, strides, scale, own, HEADS, GROUP, DIM, DIM_2, SLICES, WINDOW, TILE, TURN
+        )
+    else:
+        _key_tile(
+            None, dv, tensors, strides, scale, own, HEADS, GROUP, DIM, DIM_2, SLICES, WINDOW, TILE, TURN
+        )
 
 
 @functools.cache
@@ -209,30 +252,44 @@ def has_large_shared_memory(device: torch.device) -> bool:
     return _generation(device) == (8, 0) or _generation(device)[0] in (9, 10)
 
 
-def largest_head(device: torch.device) -> int:
-    return 256 if has_large_shared_memory(device) else _NARROW
+def is_hopper(device: torch.device) -> bool:
+    return _generation(device)[0] == 9
+
+
+def takes_head(device: torch.device, dim: int) -> bool:
+    if dim == 2 * _WIDE:
+        return is_hopper(device)
+    return dim <= (_WIDE if has_large_shared_memory(device) else _NARROW)
 
 
 @functools.cache
 def _tunings(device: torch.device, head_dim: int) -> tuple[_Tuning, _Tuning, _Tuning]:
     """Of the three kernels, in their order."""
-    is_hopper = _generation(device)[0] == 9
-    if head_dim > _NARROW and is_hopper:
-        return _Tuning(2, stages=2), _Tuning(warps=8, stages=2), _Tuning(2, stages=2)
+    if not is_hopper(device):  # a desktop GPU lacks the shared memory for a third stage
+        if head_dim > _NARROW:
+            return _Tuning(2, warps=8, stages=2), _Tuning(2, warps=8, stages=2), _Tuning(warps=8, stages=2)
+        return _Tuning(2), _Tuning(warps=8, stages=2), _Tuning()
+    if head_dim > _WIDE:
+        return _Tuning(2, stages=2), _Tuning(2, 16, stages=2), _Tuning(2, 16, stages=2)
     if head_dim > _NARROW:
-        return _Tuning(2, warps=8, stages=2), _Tuning(2, warps=8, stages=2), _Tuning(warps=8, stages=2)
-    # Others would spill so few registers, and desktop GPUs lack the shared memory for a third stage.
-    return _Tuning(2), _Tuning(warps=8, registers=128) if is_hopper else _Tuning(warps=8, stages=2), _Tuning()
+        return _Tuning(2, stages=2), _Tuning(warps=8), _Tuning(2)
+    if head_dim <= 64:
+        return _Tuning(2, 64), _Tuning(2, 64), _Tuning(turn=64)
+    return _Tuning(2), _Tuning(warps=8, registers=128), _Tuning()  # two on a multiprocessor
+
+
+def _slices(heads: Heads) -> int:
+    return -(-heads.dim // _WIDE)
 
 
 def _settings(q: Tensor, k: Tensor, heads: Heads) -> tuple[Any, ...]:
     padded_dim = max(1 << (heads.dim - 1).bit_length(), 16)
     counts = q.shape[1] // heads.dim, q.shape[1] // k.shape[1]
-    return heads.scale or heads.dim**-0.5, *counts, heads.dim, padded_dim, heads.window or 0
+    return heads.scale or heads.dim**-0.5, *counts, heads.dim, padded_dim, _slices(heads), heads.window or 0
 
 
 def _is_for_cudnn(q: Tensor, batch: PackedBatch, heads: Heads) -> bool:
-    return q.is_cuda and _generation(q.device)[0] == 9 and long_attention.takes(batch, heads)
+    return q.is_cuda and is_hopper(q.device) and long_attention.takes(batch, heads)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads, out: Tensor) -> Any:
@@ -240,7 +297,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads,
         return long_attention.attention(q, k, v, batch, heads, out)
     count, tiles, how = q.shape[1] // heads.dim, batch.query_tiles, _tunings(q.device, heads.dim)[0]
     log_sums = q.new_empty(q.shape[0] * count, dtype=torch.float32)
-    _forward[(count * how.parts, tiles.shape[0] // 3)](
+    _forward[(count * how.parts, tiles.shape[0] // 3, _slices(heads))](
         q, k, v, heads.sinks, out, log_sums, tiles, q.stride(0), k.stride(0), v.stride(0), out.stride(0),
         *_settings(q, k, heads), QUERY_TILE // how.parts, how.parts, how.turn, **how.options,
     )  # fmt: skip
@@ -257,12 +314,12 @@ def attention_backward(
     (q, k, v, out, log_sums), (dq, dk, dv) = saved, outs
     settings, (_, how, for_keys) = _settings(q, k, heads), _tunings(q.device, heads.dim)
     means, strides = torch.empty_like(log_sums), (q.stride(0), k.stride(0), v.stride(0))
-    _query_gradients[(q.shape[1] // heads.dim * how.parts, batch.query_tiles.shape[0] // 3)](
+    _query_gradients[(q.shape[1] // heads.dim * how.parts, batch.query_tiles.shape[0] // 3, _slices(heads))](
         q, k, v, out, grad, log_sums, means, dq, batch.query_tiles, *strides, out.stride(0), grad.stride(0),
         dq.stride(0), *settings, QUERY_TILE // how.parts, how.parts, how.turn, **how.options,
     )  # fmt: skip
-    for wanted in [(dk, dv)] if for_keys.parts == 1 else [(dk, None), (None, dv)]:
-        _key_gradients[(k.shape[1] // heads.dim, batch.key_tiles.shape[0] // 3)](
-            q, k, v, grad, log_sums, means, *wanted, batch.key_tiles, *strides, grad.stride(0), dk.stride(0),
-            *settings, KEY_TILE, for_keys.turn, **for_keys.options,
-        )  # fmt: skip
+    how = for_keys
+    _key_gradients[(k.shape[1] // heads.dim * how.parts, batch.key_tiles.shape[0] // 3, _slices(heads))](
+        q, k, v, grad, log_sums, means, dk, dv, batch.key_tiles, *strides, grad.stride(0), dk.stride(0),
+        *settings, KEY_TILE, how.parts, how.turn, **how.options,
+    )  # fmt: skip

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbfinetune.train.engines.fast import plain
 
-_TOKENS, _COLUMNS = 32, 128  # a program's share
+_TOKENS, _COLUMNS = 16, 128  # a program's share; the quickest on an H200
 
 
 @triton.jit(do_not_specialize=["tokens"])

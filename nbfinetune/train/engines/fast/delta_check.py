@@ -27,10 +27,10 @@ def delta_rule_error(
     def random(*shape: int) -> Tensor:
         return torch.randn(sum(_LENGTHS), *shape, generator=draw).to(device.torch_device)
 
-    q, k = (functional.normalize(random(*keys), dim=2).to(dtype) for _ in range(2))
+    qk = functional.normalize(random(2 * keys[0], keys[1]), dim=2).to(dtype)
     # A slow decay, or a fault in the state would fade before it showed.
     decay, beta = -0.02 * random(values[0]).sigmoid(), random(values[0]).sigmoid().to(dtype)
-    inputs, incoming = (q, k, random(*values).to(dtype), decay, beta), random(*values)
+    inputs, incoming = (qk, random(*values).to(dtype), decay, beta), random(*values)
 
     def results(function: Callable[..., Tensor], *given: Tensor) -> list[Tensor]:
         leaves = [tensor.detach().requires_grad_() for tensor in given]

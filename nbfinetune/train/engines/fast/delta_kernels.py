@@ -11,6 +11,7 @@ chunk's end, and D that between two tokens. Then for a chunk:
 T and P need no state, so all chunks make them at once. Only the last two lines go chunk by chunk.
 """
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -19,11 +20,11 @@ import triton.language as tl
 from torch import Tensor
 
 from nbfinetune.train.engines.fast import plain
-from nbfinetune.train.engines.fast.attention_kernels import has_large_shared_memory
+from nbfinetune.train.engines.fast.attention_kernels import has_large_shared_memory, is_hopper
 from nbfinetune.train.engines.fast.batch import CHUNK, PackedBatch
 
 _CHUNK = tl.constexpr(CHUNK)
-_COLUMNS = 32  # of the state, which one program carries
+_COLUMNS = 32  # of the state, which one program carries; on Hopper twice as many are quicker
 
 
 @triton.jit
@@ -156,11 +157,11 @@ def _scan_backward(
 
 @triton.jit
 def _gradients(
-    q, k, v, decay, beta, written, states, grad, wanted_grads, state_grads, dq, dk, dv, d_decay, d_beta,
-    spans, k_stride, v_stride, scale,
+    q, k, v, decay, beta, written, states, grad, wanted_grads, state_grads, qk_grads, dv, d_decay, d_beta,
+    spans, k_stride, v_stride, d_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """`dq` and `dk` have a head for each value head."""
+    """`qk_grads` has a part of the sum for each of the value heads that share a key."""
     head = tl.program_id(0)
     start, length, earlier = _row(spans)
     first, count = start + tl.program_id(1) * _CHUNK, length - tl.program_id(1) * _CHUNK
@@ -195,7 +196,9 @@ def _gradients(
     since = tl.exp(decayed)[:, None]
     by_score, by_lower = (score_grad * fades * scale).to(key.dtype), tl.where(after, -lower_grad * fades, 0.0)
     query_grad = tl.dot(by_score, key, query_grad * (since * scale))
-    _store(dq + head * KEY, HEADS * KEY, first, count, query_grad)
+    width: tl.constexpr = HEADS // GROUP * KEY
+    qk_grads += (head % GROUP).to(tl.int64) * d_stride + head // GROUP * KEY
+    _store(qk_grads, 2 * width, first, count, query_grad)
     reading *= -since
     read = tl.sum(reading * key, 1) + tl.sum(by_lower * tl.dot(key, tl.trans(key)), 1)
     # Rounded once for both of its products, whose parts in the decay's gradient must cancel.
@@ -205,7 +208,7 @@ def _gradients(
     carried = carried * tl.exp(whole) + tl.sum(writing * key)
     writing = tl.dot(tl.trans(by_score), query, writing)
     writing = tl.dot(tl.trans(by_lower), key, writing)
-    _store(dk + head * KEY, HEADS * KEY, first, count, reading + writing)
+    _store(qk_grads + width, 2 * width, first, count, reading + writing)
     # A token's decay is part of e for itself and for each later token.
     by_token = tl.sum(query_grad * query + (reading - writing) * key, 1)
     token = tl.arange(0, _CHUNK)
@@ -219,23 +222,30 @@ class _Launch:
 
     def __init__(self, k: Tensor, v: Tensor, batch: PackedBatch) -> None:
         (_, heads, value), key, rows = v.shape, k.shape[2], len(batch.lengths)
-        columns, chunks = min(_COLUMNS, value), [-(-length // CHUNK) for length in batch.lengths]
+        is_wide = is_hopper(k.device) and not value % (2 * _COLUMNS)
+        columns, chunks = (
+            min(_COLUMNS * (1 + is_wide), value),
+            [-(-length // CHUNK) for length in batch.lengths],
+        )
         self.spans, self.states = batch.spans, (sum(chunks), heads, key, value)
         self.by_chunk, self.by_row = (heads, max(chunks), rows), (value // columns, heads, rows)
         self.sizes = key**-0.5, heads, heads // k.shape[1], key, value, columns
         self.options = {"num_stages": 2 if has_large_shared_memory(k.device) else 1}
+        self.warps = 8 if is_wide else 4
 
 
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, at: _Launch
-    ) -> Tensor:
+    def forward(ctx: Any, qk: Tensor, v: Tensor, decay: Tensor, beta: Tensor, batch: PackedBatch) -> Tensor:
+        q, k = qk.chunk(2, dim=1)
+        at = _Launch(k, v, batch)
         solved, scores = (k.new_empty((*v.shape[:2], CHUNK)) for _ in range(2))
         written, states, out = k.new_empty(v.shape), k.new_empty(at.states), k.new_empty(v.shape)
         _prepare[at.by_chunk](q, k, decay, beta, solved, scores, at.spans, k.stride(0), *at.sizes[:4])
         kept = q, k, v, decay, beta, solved, scores, written, states
-        _scan[at.by_row](*kept, out, at.spans, k.stride(0), v.stride(0), *at.sizes, **at.options)
+        _scan[at.by_row](
+            *kept, out, at.spans, k.stride(0), v.stride(0), *at.sizes, num_warps=at.warps, **at.options
+        )
         ctx.save_for_backward(*kept)
         ctx.at = at
         return out
@@ -245,23 +255,24 @@ class _DeltaRule(torch.autograd.Function):
         (q, k, v, decay, beta, solved, scores, written, states), at = ctx.saved_tensors, ctx.at
         carried = grad.contiguous(), torch.empty_like(written), torch.empty_like(states)
         _scan_backward[at.by_row](
-            q, k, decay, beta, solved, scores, *carried, at.spans, k.stride(0), *at.sizes, **at.options
-        )
-        dq, dk = (k.new_empty((len(k), k.shape[1], v.shape[1] // k.shape[1], k.shape[2])) for _ in range(2))
+            q, k, decay, beta, solved, scores, *carried, at.spans, k.stride(0), *at.sizes,
+            num_warps=at.warps, **at.options,
+        )  # fmt: skip
+        parts = k.new_empty((v.shape[1] // k.shape[1], len(k), 2 * k.shape[1], k.shape[2]))
         others = [x.new_empty(x.shape) for x in (v, decay, beta)]
         _gradients[at.by_chunk](
-            q, k, v, decay, beta, written, states, *carried, dq, dk, *others,
-            at.spans, k.stride(0), v.stride(0), *at.sizes, num_warps=8, **at.options,
+            q, k, v, decay, beta, written, states, *carried, parts, *others,
+            at.spans, k.stride(0), v.stride(0), parts.stride(0), *at.sizes, num_warps=8, **at.options,
         )  # fmt: skip
-        return dq.sum(2), dk.sum(2), *others, None
+        return reduce(torch.add, parts.unbind()), *others, None
 
 
 def _takes(key_dim: int, value_dim: int) -> bool:
     return key_dim in (16, 32, 64, 128) and (value_dim == 16 or value_dim % _COLUMNS == 0)
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, batch: PackedBatch) -> Tensor:
-    """`q` and `k` share their strides. A token's heads lie side by side."""
-    if not _takes(k.shape[2], v.shape[2]):
-        return plain.delta_rule(q, k, v, decay, beta, batch)
-    return _DeltaRule.apply(q, k, v, decay.contiguous(), beta.contiguous(), _Launch(k, v, batch))
+def delta_rule(qk: Tensor, v: Tensor, decay: Tensor, beta: Tensor, batch: PackedBatch) -> Tensor:
+    """A token's heads lie side by side."""
+    if not _takes(qk.shape[2], v.shape[2]):
+        return plain.delta_rule(qk, v, decay, beta, batch)
+    return _DeltaRule.apply(qk, v, decay.contiguous(), beta.contiguous(), batch)

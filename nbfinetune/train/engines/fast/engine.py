@@ -46,7 +46,7 @@ def choose_ops(dtype: torch.dtype, device: Device, head_dim: int = 0) -> tuple[M
     if device.capability < AMPERE:
         return import_module("nbfinetune.train.engines.fast.turing"), None
     kernels = import_module("nbfinetune.train.engines.fast.kernels")
-    if head_dim and head_dim > kernels.largest_head(device.torch_device):
+    if head_dim and not kernels.takes_head(device.torch_device, head_dim):
         return plain, f"they do not take attention heads of {head_dim} on this GPU"
     return kernels, None
 

@@ -46,7 +46,7 @@ def attend(
     dim = q.shape[3]
     if (
         dim != v.shape[3]
-        or dim > kernels.largest_head(q.device)
+        or not kernels.takes_head(q.device, dim)
         or (sinks is not None and sinks.requires_grad)
     ):
         return None

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nbfinetune.train.engines.fast.attention_kernels import attention, attention_backward, largest_head
+from nbfinetune.train.engines.fast.attention_kernels import attention, attention_backward, takes_head
 from nbfinetune.train.engines.fast.convolution_kernels import convolve
 from nbfinetune.train.engines.fast.delta_kernels import delta_rule
 from nbfinetune.train.engines.fast.expert_kernels import gate_experts, gate_experts_backward, sum_experts
@@ -34,12 +34,12 @@ __all__ = [
     "finish_heads",
     "gate_experts",
     "gate_experts_backward",
-    "largest_head",
     "sum_experts",
     "swiglu",
     "swiglu_backward",
     "swiglu_backward_with_adapters",
     "swiglu_with_adapters",
+    "takes_head",
 ]
 
 

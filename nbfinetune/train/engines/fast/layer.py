@@ -105,7 +105,7 @@ class Layer:
             ops.rotate(qk, at.cos, at.sin, self._head_dim, False)
         else:
             ops.add_and_rotate(qkv, term, at.cos, at.sin, self._head_dim, self._q + self._k)
-        attended = new(tokens, self._q)
+        attended = qkv.new_empty((tokens, self._q))
         saved["attention"] = (tree_attention if at.batch.tree else ops).attention(
             *self._q_and_k(qk), v, at.batch, self._heads, attended
         )

@@ -288,14 +288,15 @@ def convolve(x: Tensor, weight: Tensor, positions: Tensor, silu: bool) -> Tensor
     return (functional.silu(y) if silu else y).to(x.dtype)
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, batch: PackedBatch) -> Tensor:
+def delta_rule(qk: Tensor, v: Tensor, decay: Tensor, beta: Tensor, batch: PackedBatch) -> Tensor:
     """The gated delta rule within each row, by Transformers' own function.
 
-    The first three are (tokens, heads, head_dim), and value heads may share keys. `decay` is a logarithm.
+    The first two are (tokens, heads, head_dim). `qk` has the queries' heads and then the keys', which value
+    heads may share. `decay` is a logarithm.
     """
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in qk.chunk(2, dim=1))
     rows = zip(*(x[None].split(batch.lengths, dim=1) for x in (q, k, v, decay, beta)), strict=True)
     with torch.autocast(q.device.type, enabled=False):
         return torch.cat([torch_chunk_gated_delta_rule(*row)[0][0] for row in rows])

@@ -134,10 +134,10 @@ class QuickModules:
         )
         # To a length of 1, which is an RMS norm with other constants.
         to_unit = HeadSteps(qk.new_full((size,), size**-0.5, dtype=torch.float32), _KEY_EPS / size)
-        q, k = self._ops.finish_heads(qk.unflatten(1, (-1, size)), to_unit).chunk(2, dim=1)
+        qk = self._ops.finish_heads(qk.unflatten(1, (-1, size)), to_unit)
         decay = -module.A_log.float().exp() * functional.softplus(decay.float() + module.dt_bias)
         v, gate = (each.unflatten(1, (-1, module.head_v_dim)) for each in (v, gate))
-        read = self._delta_rule(q, k, v, decay, beta.sigmoid(), self._batch())
+        read = self._delta_rule(qk, v, decay, beta.sigmoid(), self._batch())
         if norm.weight.requires_grad:
             gated = norm(read, gate)
         else:

@@ -55,7 +55,7 @@ class StockDecoder:
         enable_checkpointing(self._body, None)
         self._recompute(0)
         mixers = [module for layer in self.layers for module in layer.modules() if is_mixer(module)]
-        self.attend: Callable | None = partial(attend, ops) if hasattr(ops, "largest_head") else None
+        self.attend: Callable | None = partial(attend, ops) if hasattr(ops, "takes_head") else None
         """With a batch as its first argument, a row_attention.Kernel."""
         # Under ZeRO-3 a module has its weights only while it is called itself.
         modules = [each for layer in self.layers for each in layer.modules() if strategy != "zero3"]
