@@ -156,7 +156,7 @@ def measure(arm: Arm, case: str, model: str, data: Path, caches: Path, crowd: Cr
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "UNSLOTH_COMPILE_LOCATION": str(caches / "unsloth"),
     }
-    cli, estimate = [sys.executable, "-m", "nbfinetune"], None
+    cli, estimate, phases = [sys.executable, "-m", "nbfinetune"], None, {}
     run = functools.partial(
         crowd.run,
         folder=folder,
@@ -172,6 +172,11 @@ def measure(arm: Arm, case: str, model: str, data: Path, caches: Path, crowd: Cr
         assert shown["engine"] == arm.tool.partition(":")[2], shown["notes"]
         assert not re.search("has no effect|without its GPU kernels", str(shown["notes"])), shown["notes"]
         ends, losses = ([row[key] for row in shown["metrics"]] for key in ("time", "loss"))
+        events = (
+            json.loads(line) for path in folder.glob("home/runs/*/attempts/*/*.jsonl") for line in path.open()
+        )
+        for event in (event for event in events if event.get("kind") == "phase"):
+            phases.setdefault(event["phase"], ran.seconds_until(event["time"]))
         peak = shown["metrics"][-1].get("peak_memory_gib")
         told = subprocess.run(
             [*cli, "estimate", "recipe.yaml", "--json"], cwd=folder, env=env, capture_output=True
@@ -192,6 +197,7 @@ def measure(arm: Arm, case: str, model: str, data: Path, caches: Path, crowd: Cr
         "estimate_gib": estimate,
         "trained_weights": _adapter_size(folder),
         "first_step_s": ran.seconds_until(ends[0]),
+        "phases_s": phases,
         "total_s": ran.seconds_until(saved),
         "losses": [round(loss, 4) for loss in losses],
     }

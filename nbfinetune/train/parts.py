@@ -43,7 +43,8 @@ class Parts:
     def build(cls, job: Job) -> Self:
         """As the run starts. A resume then loads its checkpoint into these."""
         recipe, plan = job.recipe, job.plan
-        # cuDNN plans its attention anew for each length of batch, which halves the speed.
+        # cuDNN plans its attention anew for each length of batch, which halves the speed. And torch 2.11
+        # reuses a plan for a gradient with other strides, with wrong results.
         torch.backends.cuda.enable_cudnn_sdp(False)
         job.device.limit_memory(recipe.compute.max_memory)
 

@@ -228,12 +228,13 @@ def test_the_delta_rule_falls_back_to_torch_if_its_kernels_give_a_wrong_gradient
     device.on_gpu, device.upload = True, Device().upload
     model, rows = adapted(families.build("qwen3_5"), {"target_modules": ["in_proj_qkv"]}), random_rows()
     expected, step = stock_gradients(copy.deepcopy(model), rows), Step(model, ops, device=device, stock=True)
-    assert (step.decoder.warning is None) == (factor == 1)
+    assert (step.decoder.check_kernels(torch.float32) is None) == (factor == 1)
     assert_same_gradients(step.run(rows), expected, 1e-5)
 
 
 def test_a_t4_has_no_kernel_with_a_product_and_gets_the_stock_gradients(monkeypatch):
     monkeypatch.delattr("triton.language.dot")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as in any run
     model, rows = adapted(tiny.build_model(), {}).to(DEVICE), random_rows((9, 3))
     expected = stock_gradients(copy.deepcopy(model), rows)
     for parameter in model.parameters():

@@ -3,8 +3,6 @@
 from nbfinetune.plan.memory.projections import Linear
 from nbfinetune.plan.memory.shape import Shape
 
-_WIDEST_HEAD = 256  # that the kernels take. Torch's attention keeps K and V once for each query head.
-
 
 def kept_numbers(shape: Shape, rank: int) -> float:
     """The mean over the layers. Each projection counts what is kept between it and the next."""
@@ -15,18 +13,17 @@ def kept_numbers(shape: Shape, rank: int) -> float:
 
 def _around(linear: Linear, shape: Shape) -> float:
     name, inputs, outputs = linear.name, linear.inputs, linear.outputs
+    if linear.copies > 1 and shape.gates_experts:  # of a token's copies only gate and up are kept
+        return shape.experts_per_token * outputs * (name != "down_proj")
     if linear.copies > 1:  # a token is copied for each of its experts, and so is their result
-        gating = 2.5 if shape.family == "gpt_oss" else 1.5  # it clamps both halves
-        return shape.experts_per_token * (inputs + (outputs if name == "down_proj" else gating * outputs))
+        return shape.experts_per_token * (inputs + outputs * (1 if name == "down_proj" else 1.5))
     if name in ("q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn"):
         normed = shape.family.startswith(("qwen3", "gemma3", "gemma4", "lfm2")) and name != "v_proj"
         return outputs * (1 + normed)
     if name == "in_proj_qkv":  # before and after the convolution, and the normalised queries and keys
         return 2.5 * outputs
     if name == "in_proj_z":  # the delta rule's matrices, values and states; then the gated norm
-        return 8 * outputs
+        return 7 * outputs
     if name in ("down_proj", "w2"):  # a gated MLP makes this input again
         return 0 if shape.family != "nemotron_h" else 2 * inputs
-    if name == "o_proj" and inputs > _WIDEST_HEAD * shape.heads:
-        return 4 * inputs
     return inputs if name in ("o_proj", "out_proj") else outputs

@@ -92,6 +92,10 @@ class Shape:
         return [linear for group in self.groups for linear in group]
 
     @property
+    def gates_experts(self) -> bool:
+        return any(linear.name == "gate_up_proj" and linear.copies > 1 for linear in self.groups[2])
+
+    @property
     def layer_size(self) -> int:
         return sum(linear.size for linear in self.linears)
 

@@ -270,7 +270,7 @@ def _tunings(device: torch.device, head_dim: int) -> tuple[_Tuning, _Tuning, _Tu
             return _Tuning(2, warps=8, stages=2), _Tuning(2, warps=8, stages=2), _Tuning(warps=8, stages=2)
         return _Tuning(2), _Tuning(warps=8, stages=2), _Tuning()
     if head_dim > _WIDE:
-        return _Tuning(2, stages=2), _Tuning(2, 16, stages=2), _Tuning(2, 16, stages=2)
+        return _Tuning(2, 16), _Tuning(2, 16, stages=2), _Tuning(2, 16, stages=2)
     if head_dim > _NARROW:
         return _Tuning(2, stages=2), _Tuning(warps=8), _Tuning(2)
     if head_dim <= 64:

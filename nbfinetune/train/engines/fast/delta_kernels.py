@@ -230,6 +230,7 @@ class _Launch:
         self.spans, self.states = batch.spans, (sum(chunks), heads, key, value)
         self.by_chunk, self.by_row = (heads, max(chunks), rows), (value // columns, heads, rows)
         self.sizes = key**-0.5, heads, heads // k.shape[1], key, value, columns
+        # On Hopper, Triton 3.6 miscompiles the backward scan with one stage.
         self.options = {"num_stages": 2 if has_large_shared_memory(k.device) else 1}
         self.warps = 8 if is_wide else 4
 

@@ -16,7 +16,7 @@ from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
 from nbfinetune.model.loading import rope_switch
 from nbfinetune.plan.fast_support import ADA, AMPERE, fuses
 from nbfinetune.plan.hardware.compiler import triton_obstacle
-from nbfinetune.plan.memory.budget import MemoryBudget, room_for_activations
+from nbfinetune.plan.memory.budget import MemoryBudget, Savings, room_for_activations
 from nbfinetune.plan.memory.usage import sharded_budget
 from nbfinetune.plan.model_config import language_config
 from nbfinetune.runs.checkpoints import whole_checkpoints
@@ -79,8 +79,7 @@ class FastEngine(Engine):
             if self._fused
             else StockDecoder(model, self._ops, job.dtype, job.device, self.vision, job.plan.strategy, fp8)
         )
-        if why := why_plain or self._decoder.warning:
-            job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why}.")
+        self._note_slow(why_plain)
         self._budget = self._estimated_budget() if self._sharded else None
         self._retries = self._longest_pass = self._rounds = 0
 
@@ -97,7 +96,7 @@ class FastEngine(Engine):
 
     def deal(self, examples: list[Example]) -> list[MicroBatch]:
         group = self.job.group
-        self._announce_compiling()
+        self._get_ready()
         self._decoder.take_adapters()
         self._budget = self._budget or self._measured_budget()
         ranks = range(group.size) if self._sharded else [group.rank]
@@ -205,11 +204,37 @@ class FastEngine(Engine):
         places = np.flatnonzero(row["input_ids"] != self.job.plan.data["pad_token_id"])
         return row | {"labels": np.append(np.full(places.max(initial=0) + 1, IGNORED), 0)}
 
-    def _announce_compiling(self) -> None:
-        """The kernels are compiled in the first round."""
+    def _note_slow(self, why: str | None) -> None:
+        if why:
+            self.job.log.note(f"`fast` runs without its GPU kernels, and so slower: {why}.")
+
+    def _get_ready(self) -> None:
+        """The kernels are compiled in the first round, when the gradients have their buffer."""
         self._rounds += 1
-        if self._ops is not plain and self._rounds <= 2:
-            self.job.log.phase("compiling" if self._rounds == 1 else "training")
+        if self._ops is plain or self._rounds > 2:
+            return
+        self.job.log.phase("compiling" if self._rounds == 1 else "training")
+        if self._rounds == 1:
+            if not self._sharded:
+                self._compile()
+            if isinstance(self._decoder, StockDecoder):
+                self._note_slow(self._decoder.check_kernels(self.job.dtype))
+
+    def _compile(self) -> None:
+        from nbfinetune.train.engines.fast.compiling import compiling_only
+
+        job, batch = self.job, PackedBatch.of_lengths([128], self.job.device)
+        with compiling_only(job.device.torch_device), job.device.fork_rng(), torch.enable_grad():
+            self._decoder.take_adapters()
+            with self._autocast():
+                hidden = self._decoder(batch, Savings())
+            if self.model.get_output_embeddings() is not None:
+                head = Head.of(self.model.config, self._ops, batch.targets, 128, self.temperature)
+                head.run(hidden.detach().to(job.dtype), self._matrix().detach())
+            if hidden.requires_grad:
+                with torch.autograd.set_multithreading_enabled(False):
+                    hidden.backward(torch.zeros_like(hidden))
+        self.model.zero_grad(set_to_none=False)
 
     def _measured_budget(self) -> MemoryBudget:
         job, config, number = self.job, self.model.config.get_text_config(), self.job.dtype.itemsize

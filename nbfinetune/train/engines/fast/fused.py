@@ -28,7 +28,6 @@ class _Input(NamedTuple):
 
 class FusedDecoder:
     pads = has_state = False
-    warning = None
 
     def __init__(
         self, model: Any, ops: ModuleType, dtype: torch.dtype, device: Device, fp8: bool = False

@@ -66,7 +66,6 @@ class StockDecoder:
             self._running,
             lambda sharing: FoldedModules(movable, sharing, ops, dtype, device.torch_device, fp8),
         )
-        self.warning = self._quick.check_delta_kernels(device, dtype)
         padded = [mixer for mixer in mixers if mixer not in self._quick]
         self.has_state = bool(mixers)
         """Whether some layers carry state along a row ..."""
@@ -78,6 +77,10 @@ class StockDecoder:
         self._rope_switch = rope_switch(model.config)
         if self._rope_switch < math.inf:
             self._body.rotary_emb.register_forward_hook(self._angles_by_row)
+
+    def check_kernels(self, dtype: torch.dtype) -> str | None:
+        """Says why, if plain torch has had to take over from some."""
+        return self._quick.check_delta_kernels(self._device, dtype)
 
     def take_adapters(self) -> None:
         """Call it whenever the parameters have changed."""
