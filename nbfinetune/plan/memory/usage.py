@@ -293,7 +293,7 @@ def autograd_layer_bytes(setting: Setting) -> int:
     kept = 8 * shape.hidden + number * (4 * q + setting.tokens.longest + 3 * shape.mlp) + 4 * shape.heads
     kept += 4 * (sum(x.outputs for x in shape.groups[0]) + q) // 2 * shape.head_norms
     if shape.gates_experts and setting.engine == "fast":  # it keeps only gate and up, and no input
-        kept -= number * 2 * shape.mlp
+        kept += number * (2 * shape.experts_per_token * (lora.r if lora else 0) - 2 * shape.mlp)
     elif shape.groups[-1][0].copies > 1:  # a token is copied for each of its experts, and so is their result
         clamped = 2 * shape.mlp * (shape.family == "gpt_oss")
         kept += number * (2 * shape.experts_per_token * shape.hidden + clamped)
