@@ -76,7 +76,7 @@ def beside_unsloth(work: str = "sft", rows: int = workload.ROWS_PER_STEP) -> lis
 
 
 FAMILIES = [name for name, keys in workload.SHAPES.items() if keys["model_type"] != "llama"]
-ONE_ROW = replace(FAST, batch=1, accumulate=1, steps=3, work="100k")
+ONE_ROW = replace(FAST, batch=1, accumulate=1, steps=2, work="100k")
 
 # The model's shape, or None for a trained model, and the arms. Each is compared with the case's first.
 CASES = {

@@ -358,6 +358,24 @@ def test_copier(add):
         assert_close(target, wanted)
 
 
+def after_compiling(step):
+    """The engine compiles in a pass that launches nothing. Its garbage must not outlive it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(kernels._norm), "run", lambda *_, **__: None)
+        for owner, name in ((torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")):
+            patch.setattr(owner, name, with_nan(getattr(owner, name)))
+        step.run(random_rows((9,)))
+    step.model.zero_grad(set_to_none=False)
+    return step
+
+
+def with_nan(make):
+    def made(*arguments, **options):
+        return x.fill_(torch.nan) if (x := make(*arguments, **options)).is_floating_point() else x
+
+    return made
+
+
 @pytest.mark.parametrize("lora", [{}, {"r": 16}, None], ids=["r4", "r16", "full"])
 @pytest.mark.parametrize("family", FAMILIES if ON_GPU else ["qwen3"])
 def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
@@ -371,7 +389,7 @@ def test_the_whole_step_on_kernels_gives_the_stock_gradients(family, lora):
         parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else DTYPE)
     rows = random_rows((37, 2, 70, 21) if ON_GPU else (14, 3))
     expected = stock_gradients(copy.deepcopy(model).float(), rows)
-    step = Step(model, kernels, DTYPE, Device.named(DEVICE.type))
+    step = after_compiling(Step(model, kernels, DTYPE, Device.named(DEVICE.type)))
     as_a_long_row = {"tile": 48 if ON_GPU else 8, "offloaded": 1} if lora else {}
     found = step.run(rows, recomputed=1, head_chunk=16, by_log_probs=not lora, **as_a_long_row)
     assert_same_gradients(found, expected, 0.08 if ON_GPU else 1e-4)
@@ -397,8 +415,8 @@ def test_a_familys_own_layers_on_kernels_give_the_stock_gradients(family, monkey
         )
     monkeypatch.delattr(row_attention, "by_scores")
     monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
-    found = Step(model, kernels, DTYPE, Device.named(DEVICE.type), stock=True).run(rows, recomputed=1)
-    assert_same_gradients(found, expected, tolerance)
+    step = after_compiling(Step(model, kernels, DTYPE, Device.named(DEVICE.type), stock=True))
+    assert_same_gradients(step.run(rows, recomputed=1), expected, tolerance)
 
 
 @pytest.mark.slow
