@@ -120,6 +120,9 @@ def save(family, folder):
     if family == "gemma3":
         old = "vision_tower.vision_model."
         weights = {re.sub(r"^vision_tower\.(?!vision_model)", old, k): v for k, v in weights.items()}
+    if family.startswith("gemma4"):
+        # It does not scale its scores. Norms of 1 would saturate them, and bf16 then moves a loss by 1%.
+        weights |= {k: v / len(v) ** 0.5 for k, v in weights.items() if k.endswith("k_norm.weight")}
     if family == "gpt_oss":
         for name in [name for name in weights if name.endswith("_proj")]:
             experts, inputs, outputs = weights.pop(name).shape

@@ -1,7 +1,7 @@
 """Notices that a model's folder has changed since a run began. A hub model has its commit for that."""
 
-import hashlib
 import json
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from nbfinetune.runs.home import private_folder
 
 _NO_PART_OF_THE_MODEL = ("transformers_version", "_name_or_path", "use_cache", "adapter_config")
 _SHOWN = 3
+_PIECE = 1 << 25  # large, since after each a thread waits for the GIL
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -34,12 +35,27 @@ def _digest(path: Path) -> str:
     kept = private_folder("cache") / "digests" / xxhash.xxh3_128_hexdigest(repr(stamp).encode())
     if kept.is_file():
         return kept.read_text()
+    hashed, piece = xxhash.xxh3_128(), memoryview(bytearray(_PIECE))
     with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        while size := file.readinto(piece):
+            hashed.update(piece[:size])
+    digest = hashed.hexdigest()
     with suppress(OSError):
         kept.parent.mkdir(exist_ok=True)
         write_text(kept, digest)
     return digest
+
+
+def read_ahead(folder: Path) -> threading.Thread:
+    """Starts on the digests, for `fingerprint` to find. That is left to report what cannot be read."""
+
+    def read() -> None:
+        with suppress(OSError, ValueError, KeyError):
+            for path in weight_files(folder):
+                _digest(path)
+
+    (thread := threading.Thread(target=read, daemon=True)).start()
+    return thread
 
 
 def fingerprint(folder: Path) -> dict[str, dict]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from nbfinetune.plan.decide import decide, longest_row_allowed
 from nbfinetune.plan.fast_support import fuses
-from nbfinetune.plan.fingerprint import check_model_unchanged, fingerprint, weight_files
+from nbfinetune.plan.fingerprint import check_model_unchanged, fingerprint, read_ahead, weight_files
 from nbfinetune.plan.fork import Fork
 from nbfinetune.plan.hardware.placement import Placement, place, visible_gpus
 from nbfinetune.plan.hub import ModelFiles, earlier_run, fetch_model, fetch_weights
@@ -36,6 +36,7 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
         return
 
     recipe, fork = folder.recipe(), Fork.of(folder)
+    reading = read_ahead(Path(recipe.model))  # if it is a folder
     model, data = model_and_data(folder, recipe, log)
     # The supervisor has left us just the run's GPUs, numbered from 0.
     gpus = visible_gpus()
@@ -77,6 +78,7 @@ def prepare_run(folder: RunFolder, attempt: Attempt) -> None:
     if tokens:
         plan = plan_for(folder, recipe, model, data, placement, tokens)
     if not model.commit and weight_files(model.pretrained):
+        reading.join()
         plan = plan.model_copy(update={"model_fingerprint": fingerprint(model.pretrained)})
     _announce_plan(log, recipe, plan)
     plan.write(folder)
