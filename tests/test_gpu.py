@@ -10,7 +10,7 @@ import pytest
 
 from nbfinetune import finetune
 from nbfinetune.plan.hardware.placement import visible_gpus
-from tests import families, tiny
+from tests import families, seeing, tiny
 from tests.train import grpo
 from tests.training import HAS_DEEPSPEED, curve, notes, start, wait_for_step, weights
 
@@ -63,6 +63,25 @@ def test_fast_gives_the_losses_of_trl_on_a_familys_own_layers(tmp_path, chats, f
     )
     assert "Engine: fast" in notes(ours)
     assert curve(ours) == pytest.approx(curve(reference), rel=0.01)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_5", "qwen3_vl", "gemma3"])
+def test_fast_gives_the_losses_of_trl_on_images(tmp_path, family):
+    model = seeing.save(family, tmp_path / "model")
+    rows = {"data__source": [{"messages": messages} for messages in seeing.CONVERSATIONS], "data__eval": 0}
+    runs = [start(model, "rows", engine=name, **ON_GPU | rows) for name in ("fast", "trl")]
+    ours, reference = (run.wait() for run in runs)
+    assert "Engine: fast" in notes(ours)
+    assert curve(ours) == pytest.approx(curve(reference), rel=0.01)
+
+
+def test_a_run_that_takes_turns_in_a_sweep_has_the_losses_that_it_has_alone(tiny_model, chats):
+    sweep = start(tiny_model, chats, **ON_GPU, sweep={"lora.r": [8, 16], "halving": True})
+    alone = [start(tiny_model, chats, **ON_GPU, lora__r=rank) for rank in (8, 16)]
+    runs = sweep.wait().runs
+    assert sorted(run.status for run in runs) == ["finished", "stopped"]
+    for run, other in zip(runs, alone, strict=True):
+        assert curve(run) == pytest.approx({n: curve(other.wait())[n] for n in curve(run)}, rel=1e-3)
 
 
 def test_4_bit_experts_give_the_losses_that_they_give_on_a_cpu(tmp_path, chats):
