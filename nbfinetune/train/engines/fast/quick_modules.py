@@ -82,7 +82,7 @@ class QuickModules:
             else:
                 vars(module).pop("forward", None)
 
-    def _forward_for(self, module: nn.Module) -> Callable[..., Tensor] | None:
+    def _forward_for(self, module: nn.Module) -> Callable[..., Any] | None:
         if "forward" in vars(module):  # something else has replaced it
             return None
         if module in self.folded.mlps:
