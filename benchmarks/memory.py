@@ -132,7 +132,7 @@ def main() -> None:
         for maker in [subprocess.Popen([sys.executable, HERE / "workload.py", s, work / s]) for s in shapes]:
             maker.wait()
         recipes = {name: recipe_of(name, known[name], work, options.cpu) for name in names}
-        facts = nbfinetune.preview(recipes[names[0]], limit=0).to_dict()
+        facts = vars(nbfinetune.preview(recipes[names[0]], limit=0))
         waiting = [(name, *estimated(name, recipe, facts)) for name, recipe in recipes.items()]
         print("| Setting | Said | Estimate, GiB | Measured, GiB | Off by |\n|---|---|---|---|---|")
         while waiting:

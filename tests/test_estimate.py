@@ -86,6 +86,46 @@ def test_and_of_those_that_it_was_made_with(measured, engine, batch, checkpointi
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("measured", "size", "work", "changes"),
+    [
+        (45.39, "qwen3.5-4b", "sft", {}),
+        (33.10, "qwen3.5-4b", "sft", {"compute.max_memory": "41.95GiB"}),
+        (26.31, "qwen3-30b-12-layers", "sft", {}),
+        (35.17, "gemma3-4b", "sft", {}),
+        (49.68, "gemma4-e4b", "sft", {}),
+        (11.84, "lfm2.5-1.2b", "sft", {}),
+        (24.46, "3b", "sft", {}),
+        (19.89, "3b", "sft", {"compute.max_memory": "23.04GiB"}),
+        (29.72, "3b", "sft", {"train.fp8": True}),
+        (45.36, "8b", "sft", {}),
+        (58.37, "8b", "sft", {"train.fp8": True}),
+        (21.22, "3b", "dpo", {}),
+        (40.07, "3b", "16k", {}),
+        (21.70, "8b", "100k", {"compute.max_memory": "23GiB", "load_in_4bit": True}),
+    ],
+)
+def test_and_of_the_speed_benchmarks_whole_runs(measured, size, work, changes):
+    assert benchmark_estimate(size, work, changes) == pytest.approx(measured, rel=0.1)
+
+
+def benchmark_estimate(size, work, changes):
+    lengths, pairs = list(map(WORKLOAD["tokens_in"], WORKLOAD["examples"](work))), work == "dpo"
+    data = {"task": "prefer" if pairs else "text", "lengths": lengths, "longest": max(lengths) // (1 + pairs)}
+    data |= {"train_rows": len(lengths), "eval_rows": 0, "tokens": sum(lengths)}
+    data["trained_tokens"] = sum(lengths) * 3 // 4
+    train = {
+        "max_steps": 30 if size in ("3b", "8b") and work == "sft" else 20,
+        "per_device_train_batch_size": {"sft": 8, "dpo": 4}.get(work, 1),
+        "gradient_accumulation_steps": 1,
+        "train_sampling_strategy": "sequential",
+    }
+    lora = {"r": 16, "target_modules": WORKLOAD["targets"](size)}
+    given = load_recipe({"model": size, "data": "rows", "lora": lora, "train": train}, changes)
+    return fit_of(given, WORKLOAD["config_of"](size).to_dict(), data, machine(139)).memory.peak / GIB
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma2"])
 @pytest.mark.parametrize("lora", [{"r": 4}, {"target_modules": ["o_proj"], "use_dora": True}])
 def test_the_parameters_are_those_that_peft_counts(family, lora):

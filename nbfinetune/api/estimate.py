@@ -113,7 +113,7 @@ def estimate(recipe: RecipeLike, *, read_data: bool = True) -> Estimate:
     Of a sweep it describes the run that needs most.
     """
     loaded = load_recipe(recipe)
-    return estimate_with(loaded, preview(recipes_of(loaded)[0], limit=0).to_dict() if read_data else None)
+    return estimate_with(loaded, vars(preview(recipes_of(loaded)[0], limit=0)) if read_data else None)
 
 
 def estimate_with(

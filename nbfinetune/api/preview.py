@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,8 @@ class Preview:
     max_length: int
     histogram: dict[str, list[int]]
     """Lengths before truncation: `counts[i]` are over `edges[i]` and at most `edges[i + 1]`."""
+    lengths: list[int]
+    """The tokens of each training row, or of both sides of a pair. `to_dict` leaves them out."""
     label_names: list[str]
     label_counts: list[int]
     cached: bool
@@ -68,7 +70,9 @@ class Preview:
     """For GRPO: a few prompts, each with `completions` that the model has sampled, and their rewards."""
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        facts = asdict(replace(self, lengths=[]))
+        del facts["lengths"]
+        return facts
 
     def __repr__(self) -> str:
         return _as_text(vars(self))

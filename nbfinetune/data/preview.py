@@ -11,6 +11,7 @@ from nbfinetune.data.formats.labels import RATINGS
 from nbfinetune.data.prepare import prepared_folder
 from nbfinetune.data.store import files as store
 from nbfinetune.data.store.images import ImageStore, image_token_id
+from nbfinetune.data.store.rows import open_rows
 from nbfinetune.data.template.image_tokens import size_seen
 from nbfinetune.data.template.tokenizer import load_tokenizer
 from nbfinetune.pictures import thumbnail
@@ -38,10 +39,11 @@ def preview(recipe: dict[str, Any], limit: int | None) -> dict[str, Any]:
             pairs = zip(examples, examples, strict=True)  # stored one after the other
             examples = (chosen | {"rejected": rejected} for chosen, rejected in pairs)
         shown = list(itertools.islice(examples, limit))
+        lengths = open_rows(folder / "train.arrow", prepared.task).lengths.tolist()
     facts = asdict(prepared)
     for key in ("fingerprint", "stop_token_ids", "pad_token_id", "tools", "special_token_ids", "vocab_size"):
         del facts[key]
-    return facts | {"label_names": names, "max_length": max_length, "examples": shown}
+    return facts | {"label_names": names, "max_length": max_length, "examples": shown, "lengths": lengths}
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from nbfinetune.errors import InputError
 from nbfinetune.plan.decide import checkpoints_activations, count_steps, longest_row_allowed
 from nbfinetune.plan.engine import choose_engine, choose_precision
@@ -22,6 +24,7 @@ from nbfinetune.plan.memory.usage import (
     state_bytes,
 )
 from nbfinetune.plan.model_config import for_data
+from nbfinetune.plan.schedule import Schedule, epoch_units, order_seed
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
@@ -86,6 +89,17 @@ def _steps(recipe: Recipe, data: dict[str, Any] | None, ranks: int) -> int | Non
     return count_steps(train, units, ranks, data["task"])[2]
 
 
+def _step_tokens(recipe: Recipe, data: dict[str, Any], steps: int, ranks: int) -> list[int]:
+    """Of the very steps that the run will make. Packs are all about full, and slow to work out."""
+    train, sides = recipe.train, TASKS[data["task"]].rows_per_example
+    if train.packing:
+        return []
+    lengths = np.minimum(data["lengths"], sides * (train.max_length or data["longest"]))
+    units = epoch_units(lengths, False, 0, data.get("mix", ()))
+    batch = count_steps(train, len(units), ranks, data["task"])[0]
+    return Schedule(units, batch, order_seed(train)).tokens(lengths, steps, ranks)
+
+
 def _disk(setting: Setting, steps: int | None, data: dict[str, Any] | None) -> int:
     """The checkpoints that are kept, the best, and the one being written. The output is links to one."""
     recipe, train = setting.recipe, setting.recipe.train
@@ -119,7 +133,9 @@ def fit_of(
     strategy = choose_strategy(recipe, placement, config, task, precision)[0]
     engine = choose_engine(recipe, placement, for_data(config, data), task, strategy)[0]
     steps = _steps(recipe, data, placement.ranks)
-    tokens = Tokens.of(recipe, data, steps or 1) if data else Tokens.unread(recipe, max_length)
+    tokens = Tokens.unread(recipe, max_length)
+    if data and steps:
+        tokens = Tokens.of(recipe, data, _step_tokens(recipe, data, steps, placement.ranks))
     if TASKS[task].on_policy:
         tokens = Tokens.of_rollouts(recipe, data["longest"] if data else _USUAL_PROMPT, placement.ranks)
     checkpointing = checkpoints_activations(recipe, placement, config, precision, tokens.longest, task)

@@ -1,6 +1,7 @@
 """The Plan: what was decided for a run. It is made once, and every attempt follows it."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -68,13 +69,11 @@ class Plan(BaseModel):
     def pack_length(self, train: Train) -> int:
         return pack_length(train, self.data["longest"], self.max_length)
 
-    def memory_setting(
-        self, recipe: Recipe, config: Config, step_tokens: int | None = None
-    ) -> Setting | None:
+    def memory_setting(self, recipe: Recipe, config: Config, steps: Sequence[int] = ()) -> Setting | None:
         """What the memory estimate goes by. None if the config does not tell the model's size."""
         if not (shape := Shape.of(config)):
             return None
-        tokens = Tokens.of(recipe, self.data, self.max_steps, step_tokens)
+        tokens = Tokens.of(recipe, self.data, steps)
         if TASKS[self.task].on_policy:
             tokens = Tokens.of_rollouts(recipe, self.data["longest"], self.world_size)
         teacher = self.data.get("teacher", {}).get("parameters", 0)

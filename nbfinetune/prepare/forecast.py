@@ -5,20 +5,16 @@ from typing import Any
 from nbfinetune.plan.hardware.placement import Placement
 from nbfinetune.plan.memory.usage import CUDA_CONTEXT, GIB, HOST_OF_A_CPU_RANK, memory_of
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.schedule import Schedule
 from nbfinetune.recipe import Recipe
 from nbfinetune.system import free_host_memory
-from nbfinetune.train.schedule import Schedule
-
-_STEPS_WEIGHED = 2000
 
 
 def with_forecast(
     plan: Plan, recipe: Recipe, placement: Placement, config: dict[str, Any], lengths: Any
 ) -> Plan:
-    schedule = Schedule.of(recipe.train, plan, lengths)
-    steps = range(plan.first_step, plan.max_steps)[:_STEPS_WEIGHED]
-    heaviest = max(int(lengths[schedule.rows(step)].sum()) for step in steps)
-    if not (setting := plan.memory_setting(recipe, config, -(-heaviest // plan.world_size))):
+    steps = Schedule.of(recipe.train, plan, lengths).tokens(lengths, plan.max_steps, plan.world_size)
+    if not (setting := plan.memory_setting(recipe, config, steps)):
         return plan
     frees = [gpu.free_bytes for gpu in placement.candidates]
     free = min(frees, default=free_host_memory() * recipe.compute.nodes // plan.world_size)

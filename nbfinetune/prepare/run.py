@@ -144,8 +144,8 @@ def plan_for(
     against_packing: str | None = None,
 ) -> Plan:
     from nbfinetune.data.store.rows import open_rows
+    from nbfinetune.plan.schedule import epoch_units
     from nbfinetune.prepare.checks import check_model
-    from nbfinetune.train.schedule import epoch_units
 
     config = model.config()
     pack = pack_length(recipe.train, data["longest"], longest_row_allowed(recipe, config))

@@ -8,13 +8,13 @@ import torch
 from nbfinetune.data.store.rows import Rows, open_rows
 from nbfinetune.model.loading import DTYPES
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.schedule import Schedule
 from nbfinetune.plan.strategy import DEEPSPEED
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.events import EventLog
 from nbfinetune.runs.folder import Attempt, RunFolder
 from nbfinetune.train.device import Device
 from nbfinetune.train.group import Group
-from nbfinetune.train.schedule import Schedule
 from nbfinetune.train.turns import Turn
 
 

@@ -7,13 +7,13 @@ import torch
 from nbfinetune.data.store.rows import IGNORED
 from nbfinetune.model import prefix_tree
 from nbfinetune.plan.memory.budget import Savings
+from nbfinetune.train.cutting import cut_sharing
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from nbfinetune.train.engines.fast.fused import FusedDecoder
 from nbfinetune.train.engines.fast.head import Head
 from nbfinetune.train.engines.fast.stock import StockDecoder
-from nbfinetune.train.schedule import cut_sharing
 from tests.train.test_generator import DENSE, adapted
 
 

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbfinetune.plan.memory.budget import MemoryBudget
-from nbfinetune.train.schedule import Schedule, balance, cut, epoch_units
+from nbfinetune.plan.schedule import Schedule, epoch_units
+from nbfinetune.train.cutting import balance, cut
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 seeded = settings.get_profile("seeded")
@@ -21,6 +22,15 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own():
     first, second = ([row for rows in epoch for row in rows] for epoch in (steps[:3], steps[3:]))
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
+
+
+@seeded
+@given(lengths, st.booleans(), st.integers(1, 7), st.integers(0, 3), st.integers(4, 40))
+def test_the_estimate_weighs_the_very_steps_that_are_trained(sizes, packing, batch, first, last):
+    sizes = np.array(sizes)
+    schedule = Schedule(epoch_units(sizes, packing, 100), batch, 1, first)
+    halves = [-(-sizes[schedule.rows(step)].sum() // 2) for step in range(first, last)]
+    assert schedule.tokens(sizes, last, ranks=2) == halves
 
 
 def test_the_order_of_rows_never_changes_since_stored_runs_resume_on_it():

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, get_scheduler, set_seed
 from nbfinetune import InputError, RunError
 from nbfinetune.data.store.rows import Rows
 from nbfinetune.plan.plan import Plan
+from nbfinetune.plan.schedule import Schedule, epoch_units
 from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.folder import RunFolder
-from nbfinetune.train.schedule import Schedule, epoch_units
 from tests import tiny
 from tests.fast.reference import stock_gradients
 from tests.training import curve, notes, start, weights

@@ -32,9 +32,9 @@ def stop_after(steps):
 
 
 def cut_as_for_two_ranks():
+    from nbfinetune.train.cutting import balance
     from nbfinetune.train.engines.base import micro_batches, token_count
     from nbfinetune.train.engines.fast.engine import FastEngine
-    from nbfinetune.train.schedule import balance
 
     deal = FastEngine.deal
 

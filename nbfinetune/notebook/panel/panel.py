@@ -295,7 +295,7 @@ class Panel(widgets.VBox):
                 self._previewing = None
             if tokenised_by != self._tokenised_by:  # it is of data that the form no longer names
                 return
-            self._show_preview(found._repr_html_() if found else "", found.to_dict() if found else None)
+            self._show_preview(found._repr_html_() if found else "", vars(found) if found else None)
             self._on_change()
             if problem:
                 self._show_errors(problem, reveal=True)

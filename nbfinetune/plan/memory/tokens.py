@@ -1,8 +1,6 @@
 """How many tokens a rank holds at once, at the run's heaviest moment."""
 
-import itertools
-import math
-import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,8 +8,6 @@ from nbfinetune.recipe import Recipe, Train
 from nbfinetune.recipe.grpo import GrpoSettings, prompts_per_step
 from nbfinetune.recipe.tasks import TASKS
 from nbfinetune.recipe.train import USUAL_LENGTH
-
-_DRAWS = 20_000  # rows
 
 
 def pack_length(train: Train, longest: int, limit: int | None = None) -> int:
@@ -38,6 +34,8 @@ class Tokens:
     trained_share: float = 1.0
     sampled: int = 0
     """For GRPO, how many completions a rank samples in a step."""
+    steps: Sequence[int] = ()
+    """A rank's share of each step, if that is known."""
 
     @classmethod
     def of_rollouts(cls, recipe: Recipe, prompt: int, ranks: int) -> Self:
@@ -60,23 +58,13 @@ class Tokens:
         return cls(batch * train.gradient_accumulation_steps, batch, max_length)
 
     @classmethod
-    def of(cls, recipe: Recipe, data: dict[str, Any], steps: int, step: int | None = None) -> Self:
-        """`data` is what preparing it found. Unless `step` gives the heaviest step, that is estimated."""
+    def of(cls, recipe: Recipe, data: dict[str, Any], steps: Sequence[int] = ()) -> Self:
+        """`data` is what preparing it found. Without `steps`, every batch counts as the largest."""
         train, longest = recipe.train, min(data["longest"], recipe.train.max_length or data["longest"])
         share = data["trained_tokens"] / data["tokens"] if data.get("trained_tokens") else 1.0
-        sides = TASKS[data["task"]].rows_per_example
-        size, accumulation = train.per_device_train_batch_size, train.gradient_accumulation_steps
+        size, sides = train.per_device_train_batch_size, TASKS[data["task"]].rows_per_example
+        batch = min(size, data["train_rows"]) * sides * longest
         if train.packing:
             batch = min(size * pack_length(train, longest), data["train_rows"] * longest)
-            return cls(step or min(batch * accumulation, data["tokens"]), batch, longest, share)
-        rows = min(size * accumulation, data["train_rows"]) * sides
-        step = step or _heaviest(data["histogram"], longest, rows, steps)
-        return cls(step, min(size, data["train_rows"]) * sides * longest, longest, share)
-
-
-def _heaviest(histogram: dict[str, list[int]], longest: int, rows: int, steps: int) -> int:
-    """The median of the heaviest of `steps` steps, from steps drawn at random."""
-    edges, draw = histogram["edges"], random.Random(0)
-    lengths = [min((low + high) / 2, longest) for low, high in itertools.pairwise(edges)]
-    sums = sorted(sum(draw.choices(lengths, histogram["counts"], k=rows)) for _ in range(_DRAWS // rows + 20))
-    return max(math.ceil(sums[min(int(len(sums) * 0.5 ** (1 / steps)), len(sums) - 1)]), longest)
+        step = max(steps, default=min(batch * train.gradient_accumulation_steps, data["tokens"]))
+        return cls(step, batch, longest, share, steps=steps)

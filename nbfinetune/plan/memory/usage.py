@@ -265,10 +265,10 @@ def _fast_tokens(setting: Setting, budget: MemoryBudget) -> int:
     """In its largest pass."""
     tokens = setting.tokens
     longest = tokens.longest * TASKS[setting.task].rows_per_example  # an example is never split
-    count = max(min(tokens.step, budget.batch_tokens), longest)
-    if count < tokens.step < 2 * count:
-        count = max(count * 19 // 20, longest)  # few steps come near the limit from below
-    return count
+    limit = max(budget.batch_tokens, 1)
+    if not tokens.steps:
+        return max(min(tokens.step, limit), longest)
+    return max(longest, *(math.ceil(step / math.ceil(step / limit)) for step in tokens.steps))
 
 
 def _fast(setting: Setting, budget: MemoryBudget) -> int:

@@ -19,9 +19,9 @@ from nbfinetune.compat import enable_checkpointing
 from nbfinetune.data.store.rows import IGNORED, Example, Row, images_of, rows_of
 from nbfinetune.model.loading import rope_switch
 from nbfinetune.model.lora_targets import is_router
+from nbfinetune.train.cutting import cut_padded
 from nbfinetune.train.engines.base import Engine, MicroBatch, micro_batches, token_count
 from nbfinetune.train.job import Job
-from nbfinetune.train.schedule import cut_padded
 
 _TOKENS_IN_FP32 = 1024  # whose logits are in fp32 at once
 

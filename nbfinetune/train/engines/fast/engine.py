@@ -20,6 +20,7 @@ from nbfinetune.plan.memory.budget import MemoryBudget, Savings, room_for_activa
 from nbfinetune.plan.memory.usage import sharded_budget
 from nbfinetune.plan.model_config import language_config
 from nbfinetune.runs.checkpoints import whole_checkpoints
+from nbfinetune.train.cutting import balance, cut, cut_padded, cut_sharing
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.base import Engine, MicroBatch, micro_batches, token_count
 from nbfinetune.train.engines.fast import plain
@@ -28,7 +29,6 @@ from nbfinetune.train.engines.fast.fused import FusedDecoder
 from nbfinetune.train.engines.fast.head import Head
 from nbfinetune.train.engines.fast.stock import StockDecoder
 from nbfinetune.train.job import Job
-from nbfinetune.train.schedule import balance, cut, cut_padded, cut_sharing
 
 _RETRIES = 8
 _Passes = list[tuple[list[int], int]]

@@ -6,15 +6,15 @@ all give the same losses, no row is repeated to fill a last batch, and a resume 
 
 import bisect
 import functools
-import heapq
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from nbfinetune.data.store.rows import in_tree_order
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Train
+
+_STEPS_WEIGHED = 2000
 
 
 def epoch_units(
@@ -58,6 +58,12 @@ def epoch_units(
     return packs
 
 
+def order_seed(train: Train) -> int | None:
+    if train.train_sampling_strategy != "random":
+        return None
+    return train.seed if train.data_seed is None else train.data_seed
+
+
 class Schedule:
     def __init__(
         self, units: Sequence[Any], global_batch: int, seed: int | None, first_step: int = 0
@@ -70,10 +76,8 @@ class Schedule:
 
     @classmethod
     def of(cls, train: Train, plan: Plan, lengths: np.ndarray) -> Self:
-        seed = train.seed if train.data_seed is None else train.data_seed
         units = epoch_units(lengths, train.packing, plan.pack_length(train), plan.data.get("mix", ()))
-        shuffles = train.train_sampling_strategy == "random"
-        return cls(units, plan.global_batch, seed if shuffles else None, plan.first_step)
+        return cls(units, plan.global_batch, order_seed(train), plan.first_step)
 
     def _new_order(self, epoch: int) -> np.ndarray:
         order = np.arange(len(self._units))
@@ -88,50 +92,14 @@ class Schedule:
         chosen = self._order(epoch)[within * self._global_batch :][: self._global_batch]
         return [int(row) for unit in chosen for row in np.atleast_1d(self._units[unit])]
 
-
-def balance(sizes: Sequence[int], groups: int) -> list[list[int]]:
-    """Deals items, largest first, to the lightest group. Returns each group's positions in `sizes`."""
-    dealt: list[list[int]] = [[] for _ in range(groups)]
-    loads = [(0, group) for group in range(groups)]
-    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
-        load, group = loads[0]
-        dealt[group].append(position)
-        heapq.heapreplace(loads, (load + sizes[position], group))
-    return dealt
-
-
-def cut(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
-    """The fewest micro-batches of about equal size. An example is never split, however long."""
-    if not lengths:
-        return []
-    for count in range(min(-(-sum(lengths) // max(most_tokens, 1)), len(lengths)), len(lengths) + 1):
-        parts = balance(lengths, count)
-        if all(len(part) == 1 or sum(lengths[place] for place in part) <= most_tokens for part in parts):
-            break
-    return parts
-
-
-def cut_padded(lengths: Sequence[int], most_tokens: int) -> list[list[int]]:
-    """As `cut`, where each example counts as much as the longest of its micro-batch."""
-    parts: list[list[int]] = []
-    for place in sorted(range(len(lengths)), key=lambda place: -lengths[place]):
-        if not parts or (len(parts[-1]) + 1) * lengths[parts[-1][0]] > most_tokens:
-            parts.append([])
-        parts[-1].append(place)
-    return parts
-
-
-def cut_sharing(
-    rows: Sequence[np.ndarray], ranks: int, most_tokens: int
-) -> list[list[tuple[list[int], int]]]:
-    """For each rank, its micro-batches with their sizes. What rows share at their start counts once."""
-    order, shared = in_tree_order(rows)
-    own = [len(rows[place]) - common for place, common in zip(order, shared, strict=True)]
-    every: list[list[tuple[list[int], int]]] = [[] for _ in range(ranks)]
-    for place, new, middle in zip(order, own, np.cumsum(own) - np.divide(own, 2), strict=True):
-        passes = every[min(int(middle * ranks / sum(own)), ranks - 1)]
-        if passes and passes[-1][1] + new <= max(most_tokens, passes[-1][1]):
-            passes[-1] = [*passes[-1][0], place], passes[-1][1] + new
-        else:
-            passes.append(([place], len(rows[place])))
-    return every
+    def tokens(self, lengths: np.ndarray, last_step: int, ranks: int) -> list[int]:
+        """A rank's share of each step, for the memory estimate. Of a long run it takes the first steps."""
+        count, sums = min(last_step - self._first_step, _STEPS_WEIGHED), list[int]()
+        for epoch in range(-(-count // self._steps_per_epoch)):
+            chosen = self._order(epoch)[: count * self._global_batch].tolist()
+            if isinstance(self._units, range):
+                sizes = lengths[chosen]
+            else:
+                sizes = np.array([lengths[self._units[unit]].sum() for unit in chosen])
+            sums += np.add.reduceat(sizes, range(0, len(sizes), self._global_batch), dtype=int).tolist()
+        return [-(-size // ranks) for size in sums[:count]]
