@@ -29,24 +29,27 @@ from nbfinetune.train.engines.fast.head import Head
 from nbfinetune.train.engines.fast.stock import StockDecoder
 from nbfinetune.train.strategies.replicated import one_gradient_buffer
 
-GPU = Gpu(0)
 Step = Callable[[list[dict]], None]
 
 
-def build(shape: str, fp8: bool = False) -> Step:
-    model = workload.random_model(shape)
+def with_adapter(model: Any, shape: str) -> Any:
     targets = Targets.of(model, Lora(target_modules=workload.targets(shape)))
     model = trainables_in_fp32(get_peft_model(model, LoraConfig(r=16, **asdict(targets)))).train()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=1e-3)  # products with zeros draw less power, and so run faster
-    fused = fuses(workload.SHAPES[shape])
-    decoder = (FusedDecoder if fused else StockDecoder)(model, kernels, torch.bfloat16, GPU, fp8=fp8)
+    return model
+
+
+def build(shape: str, fp8: bool = False) -> Step:
+    model = with_adapter(workload.random_model(shape), shape)
+    fused, gpu = fuses(workload.SHAPES[shape]), Gpu(0)
+    decoder = (FusedDecoder if fused else StockDecoder)(model, kernels, torch.bfloat16, gpu, fp8=fp8)
     one_gradient_buffer([parameter for parameter in model.parameters() if parameter.requires_grad])
 
     def step(rows: list[dict]) -> None:
         decoder.take_adapters()
-        batch = PackedBatch.of(rows, GPU)
+        batch = PackedBatch.of(rows, gpu)
         with torch.autocast("cuda", torch.bfloat16, enabled=not fused):
             hidden = decoder(batch, Savings()).bfloat16()
         head = Head.of(model.config, kernels, batch.targets, 8192)

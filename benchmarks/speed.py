@@ -27,6 +27,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import image_workload
 import workload
 from crowd import Crowd
 from safetensors import safe_open
@@ -75,7 +76,7 @@ def beside_unsloth(work: str = "sft", rows: int = workload.ROWS_PER_STEP) -> lis
     return [replace(UNSLOTH_BEST, batch=rows, **common), ours, replace(ours, max_memory=AS_THE_FIRST)]
 
 
-FAMILIES = [name for name, keys in workload.SHAPES.items() if keys["model_type"] != "llama"]
+FAMILIES = [name for name, keys in workload.SHAPES.items() if keys["model_type"] not in ("llama", "qwen3")]
 ONE_ROW = replace(FAST, batch=1, accumulate=1, steps=2, work="100k")
 
 # The model's shape, or None for a trained model, and the arms. Each is compared with the case's first.
@@ -93,6 +94,8 @@ CASES = {
     "3b-16k": ("3b", beside_unsloth("16k", 1)),
     "8b-100k": ("8b", [replace(ONE_ROW, four_bit=True, max_memory="23GiB")]),
     **{shape: (shape, beside_unsloth()) for shape in FAMILIES},
+    "qwen3.5-4b-images": ("qwen3.5-4b-images", beside_unsloth("images")[:2]),
+    "tiny-images": ("tiny-images", [replace(arm, work="images", steps=4) for arm in (TRL_BEST, FAST)]),
     "trl": ("3b", [TRL_BEST, Arm("trl")]),
     "engines": (
         "3b",
@@ -106,6 +109,7 @@ CASES = {
 # With --together: the GPU memory, in GiB, that is set aside for an arm of a case.
 ROOM = {"3b": 32, "8b": 62, "3b-dpo": 43, "3b-16k": 44, "8b-100k": 25, "qwen3.5-4b": 48, "gemma3-4b": 41}
 ROOM |= {"qwen3-30b-12-layers": 33, "gemma4-e4b": 64, "gpt-oss-20b": 100, "lfm2.5-1.2b": 15}
+ROOM |= {"qwen3.5-4b-images": 60}
 
 
 def max_length(arm: Arm) -> int:
@@ -190,7 +194,8 @@ def measure(arm: Arm, case: str, model: str, data: Path, caches: Path, crowd: Cr
         ran = run([sys.executable, str(HERE / "peer.py"), settings])
         measured = json.loads((folder / "measured.json").read_text())
         ends, losses, peak, saved = (measured[key] for key in ("step_ends", "losses", "peak_gib", "saved"))
-    lengths = [workload.tokens_in(json.loads(line)) for line in data.read_text().splitlines()]
+    tokens_in = (image_workload if arm.work == "images" else workload).tokens_in
+    lengths = [tokens_in(json.loads(line)) for line in data.read_text().splitlines()]
     rows = arm.batch * arm.accumulate
     return workload.speeds(ends, [sum(lengths[step * rows :][:rows]) for step in range(len(ends))]) | {
         "peak_gib": round(peak or ran.host_gib, 2),
@@ -207,12 +212,16 @@ def write_model(shape: str, work: Path, crowd: Crowd) -> None:
     if not (work / shape / "tokenizer.json").is_file():
         (work / shape).mkdir(exist_ok=True)
         room = ROOM.get(shape, math.inf) / 2
-        crowd.run([sys.executable, HERE / "workload.py", shape, "."], work / shape, dict(os.environ), room)
+        writer = image_workload if shape in image_workload.SHAPES else workload
+        crowd.run([sys.executable, writer.__file__, shape, "."], work / shape, dict(os.environ), room)
 
 
 def inputs_for(case: str, trained: str, source: Path | None, work: Path) -> tuple[str, Path]:
     """The model, and a file of tokenised rows, which every arm takes as they are."""
     shape, arms = CASES[case]
+    if shape in image_workload.SHAPES:
+        image_workload.write_examples(work / f"{case}.jsonl", shape)
+        return str(work / shape), work / f"{case}.jsonl"
     if shape:
         workload.write_examples(work / f"{case}.jsonl", arms[0].work, workload.SHAPES[shape]["vocab_size"])
         return str(work / shape), work / f"{case}.jsonl"

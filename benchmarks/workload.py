@@ -22,6 +22,7 @@ _TEMPLATE = (
     "{% if add_generation_prompt %}<assistant> {% endif %}"
 )
 _SPECIAL = ["<pad>", "<s>", "</s>", "<user>", "<assistant>"]
+SPECIAL_IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 
 def _shape(kind: str, *sizes: int, vocab: int = VOCABULARY, tied: bool = True, **more: Any) -> dict[str, Any]:
@@ -35,6 +36,7 @@ SHAPES = {
     "1b": _shape("llama", 2048, 8192, 16, 32, 8),
     "3b": _shape("llama", 3072, 8192, 28, 24, 8),
     "8b": _shape("llama", 4096, 14336, 32, 32, 8, tied=False),
+    "qwen3-4b": _shape("qwen3", 2560, 9728, 36, 32, 8, vocab=151936, head_dim=128),
     "qwen3.5-4b": _shape(
         "qwen3_5_text", 2560, 9216, 32, 16, 4, vocab=248320, head_dim=256, linear_num_key_heads=16,
         linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128,
@@ -61,9 +63,15 @@ SHAPES = {
 
 def targets(shape: str | None) -> list[str]:
     """The layers that get an adapter. For a mixture of experts these names include the experts."""
-    if shape and SHAPES[shape]["model_type"] == "lfm2":
+    if shape in SHAPES and SHAPES[shape]["model_type"] == "lfm2":
         return [*TARGETS[:3], "in_proj", "out_proj", "w1", "w2", "w3"]
     return TARGETS
+
+
+def text(draw: Any, length: int, vocabulary: int) -> str:
+    """Of that many tokens. `draw` is NumPy's generator."""
+    words = draw.zipf(1.2, length) % (vocabulary - len(_SPECIAL)) + len(_SPECIAL)
+    return " ".join(f"w{word}" for word in words)
 
 
 def examples(work: str = "sft", vocabulary: int = VOCABULARY) -> list[dict[str, Any]]:
@@ -73,8 +81,7 @@ def examples(work: str = "sft", vocabulary: int = VOCABULARY) -> list[dict[str, 
     lengths = draw.lognormal(6.15, 0.65, STEPS * ROWS_PER_STEP).clip(32, MAX_LENGTH).astype(int)
 
     def turn(role: str, length: int) -> list[dict[str, str]]:
-        words = draw.zipf(1.2, length) % (vocabulary - len(_SPECIAL)) + len(_SPECIAL)
-        return [{"role": role, "content": " ".join(f"w{word}" for word in words)}]
+        return [{"role": role, "content": text(draw, length, vocabulary)}]
 
     rows: list[dict[str, Any]] = []
     for length in [LONG_ROWS[work]] * STEPS if work in LONG_ROWS else lengths:
@@ -106,33 +113,40 @@ def speeds(step_ends: list[float], step_tokens: list[int]) -> dict[str, int]:
     return {"tokens_per_s": round(statistics.median(rates)), "mean_tokens_per_s": round(mean)}
 
 
-def config_of(shape: str) -> Any:
+def config_of(shape: str, **changes: Any) -> Any:
     from transformers import AutoConfig
 
-    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return AutoConfig.for_model(**SHAPES[shape], **ids, max_position_embeddings=131072)
+    return AutoConfig.for_model(**SHAPES[shape] | changes, **SPECIAL_IDS, max_position_embeddings=131072)
 
 
-def random_model(shape: str) -> Any:
+def at_random(auto_class: Any, config: Any) -> Any:
     import torch
-    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        return AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16)
+        return auto_class.from_config(config, dtype=torch.bfloat16)
 
 
-def write_model(shape: str, folder: Path) -> None:
+def random_model(shape: str, **changes: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return at_random(AutoModelForCausalLM, config_of(shape, **changes))
+
+
+def tokenizer_of(vocabulary: int, **more: Any) -> Any:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    random_model(shape).save_pretrained(folder)
-    words = [*_SPECIAL, *(f"w{i}" for i in range(len(_SPECIAL), SHAPES[shape]["vocab_size"]))]
+    words = [*_SPECIAL, *(f"w{i}" for i in range(len(_SPECIAL), vocabulary))]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="w5"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
-    ).save_pretrained(folder)
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **special, **more)
+
+
+def write_model(shape: str, folder: Path) -> None:
+    random_model(shape).save_pretrained(folder)
+    tokenizer_of(SHAPES[shape]["vocab_size"]).save_pretrained(folder)
 
 
 if __name__ == "__main__":

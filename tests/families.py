@@ -103,7 +103,12 @@ def build(family, **changes):
     config = transformers.AutoConfig.for_model(kind, **keys)
     auto = "AutoModelForImageTextToText" if "vision_config" in keys else "AutoModelForCausalLM"
     torch.manual_seed(0)
-    return getattr(transformers, auto).from_config(config)
+    model = getattr(transformers, auto).from_config(config)
+    # Gemma 4 does not scale its scores. Norms of 1 would saturate them, and so magnify any rounding.
+    for name, weight in model.named_parameters():
+        if kind == "gemma4" and name.endswith("k_norm.weight"):
+            weight.data /= len(weight) ** 0.5
+    return model
 
 
 def save(family, folder):
@@ -120,9 +125,6 @@ def save(family, folder):
     if family == "gemma3":
         old = "vision_tower.vision_model."
         weights = {re.sub(r"^vision_tower\.(?!vision_model)", old, k): v for k, v in weights.items()}
-    if family.startswith("gemma4"):
-        # It does not scale its scores. Norms of 1 would saturate them, and bf16 then moves a loss by 1%.
-        weights |= {k: v / len(v) ** 0.5 for k, v in weights.items() if k.endswith("k_norm.weight")}
     if family == "gpt_oss":
         for name in [name for name in weights if name.endswith("_proj")]:
             experts, inputs, outputs = weights.pop(name).shape

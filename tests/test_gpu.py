@@ -196,7 +196,11 @@ print(dist.get_backend(), ones.sum().item(), group.sum(2)[0])
     ],
     ids=str,
 )
-def test_grpo_samples_the_model_that_it_trains_and_its_reward_rises(tmp_path, family, settings):
+@pytest.mark.parametrize("graphs", ["0", "1"])
+def test_grpo_samples_the_model_that_it_trains_and_its_reward_rises(
+    tmp_path, monkeypatch, family, settings, graphs
+):
+    monkeypatch.setenv("NBFINETUNE_CUDA_GRAPHS", graphs)
     model = (
         grpo.save_model(tmp_path / "model")
         if family == "llama"

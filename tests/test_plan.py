@@ -97,6 +97,12 @@ def test_what_fast_cannot_do_falls_back_with_the_reason(keys, placement, config,
     assert reason in why
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text", "gemma3_text", "lfm2"])
+def test_on_a_newer_gpu_auto_takes_fast_though_unsloth_is_installed(monkeypatch, kind):
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: True)
+    assert choose_engine(recipe(), Placement(1, H100S), {"model_type": kind}, "chat")[0] == "fast"
+
+
 @pytest.mark.parametrize(("has_unsloth", "engine"), [(True, "unsloth"), (False, "fast")])
 def test_a_t4_takes_fast_if_it_is_asked_for_or_there_is_no_unsloth(monkeypatch, has_unsloth, engine):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: has_unsloth or None)

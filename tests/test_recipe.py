@@ -51,6 +51,8 @@ def test_lora_is_on_all_linear_layers_unless_it_is_false():
         ("train: {output_dir: out}", "`output_dir` cannot be set"),
         ("train: {warmup_steps: 1, warmup_ratio: 0.1}", "not both"),
         ("lora: false\nload_in_4bit: true", "4-bit weights cannot be trained"),
+        ("lora: false\ntrain: {fp8: true}", "train.fp8 needs LoRA"),
+        ("load_in_4bit: true\ntrain: {fp8: true}", "train.fp8 needs LoRA with no load_in_4bit"),
         ("model: again", "line 3: not valid YAML: found duplicate key"),
         ("train:\n\tseed: 1", "Indent with spaces"),
         ("engine:\xa0fast\nlora: false", "no-break spaces"),

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from nbfinetune.errors import InputError
-from nbfinetune.inference.slots import has_slots, slots_of
+from nbfinetune.inference.slots import TokenStep, has_slots, slots_of
 from nbfinetune.model.vision import Vision
 from nbfinetune.plan.memory.sampling import sequences_at_once
 from nbfinetune.plan.memory.shape import Shape
@@ -88,10 +88,11 @@ class Generator:
         temperature: float = 0.0,
         room: int | None = None,
         vision: Vision | None = None,
+        token_step: TokenStep | None = None,
     ) -> None:
         """A temperature of 0 is greedy. `room` is the memory that it may take; by default, what is free."""
         self._model, self._stops, self._temperature, self._room = model, set(stops), temperature, room
-        self._vision = vision
+        self._vision, self._token_step = vision, token_step
         marks = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         self._never = [
             token
@@ -120,7 +121,7 @@ class Generator:
         is_known = not self._vision or self._vision.is_known
         if is_known and has_slots(self._model):
             most = _MOST_ARRIVING if arrivals else len(completions)
-            self._in_slots(completions, min(count, most), on_progress, arrivals or list)
+            self._in_slots(completions, min(count, most), longest, on_progress, arrivals or list)
         else:
             self._in_padded_batches(completions, min(count, len(completions)), on_progress)
 
@@ -128,6 +129,7 @@ class Generator:
         self,
         completions: list[Completion],
         count: int,
+        longest: int,
         on_progress: Callable[[int], None],
         arrivals: Callable[[], list[Completion]],
     ) -> None:
@@ -138,7 +140,7 @@ class Generator:
             same[start : start + count] for same in groups for start in range(0, len(same), count)
         )
         active: list[Completion] = []
-        with slots_of(self._model, count, self._vision) as slots:
+        with slots_of(self._model, count, longest, self._vision, self._token_step) as slots:
             while active or waiting:
                 # A group joins as soon as it fits, and whole, so that its prompt is read once.
                 joining, tokens = list[Completion](), 0

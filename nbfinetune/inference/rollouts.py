@@ -12,6 +12,7 @@ import numpy as np
 from nbfinetune.data.store.rows import IGNORED, PromptFacts, Row
 from nbfinetune.errors import InputError
 from nbfinetune.inference.generator import Completion, Generator
+from nbfinetune.inference.slots import TokenStep
 from nbfinetune.inference.teacher import Teacher
 from nbfinetune.inference.turns import Turns, reasoning_and_answer
 from nbfinetune.model.vision import Vision
@@ -139,6 +140,7 @@ class Rollouts:
         room: int | None = None,
         limit: int | None = None,
         vision: Vision | None = None,
+        token_step: TokenStep | None = None,
     ) -> list[Group]:
         """`count` completions for each row, which comes with its seed."""
         groups = [
@@ -160,7 +162,7 @@ class Rollouts:
         )
         if self._recipe.environment_factory:
             self._reset(every)
-        generator, going = Generator(model, self._stops, temperature, room, vision), every
+        generator, going = Generator(model, self._stops, temperature, room, vision, token_step), every
         for turn in range(self.settings.max_tool_calling_iterations + 1):
             completions = [
                 Completion(one.prompt + one.ids, self._room(one, limit), (*one.seed, turn), one.images)

@@ -1,27 +1,36 @@
 """A batch of sequences that are being written, which rows can join and leave at any token.
 
-It runs the model's own layers. Only the attention and its cache are ours, so there is no padding.
+It runs the model's own layers, or an engine's. Attention and its cache are ours, so there is no padding.
 """
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import cache
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from nbfinetune.compat import cache_keyword
+from nbfinetune.inference.graphs import Graphs, uses_graphs
+from nbfinetune.inference.slot_cache import KeysAndValues, OnlyStates, States, attend_in_torch
 from nbfinetune.model import row_attention
 from nbfinetune.model.loading import is_mixer
 from nbfinetune.model.prefix_tree import PrefixTree
 from nbfinetune.model.routed_experts import RoutedExperts
 from nbfinetune.model.vision import Vision
+from nbfinetune.plan.fast_support import AMPERE
+from nbfinetune.plan.hardware.compiler import triton_obstacle
+
+Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, int | None], Tensor]
+"""Of a layer's attention module; the newest tokens' Q, K and V, as (slots, heads, head_dim); and a window."""
+TokenStep = Callable[[Tensor, Tensor, Attend], Tensor]
+"""An engine's own pass over the decoder: the hidden states of tokens at positions, one for each slot."""
 
 FAMILIES = (
     *("llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -30,6 +39,8 @@ FAMILIES = (
 """Those that tests/train/test_generator.py holds to Transformers' `generate`."""
 _NAME = "nbfinetune_slots"
 _GROWTH = 64  # tokens by which the cache is lengthened
+# A graph is of one number of slots and one length of cache, and takes the time of many tokens to record.
+_FEWEST_GRAPH_SLOTS, _FEWEST_GRAPH_TOKENS = 64, 1024
 _attend: ContextVar[Any] = ContextVar("attend")
 
 AttentionInterface.register(_NAME, lambda *arguments, **options: _attend.get()(*arguments, **options))
@@ -44,32 +55,27 @@ def has_slots(model: Any) -> bool:
     return config.model_type in FAMILIES and is_stock and on_one_device and not by_length
 
 
-class _States(DynamicCache):
-    """Keeps the states of convolutions and linear attention, and leaves keys and values alone."""
+def _kernels_for(device: torch.device) -> ModuleType | None:
+    if triton_obstacle() or torch.cuda.get_device_capability(device) < AMPERE:
+        return None
+    return import_module("nbfinetune.inference.slot_kernels")
 
-    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return key_states, value_states
 
-    def extend(self, other: "_States") -> None:
-        for ours, theirs in zip(self.layers, other.layers, strict=True):
-            for name in ("conv_states", "recurrent_states"):
-                if isinstance(held := getattr(ours, name, None), Tensor):
-                    setattr(ours, name, torch.cat([held, getattr(theirs, name)]))
-                elif held:
-                    more = getattr(theirs, name)
-                    held |= {
-                        key: torch.cat([state, more[key]]) for key, state in held.items() if state is not None
-                    }
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 @contextmanager
-def slots_of(model: Any, count: int, vision: Vision | None) -> Iterator["Slots"]:
+def slots_of(
+    model: Any, count: int, longest: int, vision: Vision | None, token_step: TokenStep | None
+) -> Iterator["Slots"]:
+    """`longest` is the most tokens that a sequence is expected to get."""
     body = model.get_decoder()
     own, experts = body.config._attn_implementation, RoutedExperts(body)
     body.set_attn_implementation(_NAME)
     experts.turn(on=True)
     try:
-        yield Slots(model, count, vision)
+        yield Slots(model, count, longest, vision, token_step)
     finally:
         body.set_attn_implementation(own)
         experts.turn(on=False)
@@ -78,36 +84,34 @@ def slots_of(model: Any, count: int, vision: Vision | None) -> Iterator["Slots"]
 class Slots:
     """The sequences fill the first slots, with no gap."""
 
-    def __init__(self, model: Any, count: int, vision: Vision | None) -> None:
+    def __init__(
+        self, model: Any, count: int, longest: int, vision: Vision | None, token_step: TokenStep | None
+    ) -> None:
         self._model, self._count, self._device, self._vision = model, count, model.device, vision
-        self._cache_keyword = cache_keyword(model)
+        self._longest, self._token_step, self._cache_keyword = longest, token_step, cache_keyword(model)
         self._has_states = any(map(is_mixer, model.get_decoder().modules()))
-        self._states: _States | None = None
-        self._cache: dict[
-            nn.Module, list[Tensor]
-        ] = {}  # keys and values, as (slots, heads, tokens, head_dim)
-        self._lengths: list[int] = []
-        self._shifts: list[
-            int
-        ] = []  # of the next position from the length: an image may take fewer positions
+        self._states: States | None = None
+        self._cache = KeysAndValues(count)
+        self._graphs = Graphs(self._device) if uses_graphs(self._device) else None
+        self._kernels = _kernels_for(self._device) if self._graphs else None
+        self._lengths = list[int]()
+        self._shifts = list[int]()  # of the next position from the length: an image may take fewer positions
 
     def add(self, prompts: list[list[int]], images: list[list[str]]) -> Tensor:
         """Returns the logits that follow each. What the prompts share is computed once."""
+        self._make_room(max(map(len, prompts)))
         if not (self._has_states or any(images)):
             return self._read(prompts, None, [])
         # A state runs along all the tokens of a pass, and all images have the same tokens.
         # So each prompt has its own pass.
         logits = []
         for (prompt, names), same in itertools.groupby(zip(prompts, images, strict=True)):
-            states, copies = _States(config=self._model.config) if self._has_states else None, len(list(same))
-            logits.append(self._read([prompt] * copies, states, names))
-            if states is None:
-                continue
-            states.reorder_cache(self._integers([0] * copies))
-            if self._states is None:
-                self._states = states
-            else:
-                self._states.extend(states)
+            states = OnlyStates(config=self._model.config) if self._has_states else None
+            first = len(self._lengths)
+            logits.append(self._read([prompt for _ in same], states, names))
+            if states is not None:
+                self._states = self._states or States(states, self._count)
+                self._states.store(states, slice(first, len(self._lengths)))
         return torch.cat(logits)
 
     def keep(self, kept: list[int]) -> list[int]:
@@ -116,46 +120,61 @@ class Slots:
         gaps = sorted(set(order) - set(kept))
         for gap, mover in zip(gaps, movers, strict=True):
             order[gap], length = mover, self._lengths[mover]
-            for held in itertools.chain.from_iterable(self._cache.values()):
-                held[gap, :, :length] = held[mover, :, :length]
+            for target, source in zip(self._parts(gap, length), self._parts(mover, length), strict=True):
+                target.copy_(source)
         self._lengths, self._shifts = (
             [each[slot] for slot in order] for each in (self._lengths, self._shifts)
         )
-        if not order:
-            self._states = None
-        elif self._states is not None:
-            self._states.reorder_cache(self._integers(order))
         return order
 
     def step(self, tokens: list[int]) -> Tensor:
-        """Appends a token to each sequence, and returns the logits that follow."""
-        positions, count, longest = self._integers(self._lengths), len(tokens), max(self._lengths) + 1
-        slots, places = (torch.arange(size, device=self._device) for size in (count, longest))
-        seen_under = cache(lambda mask: mask.of(positions, places)[:, None, None])
+        """Appends a token to each sequence, and returns the logits that follow, until the next call."""
+        count, given = len(tokens), torch.tensor([tokens, self._lengths, self._shifts])
+        self._lengths = [length + 1 for length in self._lengths]
+        self._make_room(max(self._lengths))
+        if not self._graphs:
+            return self._next_logits(given.to(self._device), max(self._lengths))
+        # The spare slots get a first token, which the next prompt there overwrites.
+        spare = min(_power_of_two(max(count, _FEWEST_GRAPH_SLOTS)), self._count) - count
+        return self._graphs.run(self._next_logits, nn.functional.pad(given, (0, spare)))[:count]
+
+    def _next_logits(self, given: Tensor, longest: int | None = None) -> Tensor:
+        """Without `longest`, nothing here depends on a value that the host knows."""
+        tokens, lengths, shifts = given
 
         def attend(
-            module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-        ) -> Any:
-            held = self._store(module, key[:, :, 0], value[:, :, 0], slots, positions, longest)
-            k, v = (each[:count, :, :longest] for each in held)
-            # The heads that share a key are that key's queries, so the cache is read once.
-            q = query.to(v.dtype).reshape(count, k.shape[1], -1, query.shape[-1])
-            seen, scale = seen_under(attention_mask), options.get("scaling") or q.shape[-1] ** -0.5
-            if (cap := options.get("softcap")) is None and options.get("s_aux") is None:
-                result = functional.scaled_dot_product_attention(q, k, v, seen, scale=scale)
-            else:
-                sinks = None if options.get("s_aux") is None else options["s_aux"].view(1, *q.shape[1:3], 1)
-                result = row_attention.by_scores(q * scale, k, v, seen, 0.0, cap, sinks)
-            return result.reshape(count, 1, query.shape[1], -1), None
+            module: nn.Module, q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any
+        ) -> Tensor:
+            cache, cap = [held[:, :, :longest] for held in self._cache[module]], options.get("softcap")
+            new = (x.to(cache[0].dtype) for x in (q, k, v))
+            how = cache, lengths, window, options.get("scaling") or q.shape[2] ** -0.5, options.get("s_aux")
+            if self._kernels and cap is None and self._kernels.takes(cache[0]):
+                return self._kernels.attend(*new, *how)
+            return attend_in_torch(*new, *how, cap)  # type: ignore[call-arg]
 
-        self._lengths = [length + 1 for length in self._lengths]
-        inputs = {
-            "input_ids": self._integers(tokens)[:, None],
-            "position_ids": (positions + self._integers(self._shifts))[:, None],
-        }
-        return self._logits(attend, inputs, self._states, 1)[:, 0]
+        def attend_in_model(module: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
+            q, k, v = (x[:, :, 0] for x in heads[:3])
+            return attend(module, q, k, v, options.get("sliding_window"), **options)[:, None], None
 
-    def _read(self, prompts: list[list[int]], states: _States | None, images: list[str]) -> Tensor:
+        if self._token_step:
+            return self._model.get_output_embeddings()(self._token_step(tokens, lengths + shifts, attend))
+        inputs = {"input_ids": tokens[:, None], "position_ids": (lengths + shifts)[:, None]}
+        with self._states.of_first(len(tokens)) if self._states else nullcontext() as states:
+            return self._logits(attend_in_model, inputs, states, 1)[:, 0]
+
+    def _make_room(self, tokens: int) -> None:
+        if tokens <= self._cache.capacity:
+            return
+        if self._graphs:
+            self._graphs.clear()
+            ample = _power_of_two(max(tokens, _FEWEST_GRAPH_TOKENS))
+            tokens = min(ample, self._longest) if tokens <= self._longest else ample
+        self._cache.lengthen(tokens + -tokens % _GROWTH)
+
+    def _parts(self, slot: int, length: int) -> list[Tensor]:
+        return self._cache.parts(slot, length) + (self._states.parts(slot) if self._states else [])
+
+    def _read(self, prompts: list[list[int]], states: OnlyStates | None, images: list[str]) -> Tensor:
         """With `images`, the prompts are all the same."""
         tree, lengths = PrefixTree.of(list(map(np.array, prompts)), self._device), list(map(len, prompts))
         sources = self._integers(np.concatenate(tree.paths))
@@ -165,7 +184,7 @@ class Slots:
             module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
         ) -> Any:
             k, v = (x[0].transpose(0, 1)[sources] for x in (key, value))
-            self._store(module, k, v, slots, tree.positions[sources], max(lengths))
+            self._cache.store(module, k, v, slots, tree.positions[sources])
             return row_attention.attention(
                 module,
                 query,
@@ -188,23 +207,8 @@ class Slots:
         logits = self._logits(attend, inputs, states, self._integers(ends))
         return logits[0, self._integers(whose)]
 
-    def _store(
-        self, module: nn.Module, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor, longest: int
-    ) -> list[Tensor]:
-        """`keys` and `values` are (tokens, heads, head_dim)."""
-        if module not in self._cache:
-            self._cache[module] = [
-                values.new_zeros(self._count, x.shape[1], 0, x.shape[2]) for x in (keys, values)
-            ]
-        held = self._cache[module]
-        if (lacking := longest - held[0].shape[2]) > 0:
-            held[:] = [functional.pad(each, (0, 0, 0, lacking + -longest % _GROWTH)) for each in held]
-        for each, new in zip(held, (keys, values), strict=True):
-            each[slots, :, positions] = new.to(each.dtype)
-        return held
-
     def _logits(
-        self, attend: Any, inputs: dict[str, Any], states: _States | None, kept: int | Tensor
+        self, attend: Any, inputs: dict[str, Any], states: OnlyStates | None, kept: int | Tensor
     ) -> Tensor:
         before = _attend.set(attend)
         try:

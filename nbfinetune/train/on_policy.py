@@ -140,6 +140,7 @@ class OnPolicy(Source):
                         temperature,
                         room,
                         vision=self.parts.engine.vision,
+                        token_step=self.parts.engine.token_step(),
                     )
                 self._rollouts.score(own, step, job.plan.max_steps)
             except InputError as error:

@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from nbfinetune.inference import slot_kernels
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import attention_kernels, experts, kernel_attention, kernels, plain
 from nbfinetune.train.engines.fast.batch import PackedBatch
@@ -52,6 +53,9 @@ kernels.gate_experts(gate_up, gate_up, leaf(2, 5760), routes, weights, gating)
 kernels.gate_experts_backward(active, active, gate_up, routes, weights, gating)
 kernels.sum_experts(active, active, routes)
 kernels.cross_entropy(gate_up, batch.targets, 1.0, 1.0, 30.0)
+for dim, window, sinks in ((128, None, None), (256, 1024, leaf(8))):
+    new = (leaf(2, heads, dim) for heads in (8, 2, 2))
+    slot_kernels.attend(*new, [leaf(2, 2, 64, dim)] * 2, batch.positions, window, 0.1, sinks)
 if capability >= 89:
     kernels.to_fp8(gate_up)
 for result in (

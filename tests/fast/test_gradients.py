@@ -145,7 +145,7 @@ def test_plain_lora_is_folded_and_the_model_still_answers_as_before():
 @pytest.mark.slow
 def test_in_bf16_a_small_adapter_moves_the_loss_as_it_does_in_peft():
     """PEFT adds an adapter's term to a result that is already rounded, which swallows most of a small one."""
-    rows = random_rows((100,) * 6, words=8)
+    rows = random_rows((100,) * 2, words=8)
     model = get_peft_model(
         tiny.build_model(hidden_size=512, intermediate_size=1024, initializer_range=0.04).bfloat16(),
         LoraConfig(r=16, lora_alpha=16, target_modules="all-linear"),

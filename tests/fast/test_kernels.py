@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nbfinetune.inference.slot_cache import attend_in_torch
 from nbfinetune.model import row_attention
 from nbfinetune.model.lora_targets import Targets
 from nbfinetune.recipe import Lora
@@ -29,6 +30,7 @@ from tests.fast.reference import (
 from tests.fast.step import Step
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
+from nbfinetune.inference import slot_kernels
 from nbfinetune.train.engines.fast import attention_kernels, kernels, long_attention, turing
 
 ON_GPU = torch.cuda.is_available()
@@ -419,6 +421,22 @@ def test_a_familys_own_layers_on_kernels_give_the_stock_gradients(family, monkey
     assert_same_gradients(step.run(rows, recomputed=1), expected, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "has_sinks"),
+    [(8, 2, 128, None, False), (3, 3, 24, 70, False), (4, 1, 256, 1, False), (36, 2, 64, 9, True)],
+)
+def test_attention_for_the_newest_tokens(heads, kv_heads, dim, window, has_sinks):
+    positions = torch.tensor([0, 64, 149, 5], device=DEVICE)
+    new = (
+        random(4, (heads + 2 * kv_heads) * dim).unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], 1)
+    )
+    cache = list(torch.randn(2, 5, kv_heads, 150, dim, dtype=DTYPE, device=DEVICE))
+    sinks, expected_cache = random(1, heads)[0] * 3 if has_sinks else None, exact(*cache)
+    expected = attend_in_torch(*exact(*new), expected_cache, positions, window, 0.1, sinks)
+    assert_close(slot_kernels.attend(*new, cache, positions, window, 0.1, sinks), expected)
+    assert all(map(torch.equal, exact(*cache), expected_cache))
+
+
 @pytest.mark.slow
 def test_the_kernels_compile_for_a_desktop_gpu_and_fit_its_shared_memory():
     command = [sys.executable, "-m", "tests.fast.compile_only", "89"]
@@ -426,5 +444,5 @@ def test_the_kernels_compile_for_a_desktop_gpu_and_fit_its_shared_memory():
     assert {"_forward", "_query_gradients", "_key_gradients", "_add", "_add_and_rotate"} <= shared.keys()
     assert {"_forward_with_adapters", "_backward_with_adapters"} <= shared.keys()
     assert {"_finish_heads_backward", "_gate_experts_backward", "_sum_experts", "_to_fp8"} <= shared.keys()
-    assert {"_convolve", "_prepare", "_scan", "_scan_backward", "_gradients"} <= shared.keys()
+    assert {"_convolve", "_prepare", "_scan", "_scan_backward", "_gradients", "_attend"} <= shared.keys()
     assert max(shared.values()) <= 99 * 1024

@@ -1,5 +1,7 @@
 """The generator against Transformers' `generate`, and against the model's own forward pass."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,10 @@ from nbfinetune.inference.generator import Completion, Generator, greedy
 from nbfinetune.model.loading import lora_settings
 from nbfinetune.model.lora_targets import Targets
 from nbfinetune.recipe import Lora
+from nbfinetune.train.device import Device
 from tests import families, tiny
+from tests.fast.step import Step
+from tests.train.graphs import use_graphs
 
 DENSE = {"llama": {}, "mistral": {"sliding_window": 16}, "phi3": {}, "qwen2": {}, "qwen3": {"head_dim": 16}}
 WITHOUT_SLOTS = "gpt2", "bloom"
@@ -62,6 +67,39 @@ def test_greedy_answers_are_generates_and_samples_have_the_models_log_probs(fami
     for one in samples:
         assert one.log_probs == pytest.approx(log_probs(model, one, 1.3), abs=1e-4)
         assert one.stopped == (one.ids[-1] in STOPS) and not {*one.ids[:-1]} & {*STOPS}
+
+
+def sampled(model, **options):
+    samples = [Completion(prompt, 20, (number,)) for number, prompt in enumerate(PROMPTS)]
+    Generator(model, STOPS[::2], 1.3, **options).complete(samples)
+    return samples
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mistral", *families.FAMILIES])
+def test_graphs_follow_rows_that_come_and_go_and_a_cache_that_grows(family, monkeypatch):
+    monkeypatch.setattr(generating, "sequences_at_once", lambda *_: 3)
+    for name in ("_GROWTH", "_FEWEST_GRAPH_SLOTS", "_FEWEST_GRAPH_TOKENS"):
+        monkeypatch.setattr(slots, name, 2)
+    model, graphs = adapted(family), use_graphs(monkeypatch)
+    samples = sampled(model.to("cuda" if torch.cuda.is_available() else "cpu"))
+    assert 1 < len(graphs) < 6 or "experts" in str(model)  # in fp32, a GPU's grouped products wait for it
+    for one in samples:
+        assert one.log_probs == pytest.approx(log_probs(model.cpu(), one, 1.3), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", DENSE)
+@pytest.mark.parametrize("in_graphs", [False, True])
+def test_fasts_own_layers_sample_from_the_model(family, in_graphs, monkeypatch):
+    on_gpu = in_graphs and torch.cuda.is_available()
+    model, device = adapted(family), Device.named("cuda" if on_gpu else "cpu")
+    decoder = Step(own := copy.deepcopy(model).to(device.torch_device), device=device).decoder
+    decoder.take_adapters()
+    graphs, passes = use_graphs(monkeypatch) if in_graphs else [], []
+    own.get_decoder().register_forward_hook(lambda *_: passes.append(1))
+    for one in sampled(own, token_step=decoder.next_hidden):
+        assert one.log_probs == pytest.approx(log_probs(model, one, 1.3), abs=1e-4)
+    assert (len(passes), len(graphs)) == (1, in_graphs)  # the model itself reads only the prompts
 
 
 def test_every_family_with_slots_is_tested():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from nbfinetune.data.store.images import ImageStore
 from nbfinetune.data.store.rows import IGNORED, Example, Row, images_of, rows_of
+from nbfinetune.inference.slots import TokenStep
 from nbfinetune.model.vision import FeatureCache, Vision
 from nbfinetune.train.job import Job
 
@@ -116,3 +117,7 @@ class Engine(ABC):
 
     def release(self) -> None:  # noqa: B027
         """Leaves the model fit to generate with, until the next pass."""
+
+    def token_step(self) -> TokenStep | None:
+        """A quicker way to generate than the model's own layers. It holds until the weights change."""
+        return None

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nbfinetune.data.store.rows import IGNORED, Example, Row, rows_of
+from nbfinetune.inference.slots import TokenStep
 from nbfinetune.model.loading import rope_switch
 from nbfinetune.plan.fast_support import ADA, AMPERE, fuses
 from nbfinetune.plan.hardware.compiler import triton_obstacle
@@ -164,6 +165,12 @@ class FastEngine(Engine):
     def release(self) -> None:
         if isinstance(self._decoder, StockDecoder):
             self._decoder.release()
+
+    def token_step(self) -> TokenStep | None:
+        if self.vision or not (isinstance(self._decoder, FusedDecoder) and self._decoder.is_folded):
+            return None
+        self._decoder.take_adapters()
+        return self._decoder.next_hidden
 
     def use_less_memory(self) -> bool:
         if self._sharded or not self._budget or self._retries == _RETRIES:

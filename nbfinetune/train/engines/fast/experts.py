@@ -117,5 +117,5 @@ def run_experts(
         y = _Experts.apply(hidden_states.to(dtype), weights.contiguous(), routes, how, *adapters)
     if experts.has_bias:
         shares = weights.new_zeros(len(index), experts.num_experts).scatter(1, index, weights)
-        y = torch.addmm(y, shares.to(dtype), experts.down_proj_bias)
+        y = torch.addmm(y, shares.to(dtype), experts.down_proj_bias.to(dtype))
     return y.to(hidden_states.dtype)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nbfinetune.inference.slots import Attend
 from nbfinetune.model.loading import rope_switch
 from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from nbfinetune.train.engines.fast.layer import Layer, Norm, Positions, linear_groups
-from nbfinetune.train.engines.fast.projections import Buffers
+from nbfinetune.train.engines.fast.projections import Buffers, Folded
 
 
 class _Input(NamedTuple):
@@ -40,6 +41,7 @@ class FusedDecoder:
             self.layers = [
                 Layer(each, model.config, buffers, device, each is body.layers[-1]) for each in body.layers
             ]
+        self.is_folded = all(isinstance(each, Folded) for layer in self.layers for each in layer.projections)
         self._norm = Norm(body.norm, buffers)
         # It gives the angles their dtype, and makes autograd call our backward pass.
         self._anchor = torch.empty(0, device=device.torch_device, requires_grad=True)
@@ -61,6 +63,15 @@ class FusedDecoder:
         if not torch.is_grad_enabled():
             return self.forward(batch, savings, for_backward=False)[0]
         return _Pass.apply(self._anchor, self, batch, savings)
+
+    def next_hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """For generating: see `slots.TokenStep`."""
+        cos, sin = (each[0].contiguous() for each in self._body.rotary_emb(self._anchor, positions[None]))
+        stream = self._body.embed_tokens(tokens).to(self._buffers.dtype)
+        with torch.autocast(stream.device.type, enabled=False):  # on a GPU it would turn sums into fp32
+            for layer in self.layers:
+                stream = layer.next_token(stream, cos, sin, attend)
+            return self._norm.forward(stream)[0]
 
     def _embed(self, batch: PackedBatch, tile: int = 0) -> tuple[Tensor, Positions]:
         cos, sin = batch.angles(self._body.rotary_emb, self._rope_switch, self._anchor)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nbfinetune.inference.slots import Attend
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import tree_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
@@ -94,20 +95,10 @@ class Layer:
         """Returns the residual stream after this layer, and what `backward` needs."""
         ops, new, tokens = self._buffers.ops, self._buffers.new, stream.shape[0]
         saved: dict[str, Any] = {}
-        x, saved["first_norm"] = self._first_norm.forward(stream)
-        qkv, term, saved["qkv"] = self._qkv.forward(x)
-        qk, v = qkv.split_with_sizes([self._q + self._k, self._k], 1)
-        if self._head_norms:
-            ops.add(qkv, term)
-            raw, qk = self._q_and_k(qk), new(tokens, self._q + self._k)
-            parts = zip(self._head_norms, raw, self._q_and_k(qk), strict=True)
-            saved["head_norms"] = [norm.forward(heads, out)[1] for norm, heads, out in parts]
-            ops.rotate(qk, at.cos, at.sin, self._head_dim, False)
-        else:
-            ops.add_and_rotate(qkv, term, at.cos, at.sin, self._head_dim, self._q + self._k)
-        attended = qkv.new_empty((tokens, self._q))
+        q, k, v = self._heads_of(stream, at.cos, at.sin, saved)
+        attended = q.new_empty((tokens, self._q))
         saved["attention"] = (tree_attention if at.batch.tree else ops).attention(
-            *self._q_and_k(qk), v, at.batch, self._heads, attended
+            q, k, v, at.batch, self._heads, attended
         )
         if self._is_last:
             stream, tokens = stream[at.batch.predicting], len(at.batch.predicting)
@@ -119,6 +110,31 @@ class Layer:
             self._tiled_mlp(stream, at.tile, need_output) if at.tile else self._mlp(stream, need_output)
         )
         return output, saved
+
+    def next_token(self, stream: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
+        """The residual stream after this layer, of one token for each sequence that is being written."""
+        q, k, v = (x.unflatten(1, (-1, self._head_dim)) for x in self._heads_of(stream, cos, sin, {}))
+        attended = attend(self.module.self_attn, q, k, v, self._heads.window).flatten(1).to(stream.dtype)
+        delta, term, _ = self._out.forward(attended)
+        return self._mlp(self._buffers.ops.add(delta, term, stream), True)[0]
+
+    def _heads_of(
+        self, stream: Tensor, cos: Tensor, sin: Tensor, saved: dict[str, Any]
+    ) -> tuple[Tensor, ...]:
+        """Q, K and V, ready for attention."""
+        ops = self._buffers.ops
+        x, saved["first_norm"] = self._first_norm.forward(stream)
+        qkv, term, saved["qkv"] = self._qkv.forward(x)
+        qk, v = qkv.split_with_sizes([self._q + self._k, self._k], 1)
+        if self._head_norms:
+            ops.add(qkv, term)
+            raw, qk = self._q_and_k(qk), self._buffers.new(*qk.shape)
+            parts = zip(self._head_norms, raw, self._q_and_k(qk), strict=True)
+            saved["head_norms"] = [norm.forward(heads, out)[1] for norm, heads, out in parts]
+            ops.rotate(qk, cos, sin, self._head_dim, False)
+        else:
+            ops.add_and_rotate(qkv, term, cos, sin, self._head_dim, self._q + self._k)
+        return *self._q_and_k(qk), v
 
     def _mlp(self, stream: Tensor, need_output: bool) -> tuple[Any, dict[str, Any]]:
         ops, saved = self._buffers.ops, dict[str, Any]()

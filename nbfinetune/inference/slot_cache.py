@@ -1,0 +1,112 @@
+"""What is kept of the sequences that are being written: keys and values, and other layers' states.
+
+Each tensor has a row for every slot, so that it stays in its place while sequences come and go.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import DynamicCache
+
+from nbfinetune.model.row_attention import by_scores
+
+
+def attend_in_torch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: list[Tensor],
+    positions: Tensor,
+    window: int | None,
+    scale: float,
+    sinks: Tensor | None,
+    cap: float | None = None,
+) -> Tensor:
+    """Stores the newest token of each of the first slots, and attends. It is (slots, heads, head_dim)."""
+    slots, places = (torch.arange(size, device=q.device) for size in (len(q), cache[0].shape[2]))
+    for held, new in zip(cache, (k, v), strict=True):
+        held[slots, :, positions] = new
+    keys, values = (held[: len(q)] for held in cache)
+    behind = (positions[:, None] - places)[:, None, None]
+    seen = (behind >= 0) & (behind < window) if window else behind >= 0
+    # The heads that share a key are that key's queries, so the cache is read once.
+    grouped = q.unflatten(1, (k.shape[1], -1))
+    if cap is None and sinks is None:
+        return functional.scaled_dot_product_attention(grouped, keys, values, seen, scale=scale).flatten(1, 2)
+    sinks = None if sinks is None else sinks.view(1, *grouped.shape[1:3], 1)
+    return by_scores(grouped * scale, keys, values, seen, 0.0, cap, sinks).flatten(1, 2)
+
+
+class KeysAndValues:
+    """For each attention module, two tensors of (slots, heads, tokens, head_dim)."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self.capacity = count, 0
+        self._held: dict[nn.Module, list[Tensor]] = {}
+
+    def __getitem__(self, module: nn.Module) -> list[Tensor]:
+        return self._held[module]
+
+    def lengthen(self, capacity: int) -> None:
+        for pair in self._held.values():
+            pair[:] = [functional.pad(held, (0, 0, 0, capacity - self.capacity)) for held in pair]
+        self.capacity = capacity
+
+    def store(
+        self, module: nn.Module, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor
+    ) -> None:
+        """`keys` and `values` are (tokens, heads, head_dim)."""
+        if module not in self._held:
+            self._held[module] = [
+                values.new_zeros(self._count, x.shape[1], self.capacity, x.shape[2]) for x in (keys, values)
+            ]
+        for held, new in zip(self._held[module], (keys, values), strict=True):
+            held[slots, :, positions] = new.to(held.dtype)
+
+    def parts(self, slot: int, length: int) -> list[Tensor]:
+        return [held[slot, :, :length] for pair in self._held.values() for held in pair]
+
+
+class OnlyStates(DynamicCache):
+    """Keeps the states of convolutions and linear attention, and leaves keys and values alone."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
+
+    def places(self) -> Iterator[tuple[dict[Any, Tensor], Any]]:
+        """Each state's dictionary and key. A layer has one of each kind, or in newer Transformers several."""
+        for layer in self.layers:
+            for name in ("conv_states", "recurrent_states"):
+                if isinstance(held := getattr(layer, name, None), Tensor):
+                    yield vars(layer), name
+                elif held:
+                    yield from ((held, key) for key, state in held.items() if state is not None)
+
+
+class States:
+    def __init__(self, first: OnlyStates, count: int) -> None:
+        """`first` is of any one prompt, and is taken over."""
+        self._cache, self._places = first, list(first.places())
+        self._held = [place[key].new_zeros(count, *place[key].shape[1:]) for place, key in self._places]
+
+    def store(self, of_prompt: OnlyStates, slots: slice) -> None:
+        for held, (place, key) in zip(self._held, of_prompt.places(), strict=True):
+            held[slots] = place[key]
+
+    def parts(self, slot: int) -> list[Tensor]:
+        return [held[slot] for held in self._held]
+
+    @contextmanager
+    def of_first(self, slots: int) -> Iterator[OnlyStates]:
+        """For a pass of the model, which changes them."""
+        views = [held[:slots] for held in self._held]
+        for view, (place, key) in zip(views, self._places, strict=True):
+            place[key] = view
+        yield self._cache
+        for view, (place, key) in zip(views, self._places, strict=True):
+            if place[key] is not view:
+                view.copy_(place[key])
