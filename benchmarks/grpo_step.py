@@ -159,7 +159,7 @@ def rise(options: argparse.Namespace, work: Path) -> None:
     data = write_rows(
         work / "rows.jsonl", [{"prompt": asked(" ".join(p)), "first": p[0]} for p in pairs[:400]]
     )
-    keys = {"max_steps": 40, "learning_rate": 3e-4, "max_completion_length": 4}
+    keys = {"max_steps": 40, "learning_rate": 3e-3, "max_completion_length": 4}
     for tool in options.tools:
         rewards = [row["reward"] for row in train(tool, work / "model", data, "repeats_the_first", keys)]
         print(

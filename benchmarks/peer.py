@@ -82,7 +82,7 @@ def run(arm: dict[str, Any]) -> None:
         give_peers_flash_attention()
     model, tokenizer = load(arm, gpu)  # Unsloth must be imported before TRL
     import trl
-    from datasets import Dataset
+    from datasets import Dataset, Image, List
     from transformers import TrainerCallback
 
     step_ends = []
@@ -112,11 +112,14 @@ def run(arm: dict[str, Any]) -> None:
         "disable_tqdm": True,
     }
     rows = [json.loads(line) for line in Path(arm["data"]).read_text().splitlines()]
+    data = Dataset.from_list(rows)
+    if arm["work"] == "images":
+        data = data.cast_column("images", List(Image()))
     trainer = getattr(trl, f"{method}Trainer")(
         model=model,
         processing_class=tokenizer,
         args=getattr(trl, f"{method}Config")(output_dir="out", **settings | own_settings),
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=data,
         callbacks=[Clock()],
         **own_arguments,
     )

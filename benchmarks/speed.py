@@ -220,7 +220,7 @@ def inputs_for(case: str, trained: str, source: Path | None, work: Path) -> tupl
     """The model, and a file of tokenised rows, which every arm takes as they are."""
     shape, arms = CASES[case]
     if shape in image_workload.SHAPES:
-        image_workload.write_examples(work / f"{case}.jsonl", shape)
+        image_workload.write_examples(work / f"{case}.jsonl")
         return str(work / shape), work / f"{case}.jsonl"
     if shape:
         workload.write_examples(work / f"{case}.jsonl", arms[0].work, workload.SHAPES[shape]["vocab_size"])
@@ -303,7 +303,7 @@ def main() -> None:
     parser.add_argument("--together", type=float, default=0, metavar="GIB", help="the GPU memory to fill")
     options = parser.parse_args()
     on_shapes = [case for case, (shape, _) in CASES.items() if shape]
-    cases = options.cases or on_shapes
+    cases = options.cases or [case for case in on_shapes if case != "tiny-images"]
     if set(cases) - set(CASES if options.data else on_shapes):
         parser.error(f"the cases are {', '.join(CASES)}; cpu and trained need --data")
     crowd, results, threads = Crowd(options.together), [], 2 * len(cases) if options.together else 1

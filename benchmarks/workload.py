@@ -133,7 +133,7 @@ def random_model(shape: str, **changes: Any) -> Any:
     return at_random(AutoModelForCausalLM, config_of(shape, **changes))
 
 
-def tokenizer_of(vocabulary: int, **more: Any) -> Any:
+def tokenizer_of(vocabulary: int) -> Any:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -141,7 +141,7 @@ def tokenizer_of(vocabulary: int, **more: Any) -> Any:
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="w5"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **special, **more)
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_TEMPLATE, **special)
 
 
 def write_model(shape: str, folder: Path) -> None:
