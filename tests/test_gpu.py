@@ -84,6 +84,16 @@ def test_a_run_that_takes_turns_in_a_sweep_has_the_losses_that_it_has_alone(tiny
         assert curve(run) == pytest.approx({n: curve(other.wait())[n] for n in curve(run)}, rel=1e-3)
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_4_bit_run_chats_is_scored_and_merges(tmp_path, chats, family, capsys):
+    model = families.save(family, tmp_path / "model")
+    run = start(model, chats, **ON_GPU | {"load_in_4bit": True, "data__eval": 4}).wait()
+    assert run.chat("hello", max_new_tokens=4).tuned is not None
+    assert len(run.evaluate(max_new_tokens=4).examples) == 4
+    assert len(run.suspects(answers=1)) > 4
+    assert (run.merge() / "model.safetensors").is_file() and "Drift on 4" in capsys.readouterr().err
+
+
 def test_4_bit_experts_give_the_losses_that_they_give_on_a_cpu(tmp_path, chats):
     model, common = families.save("mixtral", tmp_path / "model"), ON_GPU | {"load_in_4bit": True}
     runs = [start(model, chats, engine="fast", **common | {"compute__gpus": gpus}) for gpus in ([0], 0)]

@@ -146,11 +146,11 @@ class Slots:
             module: nn.Module, q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any
         ) -> Tensor:
             cache, cap = [held[:, :, :longest] for held in self._cache[module]], options.get("softcap")
-            new = (x.to(cache[0].dtype) for x in (q, k, v))
+            q, k, v = (x.to(cache[0].dtype) for x in (q, k, v))
             how = cache, lengths, window, options.get("scaling") or q.shape[2] ** -0.5, options.get("s_aux")
             if self._kernels and cap is None and self._kernels.takes(cache[0]):
-                return self._kernels.attend(*new, *how)
-            return attend_in_torch(*new, *how, cap)  # type: ignore[call-arg]
+                return self._kernels.attend(q, k, v, *how)
+            return attend_in_torch(q, k, v, *how, cap)
 
         def attend_in_model(module: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
             q, k, v = (x[:, :, 0] for x in heads[:3])

@@ -10,10 +10,12 @@ from transformers import AutoConfig
 from nbfinetune.compat import keep_four_bits_trainable
 from nbfinetune.data.store.rows import Row
 from nbfinetune.model.adapter_files import load_adapter
-from nbfinetune.model.loading import four_bits
+from nbfinetune.model.loading import four_bits, with_unpacking
+from nbfinetune.model.missing_weights import refuse_missing
 from nbfinetune.model.scoring import predictions
 from nbfinetune.model.served import published_class, unpacking
 from nbfinetune.plan.fast_support import AMPERE
+from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.plan.teacher import teacher_files
 from nbfinetune.recipe import Recipe
 from nbfinetune.runs.folder import RunFolder
@@ -23,11 +25,14 @@ def load_frozen(weights: Path, adapter: Path | None, recipe: Recipe, **options: 
     """In 4 bits if the recipe's own model is."""
     trust = {"trust_remote_code": recipe.trust_remote_code}
     config = AutoConfig.from_pretrained(weights, **trust)
-    if recipe.load_in_4bit and not getattr(config, "quantization_config", None):
-        dtype = options["dtype"] if isinstance(options["dtype"], torch.dtype) else torch.float16
-        can_route = not torch.cuda.is_available() or torch.cuda.get_device_capability() >= AMPERE
-        options["quantization_config"] = four_bits(dtype, experts=can_route)
-    model = published_class(config).from_pretrained(weights, **trust, **unpacking(config), **options)
+    can_route = not torch.cuda.is_available() or torch.cuda.get_device_capability() >= AMPERE
+    is_quantised = stays_quantised(config.to_dict()) or (unpacking(config) and not can_route)
+    if recipe.load_in_4bit and not is_quantised:
+        options["quantization_config"] = four_bits(options["dtype"], experts=can_route)
+    options = with_unpacking(config, options)
+    options |= {"config": config, "output_loading_info": True}
+    model, report = published_class(config).from_pretrained(weights, **trust, **options)
+    refuse_missing(model, report, weights)
     keep_four_bits_trainable(model)  # repacked, it would also round otherwise than the student
     return (load_adapter(model, adapter) if adapter else model).eval().requires_grad_(False)
 

@@ -1,29 +1,29 @@
 """QLoRA for a mixture's experts, which are most of its weights.
 
 Transformers quantises only Linear layers, and a layer's experts are one stacked tensor. Here each stack is
-quantised as it loads. A stack of zeros that takes no memory keeps its place, so PEFT names and nests its
-adapters as on the 16-bit model. With bitsandbytes' own parametrization it would swap their names.
+quantised as it loads.
 """
 
 from typing import Any
 
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import BitsAndBytesConfig
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import register_quantizer
 from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.utils.quantization_config import QuantizationMethod
 
-from nbfinetune.model import routed_experts
+from nbfinetune.model import mxfp4_experts, routed_experts
+from nbfinetune.model.packed_stacks import PackedStack, put_packed
 
 _METHOD = "nbfinetune_4bit"
 _BLOCK = 64
 _BLOCKS_AT_ONCE = 2**24  # bitsandbytes counts weights in 32 bits, and a stack can have more
 
 
-class PackedStack:
+class _Nf4Stack(PackedStack):
     """In NF4 with quantised scales, like the Linear layers."""
 
     def __init__(self, stack: Tensor) -> None:
@@ -32,9 +32,6 @@ class PackedStack:
             quantize_4bit(piece, blocksize=_BLOCK, compress_statistics=True, quant_type="nf4")
             for piece in stack.reshape(-1, _BLOCK).split(_BLOCKS_AT_ONCE)
         ]
-
-    def __deepcopy__(self, _: Any) -> "PackedStack":
-        return self  # it never changes, and the runs of a sweep share it
 
     def unpacked(self) -> Tensor:
         pieces = [dequantize_4bit(*piece) for piece in self._pieces]
@@ -55,12 +52,13 @@ class _Pack(ConversionOps):
     def convert(self, input_dict: dict[str, Any], *_: Any, **options: Any) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for name, value in input_dict.items():
-            if not (experts := _holder(options["model"], name)):
+            model, stack = options["model"], value[0] if isinstance(value, list) else value
+            if not (experts := _holder(model, name)):
                 found |= self._for_linears.convert({name: value}, **options)
-                continue
-            stack = value[0] if isinstance(value, list) else value
-            vars(experts).setdefault("packed_stacks", {})[name.rpartition(".")[2]] = PackedStack(stack)
-            found[name] = nn.Parameter(stack.new_zeros(()).expand_as(stack), requires_grad=False)
+            elif name.rpartition(".")[2] in getattr(experts, "packed_stacks", {}):  # it came in MXFP4
+                found[name] = stack
+            else:
+                found[name] = put_packed(model, name, _Nf4Stack(stack), stack.new_zeros(()))
         return found
 
 
@@ -78,6 +76,9 @@ class _Quantizer(Bnb4BitHfQuantizer):
 
     def get_quantize_ops(self) -> Any:
         return _Pack(super().get_quantize_ops())
+
+    def get_weight_conversions(self) -> list[Any]:
+        return [*super().get_weight_conversions(), *mxfp4_experts.conversions()]
 
     def postprocess_model(self, model: Any, **options: Any) -> Any:
         for module in model.modules():

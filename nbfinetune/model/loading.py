@@ -12,10 +12,12 @@ import torch
 from nbfinetune.compat import keep_four_bits_trainable
 from nbfinetune.errors import InputError
 from nbfinetune.model.lora_targets import Targets, token_rows, tower_modules
+from nbfinetune.model.missing_weights import refuse_missing
 from nbfinetune.model.served import published_class, unpacking
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.recipe.tasks import TASKS
+from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.folder import RunFolder
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -69,14 +71,30 @@ def empty_model(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any
         return cls.from_config(config, trust_remote_code=recipe.trust_remote_code, **options)
 
 
-def load_base(folder: Path, recipe: Recipe, plan: Plan, **options: Any) -> Any:
+def with_unpacking(config: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """For `from_pretrained`, which must get `config` too. In 4 bits, MXFP4 experts stay packed."""
+    if unpacking(config) and "quantization_config" in options:
+        del config.quantization_config
+    return options | unpacking(config)
+
+
+def load_base(folder: Path, recipe: Recipe, plan: Plan, is_new_run: bool = False, **options: Any) -> Any:
+    """A new run refuses files that lack weights. What an earlier version has trained on them still opens."""
     cls, config = class_and_config(folder, recipe, plan)
     if TASKS[plan.task].classifies:
         options["ignore_mismatched_sizes"] = True  # the model may have a head for other labels
-    options |= unpacking(config)
+    options = with_unpacking(config, options)
     with _refusing_other_kinds(plan):
-        model = cls.from_pretrained(
-            folder, config=config, trust_remote_code=recipe.trust_remote_code, **options
+        model, report = cls.from_pretrained(
+            folder,
+            config=config,
+            trust_remote_code=recipe.trust_remote_code,
+            output_loading_info=True,
+            **options,
+        )
+    if is_new_run:
+        refuse_missing(
+            model, report, plan.model_name, bool(plan.data.get("images")), TASKS[plan.task].classifies
         )
     return keep_four_bits_trainable(model)
 
@@ -96,11 +114,14 @@ def lora_settings(lora: Lora) -> dict[str, Any]:
     }
 
 
-def four_bits(compute_dtype: torch.dtype, experts: bool = False) -> Any:
+def four_bits(compute_dtype: torch.dtype | str, experts: bool = False) -> Any:
+    """`compute_dtype` may be Transformers' `auto`, which is for a GPU."""
     from transformers import BitsAndBytesConfig
 
     from nbfinetune.model.four_bit_experts import with_experts
 
+    if compute_dtype == "auto":
+        compute_dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     config = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -122,7 +143,7 @@ def load_frozen(folder: RunFolder, recipe: Recipe, plan: Plan, device: torch.dev
     if plan.engine == "fast":  # it has its own, and was checked against the model's plain code
         options["use_kernels"] = False
     set_seed(recipe.train.seed)
-    return load_base(plan.base_dir(folder), recipe, plan, **options)
+    return load_base(plan.base_dir(folder), recipe, plan, not whole_checkpoints(folder), **options)
 
 
 def made_trainable(base: Any, folder: RunFolder, recipe: Recipe, plan: Plan) -> Any:

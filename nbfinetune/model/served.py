@@ -43,6 +43,7 @@ def unpacking(config: Any) -> dict[str, Any]:
 def placement(weights: Path | None) -> dict[str, Any]:
     """Options for `from_pretrained`. On most CPUs 16 bits are many times slower, so fp32 if it fits."""
     if torch.cuda.is_available():
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would make a new plan for each token's length
         return {"dtype": "auto", "device_map": "auto"}
     size = sum(path.stat().st_size for path in weights.glob("*.safetensors")) if weights else 0
     size *= 4 if weights and b"mxfp4" in (weights / "config.json").read_bytes() else 1

@@ -42,9 +42,10 @@ class ExportPanel(widgets.Box):
         self._merge.on_click(lambda _: self._begin(lambda: f"The merged model is in {self._run.merge()}"))
         self._register.on_click(lambda _: self._begin(self._registered))
         fields = box("nbf-fields", *self._fields.values())
-        buttons = box("nbf-buttons", self._merge, self._register)
+        self._buttons, self._is_busy = box("nbf-buttons", self._merge, self._register), False
         super().__init__(
-            [fields, buttons, self._message, _Style()], _dom_classes=["nbf", "nbf-panel", "nbf-needs-kernel"]
+            [fields, self._buttons, self._message, _Style()],
+            _dom_classes=["nbf", "nbf-panel", "nbf-needs-kernel"],
         )
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
@@ -60,9 +61,10 @@ class ExportPanel(widgets.Box):
         return f"Registered as {version!r}"
 
     def _begin(self, work: Callable[[], str]) -> None:
-        if self._merge.disabled:  # the second half of a double click
+        if self._is_busy:
             return
-        self._merge.disabled = self._register.disabled = True
+        self._is_busy = True
+        self._buttons.add_class("nbf-stale")  # a disabled button would lose the keyboard's focus
         self._messages: list[str] = []
         going = self._run.status in ("queued", "running")
         self._show(f"Waiting for {self._run.name} to end." if going else "Working…")
@@ -74,7 +76,8 @@ class ExportPanel(widgets.Box):
         except Exception as error:  # raised in a thread, it would reach nobody
             self._message.value = alert(message_of(error))
         finally:
-            self._merge.disabled = self._register.disabled = False
+            self._buttons.remove_class("nbf-stale")
+            self._is_busy = False
 
     def _show(self, text: str) -> None:
         # The line before stays, since it may be a finding, such as a quantised run's drift.

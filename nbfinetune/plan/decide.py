@@ -122,6 +122,11 @@ def decide(
     engine, why_engine = choose_engine(
         recipe, placement, config, data["task"], strategy, bool(stop_tokens), against_packing
     )
+    if is_mxfp4(config) and recipe.load_in_4bit and engine != "fast":
+        raise InputError(
+            f"load_in_4bit: only `fast` trains on experts in MXFP4, and this run's engine is `{engine}`: "
+            f"{why_engine}. Remove the key to train in 16 bits."
+        )
     if stop_tokens and strategy == "zero3":
         # PEFT adds the rows to the whole matrix at moments when ZeRO-3 has not gathered it.
         raise InputError(
@@ -169,11 +174,6 @@ def decide(
 
 
 def _check_quantisation(recipe: Recipe, config: dict[str, Any]) -> None:
-    if is_mxfp4(config) and recipe.load_in_4bit:
-        raise InputError(
-            "load_in_4bit: this model's experts are stored in MXFP4, and can only be trained in 16 bits. "
-            "Remove the key, or use a 16-bit copy of the model, which can be loaded in 4 bits."
-        )
     if stays_quantised(config) and not recipe.lora:
         raise InputError("lora: the model's files are quantised, and only an adapter can be trained on them.")
 

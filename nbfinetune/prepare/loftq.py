@@ -17,7 +17,7 @@ from nbfinetune.runs.folder import RunFolder
 def write_loftq_start(folder: RunFolder, recipe: Recipe, plan: Plan) -> None:
     assert recipe.lora
     set_seed(recipe.train.seed)
-    base = load_base(plan.base_dir(folder), recipe, plan, dtype="auto")
+    base = load_base(plan.base_dir(folder), recipe, plan, is_new_run=True, dtype="auto")
     loftq = LoftQConfig(**recipe.lora.loftq_config.model_dump())
     model = with_new_adapter(base, recipe.lora, plan, loftq_config=loftq)
     for module in model.modules():

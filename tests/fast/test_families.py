@@ -38,8 +38,8 @@ def test_a_family_gets_the_stock_gradients_however_the_step_is_cut(family, monke
             parameter.data.fill_(-5)  # with a quick decay, a row would forget the one before it anyway
     rows = random_rows()
     loss, gradients = stock_gradients(copy.deepcopy(model), rows)
-    for cut in (([[0, 1, 2, 3]], 0, 1000), ([[2], [3, 0, 1]], 9, 7)):
-        found = Step(copy.deepcopy(model), stock=True).run(rows, *cut)
+    for *cut, offloaded in (([[0, 1, 2, 3]], 0, 1000, 0), ([[2], [3, 0, 1]], 9, 7, 1)):
+        found = Step(copy.deepcopy(model), stock=True).run(rows, *cut, offloaded=offloaded)
         unused = {name for name, gradient in gradients.items() if gradient is None}
         assert not any(found[1].pop(name).any() for name in unused)
         assert_same_gradients(found, (loss, {name: gradients[name] for name in found[1]}), 1e-5)
@@ -88,9 +88,7 @@ def test_a_gated_mlp_is_folded_and_its_adapters_are_read_again_after_a_change(fa
     for parameter in (*step.trained.values(), *(p for p in reference.parameters() if p.requires_grad)):
         parameter.data *= 0.5
     model.zero_grad(set_to_none=False)
-    # Gemma 4 does not scale its attention, and its own gradients are 3e-5 from those in fp64.
-    tolerance = 5e-5 if family == "gemma4" else 1e-5
-    assert_same_gradients(step.run(rows, [[2], [3, 0, 1]], 1), stock_gradients(reference, rows), tolerance)
+    assert_same_gradients(step.run(rows, [[2], [3, 0, 1]], 1), stock_gradients(reference, rows), 1e-5)
 
 
 @pytest.mark.parametrize(

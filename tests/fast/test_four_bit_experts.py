@@ -9,9 +9,10 @@ import torch
 from bitsandbytes.functional import dequantize_4bit
 from peft import PeftModel, get_peft_model_state_dict
 
-from nbfinetune.model import four_bit_experts
+from nbfinetune.model import four_bit_experts, mxfp4_experts
 from nbfinetune.model.loading import four_bits, load_base
 from nbfinetune.model.lora_targets import Targets
+from nbfinetune.model.served import placement
 from nbfinetune.recipe import Lora
 from nbfinetune.train.device import Device
 from tests import families, tiny
@@ -30,9 +31,9 @@ def saved(family, folder):
     return folder
 
 
-def loaded(folder, **options):
+def loaded(folder, dtype=torch.float32, **options):
     plan, place = SimpleNamespace(task="chat", version=2), {"": DEVICE.torch_device}
-    return load_base(folder, recipe(folder, "any"), plan, device_map=place, dtype=torch.float32, **options)
+    return load_base(folder, recipe(folder, "any"), plan, device_map=place, dtype=dtype, **options)
 
 
 def packed_and_unpacked(folder):
@@ -68,11 +69,41 @@ def test_the_gradients_and_the_adapters_names_are_those_on_the_unpacked_weights(
     assert shapes[0] == shapes[1]
     rows = random_rows()
     expected, step = stock_gradients(whole, rows), Step(packed, device=DEVICE, stock=True)
-    tolerance = 1e-4 if family == "gemma4_moe" else 1e-5  # it does not scale its attention
-    assert_same_gradients(step.run(rows, [[2], [3, 0, 1]], 1), expected, tolerance)
+    assert_same_gradients(step.run(rows, [[2], [3, 0, 1]], 1), expected, 1e-5)
     step.decoder.release()  # now PEFT applies the adapter in its own way
     packed.zero_grad()
-    assert_same_gradients(stock_gradients(packed, rows), expected, tolerance)
+    assert_same_gradients(stock_gradients(packed, rows), expected, 1e-5)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_experts_in_mxfp4_stay_packed_and_lose_nothing(tmp_path, monkeypatch, dtype):
+    monkeypatch.setattr(mxfp4_experts, "_BLOCKS_AT_ONCE", 100)
+    folder = families.save("gpt_oss", tmp_path)
+    packed, whole = loaded(folder, dtype, quantization_config=four_bits(dtype, experts=True)), loaded(folder)
+    for name, weight in whole.named_parameters():
+        path, _, leaf = name.rpartition(".")
+        if weight.ndim == 3:
+            assert torch.equal(packed.get_submodule(path).packed_stacks[leaf].unpacked(), weight.to(dtype))
+            assert packed.get_parameter(name).untyped_storage().nbytes() == dtype.itemsize
+        elif "experts" in name:
+            assert torch.equal(packed.get_parameter(name), weight.to(dtype))
+
+
+@pytest.mark.slow
+def test_a_run_on_mxfp4_files_in_4_bits_follows_one_in_32_and_merges(
+    ranks, tmp_path, no_mlflow, chats, capsys
+):
+    base, common = families.save("gpt_oss", tmp_path / "base"), {"train__max_steps": 4, "data__eval": 4}
+    whole, packed = (ranks.start(base, chats, load_in_4bit=bits, **common) for bits in (False, True))
+    assert curve(packed) == pytest.approx(curve(whole), rel=0.02) and curve(packed) != curve(whole)
+    assert (packed.merge() / "model.safetensors").is_file() and "Drift on 4" in capsys.readouterr().err
+
+
+def test_4_bits_take_the_type_that_a_gpu_loads_in(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda _: False)
+    assert four_bits(placement(None)["dtype"]).bnb_4bit_compute_dtype == torch.float16
 
 
 def test_no_whole_stack_stays_in_memory_or_is_kept_for_the_backward_pass(tmp_path):

@@ -98,6 +98,19 @@ def test_a_long_row_is_tiled_then_offloaded_and_takes_what_the_budget_says(token
     )
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma3_text"])
+def test_a_familys_own_layers_offload_a_long_rows_inputs(kind):
+    sizes = {"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 24, "vocab_size": 16384}
+    config, tokens = AutoConfig.for_model(kind, **sizes), 50_000
+    setting = setting_of(config, [tokens])
+    roomy = replace(usage._stock_budget(setting, 0), free=0, can_offload=False)
+    tight = replace(roomy, free=roomy.need(tokens, 23) - 20 * tokens * roomy.stream, can_offload=True)
+    assert tight.savings(tokens).offloaded in (20, 21)
+    saved = peak_of(config, [tokens], roomy) - (peak := peak_of(config, [tokens], tight))
+    assert saved == pytest.approx(20 * tokens * roomy.stream, rel=0.1)
+    assert 0.85 * peak < usage._fast(setting, tight) < 1.35 * peak
+
+
 def test_8b_qlora_fits_a_row_of_100_000_tokens_in_24_gib_with_the_hosts_help():
     config = AutoConfig.for_model("llama", num_hidden_layers=32, **LLAMA_8B)
     memory = usage.memory_of(setting_of(config, [100_000], load_in_4bit=True), 24 * usage.GIB)

@@ -158,6 +158,7 @@ def test_the_mouse_leads_from_the_panel_to_a_model_in_a_real_mlflow_server(
         expect(lab.page.locator(".nbf-panel").last).to_be_in_viewport(ratio=1)
         lab.page.locator(".nbf-panel").last.get_by_role("button", name="Register").click()
         expect(lab.page.get_by_text(f"Registered as models:/{name}/1")).to_be_visible()
+        expect(lab.page.locator(".nbf-panel").last.get_by_role("button", name="Register")).to_be_focused()
         assert MlflowClient(address, address).get_model_version(name, "1").status == "READY"
 
     log = (Run(name).folder / "attempts/1/rank-0.log").read_text()

@@ -211,7 +211,7 @@ def test_a_model_with_towers_classifies_chats_and_serves(ranks, tmp_path, chats)
 @pytest.mark.parametrize(
     ("quantisation", "settings", "message"),
     [
-        ({"quant_method": "mxfp4"}, {"load_in_4bit": True}, "load_in_4bit: .* MXFP4"),
+        ({"quant_method": "mxfp4"}, {"load_in_4bit": True, "engine": "trl"}, "load_in_4bit: .* MXFP4"),
         ({"quant_method": "unheard_of"}, {}, "quantised with unheard_of, which cannot be trained"),
         ({"quant_method": "bitsandbytes"}, {"lora": False}, "only an adapter can be trained"),
     ],

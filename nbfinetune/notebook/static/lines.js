@@ -39,12 +39,12 @@ const TRAINING = {
   tokens_per_second: { title: "Tokens/s", format: digits(3), ticks: "~s" },
 };
 const HARDWARE = {
-  gpu_memory: { title: "GPU memory", format: gib, worst: Math.max },
-  gpu_utilization: { title: "GPU utilisation", format: percent, worst: Math.min },
-  memory: { title: "RAM", format: gib, worst: Math.max },
-  cpu: { title: "CPU", format: percent, worst: Math.max },
-  disk: { title: "Disk", format: rate, worst: Math.max },
-  network: { title: "Network", format: rate, worst: Math.max },
+  gpu_memory: { title: "GPU memory", format: gib, unit: " GiB", worst: Math.max },
+  gpu_utilization: { title: "GPU utilisation", format: percent, unit: "%", worst: Math.min },
+  memory: { title: "RAM", format: gib, unit: " GiB", worst: Math.max },
+  cpu: { title: "CPU", format: percent, unit: "%", worst: Math.max },
+  disk: { title: "Disk", format: rate, unit: " MiB/s", worst: Math.max },
+  network: { title: "Network", format: rate, unit: " MiB/s", worst: Math.max },
 };
 const KNOWN = new Set([...Object.keys(SCORES), ...Object.keys(TRAINING)]);
 

@@ -85,7 +85,7 @@ class Plot {
   }
 
   #layout(size) {
-    const { byTime, ticks, lines, fraction } = this.#spec;
+    const { byTime, ticks, unit, lines, fraction } = this.#spec;
     const wide = this.#spec.size !== "small";
     const axis = { zeroline: false, automargin: true, exponentformat: "e", ticklabelstandoff: 4 };
     const last = Math.max(...lines.map(({ series }) => series.x.at(-1)));
@@ -105,7 +105,7 @@ class Plot {
       hovermode: "x",
       uirevision: true, // new points leave the zoom as it is
       xaxis: { ...axis, ...x, showgrid: false, tickangle: 0, nticks },
-      yaxis: { ...axis, ...y, tickformat: ticks, labelalias: { "0e+0": "0" } },
+      yaxis: { ...axis, ...y, tickformat: ticks, ticksuffix: unit, showticksuffix: "last", labelalias: { "0e+0": "0" } },
     };
   }
 

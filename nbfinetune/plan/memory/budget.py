@@ -48,7 +48,8 @@ class MemoryBudget:
     scratch: int
     """Weights that are cast for a moment, and their gradients."""
     kept_by_mlp: int = 0
-    """Its part of `kept`; or 0, if the decoder can neither tile nor offload."""
+    """Its part of `kept`; or 0, if the decoder cannot tile."""
+    can_offload: bool = True
     always_recomputes: bool = False
     most_tokens: int = _MOST_GPU_TOKENS
 
@@ -65,7 +66,7 @@ class MemoryBudget:
 
     def need_with(self, tokens: int, savings: Savings) -> int:
         if not savings.tile:
-            return self.need(tokens, savings.recomputed)
+            return self.need(tokens, savings.recomputed) - savings.offloaded * tokens * self.stream
         attention = tokens * (self.kept - self.kept_by_mlp) + self.kept_fixed
         inputs = (savings.recomputed - savings.offloaded) * tokens * self.stream
         passing = max(savings.tile * self.kept_by_mlp * 8 // 5, self.head_chunk * self.logits)
@@ -97,11 +98,14 @@ class MemoryBudget:
         return next((n for n in range(self.layers) if self.need(tokens, n) <= self.free), self.layers - 1)
 
     def savings(self, tokens: int) -> Savings:
-        """The fewest with which a pass fits. Only a row that is too long to fit by itself is tiled."""
+        """The fewest with which a pass fits. Only a row that is too long to fit by itself needs more
+        than recomputing.
+        """
         again = self.recomputed(tokens)
         choices = [Savings(again)]
-        if self.on_gpu and self.kept_by_mlp and tokens > MLP_TILE:
-            choices += [Savings(again, offloaded, MLP_TILE) for offloaded in range(again + 1)]
+        if self.on_gpu and self.can_offload and tokens > MLP_TILE:
+            tile = MLP_TILE if self.kept_by_mlp else 0
+            choices += [Savings(again, offloaded, tile) for offloaded in range(again + 1)]
         return next((each for each in choices if self.need_with(tokens, each) <= self.free), choices[-1])
 
     def smaller(self) -> Self:

@@ -255,6 +255,7 @@ def _stock_budget(setting: Setting, room: int) -> MemoryBudget:
 def sharded_budget(setting: Setting, free: float) -> MemoryBudget:
     """`fast` cannot try a sharded pass again, so it goes by the estimate, and leaves a margin."""
     budget = _stock_budget(setting, int(0.85 * _room(setting, free, sum(_model(setting)[:2]))))
+    budget = replace(budget, can_offload=False)
     if setting.shape.fuses:
         return replace(budget, always_recomputes=bool(setting.recipe.train.gradient_checkpointing))
     # The estimate knows other families only roughly, so they take no more than the `trl` engine would.
@@ -276,12 +277,17 @@ def _fast(setting: Setting, budget: MemoryBudget) -> int:
     if (savings := budget.savings(count)).tile:
         return budget.need_with(count, savings)
     again, layer = savings.recomputed, count * budget.kept + budget.kept_fixed
-    held = (shape.layers - again) * layer + (again + 1) * count * budget.stream
+    held = (shape.layers - again) * layer + (again - savings.offloaded + 1) * count * budget.stream
     trained = max(int(count * tokens.trained_share), 1)
     chunk = math.ceil(trained / math.ceil(trained / budget.head_chunk))
     # A trained head is cast to 16 bits, and its gradient is made in 16 bits and summed in 32.
     head = chunk * budget.logits + 8 * shape.embedding_size * _head_is_trained(setting)
-    return held + max(head, layer * 2 // 5 + _layer_scratch(setting))
+    if budget.kept_by_mlp:  # the hand-written backward pass reuses what it can
+        return held + max(head, layer * 2 // 5 + _layer_scratch(setting))
+    # A token's copies for its experts; and the embeddings for each layer, of which there are several forms.
+    copies = shape.gates_experts * shape.experts_per_token * shape.hidden
+    copies += 4 * shape.layer_embeddings // shape.vocab_size
+    return held + max(head, layer * 2 // 3 + count * copies * setting.number + _layer_scratch(setting))
 
 
 def autograd_layer_bytes(setting: Setting) -> int:

@@ -12,6 +12,7 @@ from transformers.integrations import HfDeepSpeedConfig
 from nbfinetune.compat import skip_deepspeed_cpu_build
 from nbfinetune.errors import InputError
 from nbfinetune.model.loading import load_base, with_adapter
+from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.runs.files import read_json
 from nbfinetune.train.job import Job
 from nbfinetune.train.strategies.base import MakeOptimizer
@@ -75,7 +76,9 @@ class Zero(Sharded):
         if plan.strategy == "zero2" and job.device.on_gpu:
             options["device_map"] = {"": job.device.torch_device}
         set_seed(recipe.train.seed)
-        base = load_base(plan.base_dir(job.folder), recipe, plan, **options)
+        base = load_base(
+            plan.base_dir(job.folder), recipe, plan, not whole_checkpoints(job.folder), **options
+        )
         set_seed(recipe.train.seed)
         model = with_adapter(base, job.folder, recipe, plan).train()
         for parameter in model.parameters():

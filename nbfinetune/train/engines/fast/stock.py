@@ -7,7 +7,7 @@ experts go through Transformers' interfaces to our functions, and some modules h
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import GradientCheckpointingLayer
 
 from nbfinetune.compat import enable_checkpointing
@@ -87,7 +88,7 @@ class StockDecoder:
         self._quick.folded.take_adapters()
 
     def __call__(self, batch: PackedBatch, savings: Savings) -> Tensor:
-        """The hidden states at `batch.predicting`. It neither tiles nor offloads."""
+        """The hidden states at `batch.predicting`. It does not tile."""
         if self._batch is None:
             self._body.set_attn_implementation(row_attention.NAME)
             self._experts.turn(on=True)
@@ -98,13 +99,14 @@ class StockDecoder:
         # With no mask, Transformers would look for the rows' starts, and wait for the GPU to find them.
         inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids)}
         rows = row_attention.Rows(batch.lengths, partial(self.attend, batch) if self.attend else None)
+        body = self._body
         if self._vision and batch.images:
             seen = self._vision.inputs(ids, batch.images)
             spatial = self._vision.positions(ids, batch.lengths, seen)
             inputs |= seen | ({} if spatial is None else {"position_ids": spatial})
-            outputs = self._with_towers(**inputs, use_cache=False, rows=rows, with_images=True)
-        else:
-            outputs = self._body(**inputs, use_cache=False, rows=batch.tree or rows)
+            body = partial(self._with_towers, with_images=True)
+        with self._offloading(savings.offloaded, len(batch.ids)) if savings.offloaded else nullcontext():
+            outputs = body(**inputs, use_cache=False, rows=batch.tree or rows)
         return outputs.last_hidden_state.squeeze(0).index_select(0, batch.predicting)
 
     def release(self) -> None:
@@ -122,6 +124,23 @@ class StockDecoder:
     def _recompute(self, count: int) -> None:
         for number, layer in enumerate(self.layers):
             layer.gradient_checkpointing = number < count
+
+    @contextmanager
+    def _offloading(self, layers: int, tokens: int) -> Iterator[None]:
+        """The first layers keep their input on the host. Being recomputed, they keep nothing else."""
+        shape, done = (1, tokens, self._body.config.hidden_size), list[None]()
+
+        def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+            is_input = len(done) < layers and tensor.shape == shape
+            return self._device.offload(tensor.detach()) if is_input else tensor.detach(), tensor.device
+
+        with ExitStack() as stack:
+            for layer in self.layers[:layers]:
+                stack.enter_context(layer.register_forward_hook(lambda *_: done.append(None)))
+            stack.enter_context(
+                saved_tensors_hooks(pack, lambda kept: kept[0].to(kept[1], non_blocking=True))
+            )
+            yield
 
     def _side_by_side(self, _: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Padding on the right changes nothing before it."""
@@ -181,5 +200,5 @@ class StockDecoder:
         with ExitStack() as stack:
             for layer in self.layers:
                 stack.enter_context(layer.register_forward_hook(end_layer))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)))
+            stack.enter_context(saved_tensors_hooks(note, lambda _: torch.empty(0)))
             yield
