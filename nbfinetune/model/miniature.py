@@ -10,6 +10,7 @@ _WIDTH = 64
 _LENGTH = 16  # of windows, chunks and whatever else is large: short rows then reach them
 VOCABULARY = 128
 _FEWEST_LAYERS = 4
+_SHARED = "num_kv_shared_layers"
 _MOST_PARAMETERS = 60_000_000
 # By key, the largest value. The first that matches counts, and None leaves a value as it is.
 _LIMITS = {
@@ -50,18 +51,24 @@ def _shrink(key: str, value: Any, in_tower: bool) -> Any:
 def _with_fewer_layers(keys: dict[str, Any]) -> dict[str, Any]:
     """The first layers, as many as it takes to have one of each kind that the config describes."""
     layers, needed = keys.get("num_hidden_layers") or 0, [_FEWEST_LAYERS]
-    if keys.get("num_kv_shared_layers"):  # they are counted from the end
-        return keys
     by_layer = {key: value for key, value in keys.items() if isinstance(value, list) and len(value) == layers}
     kinds = list(map(str, zip(*by_layer.values(), strict=True)))
     needed += [kinds.index(kind) + 1 for kind in kinds]
-    for key in keys.keys() - by_layer.keys():
+    for key in keys.keys() - by_layer.keys() - {_SHARED}:
         if re.search("layer|interval|period|offset|pattern|dense|idx|freq|step", key):
             first = keys[key][0] if isinstance(keys[key], list) and keys[key] else keys[key]
             needed += [first + 1] if type(first) is int and first < layers else []
-    if (count := max(needed)) >= layers:
+    count, sharing = max(needed), {}
+    if keys.get(_SHARED):  # they are the last ones: one more of each type
+        types = keys.get("layer_types") or [None]
+        sharing = {_SHARED: max(map(types.index, types)) + 1}
+        count += sharing[_SHARED]
+    if count >= layers:
         return keys
-    return keys | {key: value[:count] for key, value in by_layer.items()} | {"num_hidden_layers": count}
+    fewer = {key: value[:count] for key, value in by_layer.items()} | {"num_hidden_layers": count}
+    if own := keys.get("per_layer_config"):
+        fewer["per_layer_config"] = {number: sizes for number, sizes in own.items() if int(number) < count}
+    return keys | fewer | sharing
 
 
 def small_config(config: Any) -> Any:
@@ -92,9 +99,11 @@ def miniature(kind: Any, config: Any) -> Any:
         raise ValueError(f"it still has {size:,} parameters")
     torch.manual_seed(0)
     model = kind.from_config(small_config(config), dtype=torch.float32)
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
+        if "post_feedforward_layernorm" in name:  # it would blow up the rounding of Gemma 3n's sparse MLP
+            parameter.data *= 0.1
     for module in model.modules():
         # Gemma 4 leaves its scores unscaled. With random weights, that blows rounding up to 1% of a gradient.
         if isinstance(getattr(module, "scaling", None), float) and isinstance(

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 
 from nbfinetune.model import row_attention
 from nbfinetune.model.lora_targets import Targets
+from nbfinetune.model.miniature import small_config
 from nbfinetune.model.served import published_class
 from nbfinetune.prepare.packing_check import against_packing
 from nbfinetune.recipe import Lora
@@ -128,9 +129,17 @@ def test_the_check_finds_state_that_leaks_from_row_to_row(family, monkeypatch):
     assert "outputs differ from the model's own" in against_packing(published_class(config), config)
 
 
-def test_the_check_does_not_take_gemma_4s_rounding_for_a_difference():
-    config = AutoConfig.for_model("gemma4_text", num_hidden_layers=18, num_kv_shared_layers=6)
+@pytest.mark.parametrize(("kind", "layers"), [("gemma4_text", 18), ("gemma3n_text", 35)])
+def test_the_check_keeps_a_few_layers_that_share_keys_and_takes_no_rounding_for_a_difference(kind, layers):
+    config = AutoConfig.for_model(kind, num_hidden_layers=layers, num_kv_shared_layers=layers // 3)
+    small = small_config(config)
+    assert small.num_hidden_layers < layers
+    assert set(small.layer_types[-small.num_kv_shared_layers :]) == set(config.layer_types)
     assert against_packing(AutoModelForCausalLM, config) is None
+
+
+def test_a_norms_unused_buffer_is_not_taken_for_its_weight():
+    assert against_packing(AutoModelForCausalLM, AutoConfig.for_model("falcon_mamba")) is None
 
 
 def test_the_check_reaches_a_window_that_is_longer_than_its_rows(monkeypatch):

@@ -31,6 +31,11 @@ def norm_of(module: Any) -> tuple[float, float] | None:
     return None
 
 
+def weight_of(norm: Any) -> Tensor | None:
+    """A norm with no weight may still have a buffer of that name, which it does not use."""
+    return weight if isinstance(weight := getattr(norm, "weight", None), torch.nn.Parameter) else None
+
+
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, offset: float, ops: ModuleType) -> Tensor:

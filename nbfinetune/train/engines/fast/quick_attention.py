@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from nbfinetune.model import row_attention
-from nbfinetune.train.engines.fast.norms import norm_of
+from nbfinetune.train.engines.fast.norms import norm_of, weight_of
 from nbfinetune.train.engines.fast.plain import HeadSteps
 
 _GATED = "Qwen3_5Attention", "Qwen3_5MoeAttention"  # each query head brings a gate for its result
@@ -75,7 +75,7 @@ class QuickAttention:
     ) -> Tensor:
         """As (1, heads, tokens, head_dim)."""
         if constants:
-            x = self._ops.finish_heads(x, HeadSteps(getattr(norm, "weight", None), *constants, angles))
+            x = self._ops.finish_heads(x, HeadSteps(weight_of(norm), *constants, angles))
         else:
             x = norm(x) if norm else x
             x = self._ops.finish_heads(x, HeadSteps(angles=angles)) if angles else x

@@ -18,7 +18,7 @@ from nbfinetune.train.engines.fast.batch import PackedBatch
 from nbfinetune.train.engines.fast.delta_check import delta_rule_error
 from nbfinetune.train.engines.fast.experts import gating_of, run_experts
 from nbfinetune.train.engines.fast.folded_modules import FoldedModules, is_plain_lora
-from nbfinetune.train.engines.fast.norms import norm_of, rms_norm
+from nbfinetune.train.engines.fast.norms import norm_of, rms_norm, weight_of
 from nbfinetune.train.engines.fast.plain import HeadSteps
 from nbfinetune.train.engines.fast.quick_attention import ATTENTIONS, PROJECTIONS, QuickAttention
 
@@ -89,7 +89,7 @@ class QuickModules:
             return self._mlp
         if (module,) in self.folded.groups:
             return self._linear
-        if (norm := norm_of(module)) and hasattr(module, "weight"):
+        if (norm := norm_of(module)) and weight_of(module) is not None:
             return partial(self._norm, *norm)
         if is_plain_lora(module):
             return _lora
