@@ -13,10 +13,17 @@ MODELS = [
     {
         "id": "acme/huge",
         "gated": False,
+        "pipeline_tag": "image-text-to-text",
         "tags": ["license:mit"],
         "safetensors": {"parameters": {}, "total": 405e9},
     },
-    {"id": "acme/gated", "gated": "manual", "tags": ['license:<img class="planted">']},
+    {"id": "acme/speech", "pipeline_tag": "text-to-speech"},
+    {
+        "id": "acme/gated",
+        "pipeline_tag": "text-generation",
+        "gated": "manual",
+        "tags": ['license:<img class="planted">'],
+    },
 ]
 _COMMIT = "c" * 40
 _FILE = {"type": "file", "path": "config.json", "size": len(CONFIG), "oid": _COMMIT}
@@ -26,8 +33,10 @@ class _Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         address, status, headers = urlsplit(self.path), 200, {}
         if address.path == "/api/models":
+            query = parse_qs(address.query)
+            found = (model for model in MODELS if query["search"][0] in model["id"])
             body = json.dumps(
-                [model for model in MODELS if parse_qs(address.query)["search"][0] in model["id"]]
+                [one for one in found if query.get("pipeline_tag") in (None, [one["pipeline_tag"]])]
             )
         elif "/tree/" in address.path:
             body = json.dumps([_FILE])

@@ -57,6 +57,7 @@ def test_a_model_and_data_are_found_mapped_and_judged_before_any_run(own_hub, la
     lab.field("Search the hub").fill("acme")
     lab.field("Search the hub").press("Enter")
     expect(option(lab, "acme/huge")).to_contain_text(re.compile("405B.*mit.*open"))
+    expect(option(lab, "acme/speech")).to_have_count(0)
     option(lab, "acme/huge").press("ArrowDown")
     lab.page.keyboard.press("Enter")
     expect(error_beside(lab, "Base model")).to_contain_text("acme/gated is gated. Accept its terms")

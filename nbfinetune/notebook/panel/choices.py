@@ -18,13 +18,21 @@ MODELS = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": ("256M", "apache-2.0", False),
     "HuggingFaceTB/SmolLM2-360M-Instruct": ("362M", "apache-2.0", False),
     "Qwen/Qwen3-0.6B": ("0.6B", "apache-2.0", False),
+    "Qwen/Qwen3.5-0.8B": ("0.8B", "apache-2.0", False),
+    "google/gemma-3-1b-it": ("1.0B", "gemma", True),
+    "LiquidAI/LFM2.5-1.2B-Instruct": ("1.2B", "lfm1.0", False),
     "meta-llama/Llama-3.2-1B-Instruct": ("1.2B", "llama3.2", True),
     "Qwen/Qwen2.5-1.5B-Instruct": ("1.5B", "apache-2.0", False),
     "meta-llama/Llama-3.2-3B-Instruct": ("3.2B", "llama3.2", True),
     "microsoft/Phi-4-mini-instruct": ("3.8B", "mit", False),
     "Qwen/Qwen3-4B-Instruct-2507": ("4.0B", "apache-2.0", False),
+    "google/gemma-3-4b-it": ("4.3B", "gemma", True),
+    "Qwen/Qwen3.5-4B": ("4.5B", "apache-2.0", False),
+    "google/gemma-4-E4B-it": ("8.0B", "apache-2.0", False),
     "meta-llama/Llama-3.1-8B-Instruct": ("8.0B", "llama3.1", True),
     "Qwen/Qwen3-8B": ("8.2B", "apache-2.0", False),
+    "openai/gpt-oss-20b": ("21B", "apache-2.0", False),
+    "Qwen/Qwen3-30B-A3B": ("31B", "apache-2.0", False),
 }
 # Each with the GPU memory in GiB from which it is the default: over twice its 16-bit weights, to leave
 # room for activations.
@@ -34,7 +42,8 @@ _UNGATED = {
     "Qwen/Qwen2.5-1.5B-Instruct": 7,
     "Qwen/Qwen3-4B-Instruct-2507": 18,
 }
-_FOUND_AT_MOST = 20
+_FOUND_AT_MOST, _SEARCHED = 20, 200
+_WRITES_TEXT = "text-generation", "image-text-to-text", "any-to-any"  # the hub filters by only one at a time
 
 DATA_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".xlsx", ".jsonl.gz", ".csv.gz")
 _MAX_ENTRIES = 2000  # looked at in one folder, as a notebook may sit in a huge one
@@ -50,17 +59,10 @@ def search_models(words: str) -> dict[str, tuple[str, str, bool]]:
     """On the hub, the most downloaded first. As MODELS."""
     from huggingface_hub import HfApi
 
-    fields: Any = ["gated", "safetensors", "tags"]
+    fields: Any = ["gated", "safetensors", "tags", "pipeline_tag"]
     try:
-        found = list(
-            HfApi().list_models(
-                search=words,
-                pipeline_tag="text-generation",
-                sort="downloads",
-                limit=_FOUND_AT_MOST,
-                expand=fields,
-            )
-        )
+        every = HfApi().list_models(search=words, sort="downloads", limit=_SEARCHED, expand=fields)
+        found = [model for model in every if model.pipeline_tag in _WRITES_TEXT][:_FOUND_AT_MOST]
     except Exception as error:  # the client raises its transport's own, too
         raise InputError(
             f"The hub cannot be searched from here ({type(error).__name__}). Type a model's id or folder."
