@@ -65,10 +65,10 @@ def _with_fewer_layers(keys: dict[str, Any]) -> dict[str, Any]:
         count += sharing[_SHARED]
     if count >= layers:
         return keys
-    fewer = {key: value[:count] for key, value in by_layer.items()} | {"num_hidden_layers": count}
+    fewer: dict[str, Any] = {key: value[:count] for key, value in by_layer.items()}
     if own := keys.get("per_layer_config"):
         fewer["per_layer_config"] = {number: sizes for number, sizes in own.items() if int(number) < count}
-    return keys | fewer | sharing
+    return keys | fewer | sharing | {"num_hidden_layers": count}
 
 
 def small_config(config: Any) -> Any:

@@ -129,6 +129,7 @@ def test_the_check_finds_state_that_leaks_from_row_to_row(family, monkeypatch):
     assert "outputs differ from the model's own" in against_packing(published_class(config), config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "layers"), [("gemma4_text", 18), ("gemma3n_text", 35)])
 def test_the_check_keeps_a_few_layers_that_share_keys_and_takes_no_rounding_for_a_difference(kind, layers):
     config = AutoConfig.for_model(kind, num_hidden_layers=layers, num_kv_shared_layers=layers // 3)
@@ -138,6 +139,7 @@ def test_the_check_keeps_a_few_layers_that_share_keys_and_takes_no_rounding_for_
     assert against_packing(AutoModelForCausalLM, config) is None
 
 
+@pytest.mark.slow
 def test_a_norms_unused_buffer_is_not_taken_for_its_weight():
     assert against_packing(AutoModelForCausalLM, AutoConfig.for_model("falcon_mamba")) is None
 
