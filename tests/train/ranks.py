@@ -44,6 +44,8 @@ def _serve(pipe, rank, port):
     if sys.modules.get("deepspeed", True) is None:
         del sys.modules["deepspeed"]
     group = Group.join("cpu", timedelta(minutes=5))
+    # ZeRO-3 takes the decorators off a class that is first imported inside it, which later runs would need.
+    import transformers.models.llama.modeling_llama  # noqa: F401
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     import nbfinetune.train.loop  # noqa: F401
