@@ -50,11 +50,6 @@ def model_that_ends(shape: str) -> Any:
     return model
 
 
-def write_rows(path: Path, rows: list[dict[str, Any]]) -> str:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
 def asked(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
 
@@ -97,7 +92,9 @@ def step(options: argparse.Namespace, work: Path) -> None:
     rows = [{"prompt": asked(workload.text(draw, PROMPT_TOKENS, words))} for _ in range(3 * PROMPTS)]
     keys = {"max_steps": 3, "learning_rate": 0.0, "max_completion_length": LIMIT}
     for tool in options.tools:
-        first, *later = train(tool, work / "model", write_rows(work / "rows.jsonl", rows), "longer", keys)
+        first, *later = train(
+            tool, work / "model", workload.write_rows(work / "rows.jsonl", rows), "longer", keys
+        )
         seconds = (later[-1]["time"] - first["time"]) / len(later)
         length = statistics.fmean(row["completions/mean_length"] for row in later)
         print(f"{tool}: {seconds:.2f} s a step, with completions of {length:.0f} tokens", flush=True)
@@ -156,7 +153,7 @@ def rise(options: argparse.Namespace, work: Path) -> None:
     recipe = {"model": work / "random", "data": {"source": chats, "eval": 0}, "lora": False}
     keys = {"max_steps": 250, "per_device_train_batch_size": 64, "learning_rate": 3e-3}
     nbfinetune.finetune(recipe | {"train": keys}).wait().merge(work / "model")
-    data = write_rows(
+    data = workload.write_rows(
         work / "rows.jsonl", [{"prompt": asked(" ".join(p)), "first": p[0]} for p in pairs[:400]]
     )
     keys = {"max_steps": 40, "learning_rate": 3e-3, "max_completion_length": 4}

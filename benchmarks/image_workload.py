@@ -6,7 +6,6 @@ Each row has a JPEG of its own, of 640 x 480 pixels, which is 300 tokens. Its te
 workload.py. Writing the model needs torchvision.
 """
 
-import json
 import string
 import sys
 from pathlib import Path
@@ -51,7 +50,7 @@ def write_examples(path: Path) -> None:
             {"role": "assistant", "content": [{"type": "text", "text": answer}]},
         ]
         rows.append({"images": [str(file)], "messages": messages})
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    workload.write_rows(path, rows)
 
 
 def tokens_in(row: dict[str, Any]) -> int:

@@ -12,7 +12,6 @@ estimates say that they fit, since imports and saving take longer than the steps
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
@@ -63,7 +62,7 @@ def write_heaviest_step(path: Path, longest: int) -> None:
     steps = [rows[start : start + size] for start in range(0, len(rows), size)]
     heaviest = max(steps, key=lambda step: sum(len(row["input_ids"]) for row in step))
     cut = [{key: ids[-longest:] for key, ids in row.items()} for row in heaviest]
-    path.write_text("".join(json.dumps(row) + "\n" for row in cut))
+    workload.write_rows(path, cut)
 
 
 def recipe_of(name: str, changes: dict[str, Any], work: Path, cpu: bool) -> nbfinetune.Recipe:

@@ -101,8 +101,13 @@ def tokens_in(row: dict[str, Any]) -> int:
     return sum(len(row[key][0]["content"].split()) + 2 for key in ("prompt", "chosen", "prompt", "rejected"))
 
 
+def write_rows(path: Path, rows: list[dict[str, Any]]) -> str:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
 def write_examples(path: Path, work: str = "sft", vocabulary: int = VOCABULARY) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in examples(work, vocabulary)))
+    write_rows(path, examples(work, vocabulary))
 
 
 def speeds(step_ends: list[float], step_tokens: list[int]) -> dict[str, int]:

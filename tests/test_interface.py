@@ -119,4 +119,13 @@ def test_the_recipe_page_is_the_schemas():
 def test_the_command_line_and_the_supervisor_import_no_heavy_library():
     script = "import sys, nbfinetune.cli, nbfinetune.supervisor.supervise; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
-    assert not loaded & {"torch", "transformers", "mlflow", "pandas", "datasets", "plotly", "IPython"}
+    assert not loaded & {
+        "torch",
+        "transformers",
+        "mlflow",
+        "pandas",
+        "numpy",
+        "datasets",
+        "plotly",
+        "IPython",
+    }

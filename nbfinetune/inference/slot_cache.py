@@ -3,6 +3,7 @@
 Each tensor has a row for every slot, so that it stays in its place while sequences come and go.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,30 +16,34 @@ from transformers import DynamicCache
 from nbfinetune.model.row_attention import by_scores
 
 
-def attend_in_torch(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cache: list[Tensor],
-    positions: Tensor,
-    window: int | None,
-    scale: float,
-    sinks: Tensor | None,
-    cap: float | None = None,
-) -> Tensor:
-    """Stores the newest token of each of the first slots, and attends. It is (slots, heads, head_dim)."""
-    slots, places = (torch.arange(size, device=q.device) for size in (len(q), cache[0].shape[2]))
-    for held, new in zip(cache, (k, v), strict=True):
-        held[slots, :, positions] = new
-    keys, values = (held[: len(q)] for held in cache)
-    behind = (positions[:, None] - places)[:, None, None]
-    seen = (behind >= 0) & (behind < window) if window else behind >= 0
-    # The heads that share a key are that key's queries, so the cache is read once.
-    grouped = q.unflatten(1, (k.shape[1], -1))
-    if cap is None and sinks is None:
-        return functional.scaled_dot_product_attention(grouped, keys, values, seen, scale=scale).flatten(1, 2)
-    sinks = None if sinks is None else sinks.view(1, *grouped.shape[1:3], 1)
-    return by_scores(grouped * scale, keys, values, seen, 0.0, cap, sinks).flatten(1, 2)
+class NewestTokens:
+    """One for each of the first slots. The layers of a pass share their masks."""
+
+    def __init__(self, positions: Tensor, longest: int) -> None:
+        self._positions, self._slots = positions, torch.arange(len(positions), device=positions.device)
+        behind = (positions[:, None] - torch.arange(longest, device=positions.device))[:, None, None]
+        self._seen = functools.cache(lambda window: (behind >= 0) & (behind < (window or longest)))
+
+    def attend(
+        self,
+        heads: list[Tensor],
+        cache: list[Tensor],
+        window: int | None,
+        scale: float,
+        sinks: Tensor | None,
+        cap: float | None = None,
+    ) -> Tensor:
+        """Stores K and V, and attends. `heads` are Q, K and V, as (slots, heads, head_dim)."""
+        (q, k, v), seen = heads, self._seen(window)
+        for held, new in zip(cache, (k, v), strict=True):
+            held[self._slots, :, self._positions] = new
+        keys, values = (held[: len(q), :, : seen.shape[3]] for held in cache)
+        # The heads that share a key are that key's queries, so the cache is read once.
+        q = q.unflatten(1, (k.shape[1], -1))
+        if cap is None and sinks is None:
+            return functional.scaled_dot_product_attention(q, keys, values, seen, scale=scale).flatten(1, 2)
+        sinks = None if sinks is None else sinks.view(1, *q.shape[1:3], 1)
+        return by_scores(q * scale, keys, values, seen, 0.0, cap, sinks).flatten(1, 2)
 
 
 class KeysAndValues:

@@ -63,7 +63,7 @@ def attend(
     scale: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """As `slot_cache.attend_in_torch`."""
+    """As `slot_cache.NewestTokens.attend`."""
     (rows, heads, dim), group = q.shape, q.shape[1] // k.shape[1]
     q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     out, (group_2, dim_2) = q.new_empty(q.shape), (max(triton.next_power_of_2(n), 16) for n in (group, dim))

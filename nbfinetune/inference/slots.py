@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from nbfinetune.compat import cache_keyword
 from nbfinetune.inference.graphs import Graphs, uses_graphs
-from nbfinetune.inference.slot_cache import KeysAndValues, OnlyStates, States, attend_in_torch
+from nbfinetune.inference.slot_cache import KeysAndValues, NewestTokens, OnlyStates, States
 from nbfinetune.model import row_attention
 from nbfinetune.model.loading import is_mixer
 from nbfinetune.model.prefix_tree import PrefixTree
@@ -141,16 +141,17 @@ class Slots:
     def _next_logits(self, given: Tensor, longest: int | None = None) -> Tensor:
         """Without `longest`, nothing here depends on a value that the host knows."""
         tokens, lengths, shifts = given
+        newest = NewestTokens(lengths, longest or self._cache.capacity)
 
         def attend(
             module: nn.Module, q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any
         ) -> Tensor:
-            cache, cap = [held[:, :, :longest] for held in self._cache[module]], options.get("softcap")
-            q, k, v = (x.to(cache[0].dtype) for x in (q, k, v))
-            how = cache, lengths, window, options.get("scaling") or q.shape[2] ** -0.5, options.get("s_aux")
+            cache, cap = self._cache[module], options.get("softcap")
+            heads = [x.to(cache[0].dtype) for x in (q, k, v)]
+            how = window, options.get("scaling") or q.shape[2] ** -0.5, options.get("s_aux")
             if self._kernels and cap is None and self._kernels.takes(cache[0]):
-                return self._kernels.attend(q, k, v, *how)
-            return attend_in_torch(q, k, v, *how, cap)
+                return self._kernels.attend(*heads, cache, lengths, *how)
+            return newest.attend(heads, cache, *how, cap)
 
         def attend_in_model(module: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
             q, k, v = (x[:, :, 0] for x in heads[:3])

@@ -18,12 +18,10 @@ class Mxfp4Stack(PackedStack):
         self._shape, self.unpacked_bytes = (*scales.shape[:2], -1), 2 * blocks.numel() * dtype.itemsize
         self._blocks, self._scales = blocks.flatten(0, 2).byte(), scales.reshape(-1, 1).byte()
         values = torch.tensor(FP4_VALUES, dtype=dtype, device=blocks.device)
-        # For each byte its two weights, the low one first, as one number. A lookup of rows is much slower.
+        # For each byte its two weights, the low one first, as one number.
         pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], 1)
-        self._pairs, self._dtype = (
-            pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64)[:, 0],
-            dtype,
-        )
+        self._pairs = pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64)[:, 0]
+        self._dtype = dtype
 
     def unpacked(self) -> Tensor:
         pairs = self._pairs.new_empty(self._blocks.shape)

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from nbfinetune.errors import InputError
 from nbfinetune.plan.decide import checkpoints_activations, count_steps, longest_row_allowed
 from nbfinetune.plan.engine import choose_engine, choose_precision
@@ -24,7 +22,6 @@ from nbfinetune.plan.memory.usage import (
     state_bytes,
 )
 from nbfinetune.plan.model_config import for_data
-from nbfinetune.plan.schedule import Schedule, epoch_units, order_seed
 from nbfinetune.plan.strategy import check_strategy, choose_strategy
 from nbfinetune.recipe import Recipe
 from nbfinetune.recipe.load import load_recipe
@@ -91,6 +88,10 @@ def _steps(recipe: Recipe, data: dict[str, Any] | None, ranks: int) -> int | Non
 
 def _step_tokens(recipe: Recipe, data: dict[str, Any], steps: int, ranks: int) -> list[int]:
     """Of the very steps that the run will make. Packs are all about full, and slow to work out."""
+    import numpy as np  # not at the top, where every command would wait for it
+
+    from nbfinetune.plan.schedule import Schedule, epoch_units, order_seed
+
     train, sides = recipe.train, TASKS[data["task"]].rows_per_example
     if train.packing:
         return []
@@ -133,11 +134,12 @@ def fit_of(
     strategy = choose_strategy(recipe, placement, config, task, precision)[0]
     engine = choose_engine(recipe, placement, for_data(config, data), task, strategy)[0]
     steps = _steps(recipe, data, placement.ranks)
-    tokens = Tokens.unread(recipe, max_length)
-    if data and steps:
-        tokens = Tokens.of(recipe, data, _step_tokens(recipe, data, steps, placement.ranks))
     if TASKS[task].on_policy:
         tokens = Tokens.of_rollouts(recipe, data["longest"] if data else _USUAL_PROMPT, placement.ranks)
+    elif data and steps:
+        tokens = Tokens.of(recipe, data, _step_tokens(recipe, data, steps, placement.ranks))
+    else:
+        tokens = Tokens.unread(recipe, max_length)
     checkpointing = checkpoints_activations(recipe, placement, config, precision, tokens.longest, task)
     setting = Setting(
         recipe,

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from nbfinetune.inference.slot_cache import attend_in_torch
+from nbfinetune.inference.slot_cache import NewestTokens
 from nbfinetune.model import row_attention
 from nbfinetune.model.lora_targets import Targets
 from nbfinetune.recipe import Lora
@@ -432,7 +432,7 @@ def test_attention_for_the_newest_tokens(heads, kv_heads, dim, window, has_sinks
     )
     cache = list(torch.randn(2, 5, kv_heads, 150, dim, dtype=DTYPE, device=DEVICE))
     sinks, expected_cache = random(1, heads)[0] * 3 if has_sinks else None, exact(*cache)
-    expected = attend_in_torch(*exact(*new), expected_cache, positions, window, 0.1, sinks)
+    expected = NewestTokens(positions, 150).attend(exact(*new), expected_cache, window, 0.1, sinks)
     assert_close(slot_kernels.attend(*new, cache, positions, window, 0.1, sinks), expected)
     assert all(map(torch.equal, exact(*cache), expected_cache))
 

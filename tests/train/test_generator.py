@@ -83,7 +83,8 @@ def test_graphs_follow_rows_that_come_and_go_and_a_cache_that_grows(family, monk
         monkeypatch.setattr(slots, name, 2)
     model, graphs = adapted(family), use_graphs(monkeypatch)
     samples = sampled(model.to("cuda" if torch.cuda.is_available() else "cpu"))
-    assert 1 < len(graphs) < 6 or "experts" in str(model)  # in fp32, a GPU's grouped products wait for it
+    waits = torch.cuda.is_available() and "experts" in str(model)  # as grouped products do in fp32
+    assert waits or 1 < len(graphs) < 6
     for one in samples:
         assert one.log_probs == pytest.approx(log_probs(model.cpu(), one, 1.3), abs=1e-4)
 
