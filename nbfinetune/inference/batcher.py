@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from nbfinetune.inference.generator import Completion, Generator
+from nbfinetune.inference.choosing import Completion
+from nbfinetune.inference.generator import Generator
 
 _Waiting = tuple[Completion, Callable[[Exception], None]]
 

@@ -7,55 +7,24 @@ completion has its own random numbers, so it does not depend on what else is in 
 import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
 from nbfinetune.errors import InputError
+from nbfinetune.inference.choosing import Choice, Completion, choose
+from nbfinetune.inference.graphs import uploaded
 from nbfinetune.inference.slots import TokenStep, has_slots, slots_of
 from nbfinetune.model.vision import Vision
 from nbfinetune.plan.memory.sampling import sequences_at_once
 from nbfinetune.plan.memory.shape import Shape
 from nbfinetune.plan.model_config import language_config
-from nbfinetune.progress import Progress
 from nbfinetune.system import free_host_memory
 
 _PROMPT_TOKENS_AT_ONCE = 4096
 _MOST_ARRIVING = 8
-
-
-@dataclass
-class Completion:
-    prompt: list[int]
-    limit: int
-    seed: Sequence[int] = (0,)
-    images: list[str] = field(default_factory=list)
-    ids: list[int] = field(default_factory=list)
-    """With the stop token, if one came."""
-    log_probs: list[float] = field(default_factory=list)
-    stopped: bool = False
-    temperature: float | None = None
-    """If not the generator's."""
-    top_p: float = 1.0
-    on_token: Callable[[], None] = lambda: None
-    is_unwanted: bool = False
-
-    @cached_property
-    def draws(self) -> np.ndarray:
-        return np.random.RandomState(self.seed).random_sample(self.limit)
-
-    @property
-    def ended(self) -> bool:
-        return self.stopped or self.is_unwanted or len(self.ids) >= self.limit
-
-    @property
-    def without_stop(self) -> list[int]:
-        return self.ids[: len(self.ids) - self.stopped]
 
 
 def _free_memory(device: torch.device) -> int:
@@ -64,20 +33,6 @@ def _free_memory(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-
-
-def _drawn(completions: list[Completion], chances: Tensor) -> Tensor:
-    for one, own in zip(completions, chances, strict=True):
-        if one.top_p < 1:
-            ordered = own.sort(descending=True).values
-            own.masked_fill_(own < ordered[(ordered.cumsum(0) < one.top_p).sum().clamp(max=len(own) - 1)], 0)
-    draws, totals = (
-        chances.new_tensor([[one.draws[len(one.ids)]] for one in completions]),
-        chances.cumsum_(-1),
-    )
-    return torch.searchsorted(totals, (1 - draws).clamp_(min=1e-9) * totals[:, -1:]).clamp_(
-        max=totals.shape[1] - 1
-    )
 
 
 class Generator:
@@ -93,6 +48,7 @@ class Generator:
         """A temperature of 0 is greedy. `room` is the memory that it may take; by default, what is free."""
         self._model, self._stops, self._temperature, self._room = model, set(stops), temperature, room
         self._vision, self._token_step = vision, token_step
+        # In a completion these would stand for images that are not there.
         marks = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         self._never = [
             token
@@ -139,7 +95,7 @@ class Generator:
         waiting = deque(
             same[start : start + count] for same in groups for start in range(0, len(same), count)
         )
-        active: list[Completion] = []
+        active, unseen = list[Completion](), deque[Choice]()
         with slots_of(self._model, count, longest, self._vision, self._token_step) as slots:
             while active or waiting:
                 # A group joins as soon as it fits, and whole, so that its prompt is read once.
@@ -152,12 +108,15 @@ class Generator:
                     tokens += len(waiting[0][0].prompt)
                     joining += waiting.popleft()
                 if joining:
-                    self._choose(
-                        joining, slots.add([one.prompt for one in joining], [one.images for one in joining])
-                    )
+                    logits = slots.add([one.prompt for one in joining], [one.images for one in joining])
                     active += joining
                 else:
-                    self._choose(active, slots.step([one.ids[-1] for one in active]))
+                    logits = slots.step()
+                unseen.append(self._choose(joining or list(active), logits))
+                slots.go_on_with(unseen[-1].tokens)
+                # A GPU works on the next token while the host looks at this one.
+                if len(unseen) > slots.runs_ahead:
+                    unseen.popleft().hand_over(self._stops)
                 if len(going := [slot for slot, one in enumerate(active) if not one.ended]) < len(active):
                     active = [active[slot] for slot in slots.keep(going)]
                     on_progress(len(completions) - len(active) - sum(map(len, waiting)))
@@ -182,7 +141,7 @@ class Generator:
     def _pad_and_generate(self, model: Any, batch: list[Completion]) -> None:
         def force(_: Tensor, logits: Tensor) -> Tensor:
             if going := [place for place, one in enumerate(batch) if not (one.ended and one.ids)]:
-                self._choose([batch[place] for place in going], logits[going])
+                self._choose([batch[place] for place in going], logits[going]).hand_over(self._stops)
             chosen = torch.tensor([one.ids[-1:] for one in batch], device=logits.device)
             return torch.zeros_like(logits).scatter_(1, chosen, 1)
 
@@ -203,27 +162,9 @@ class Generator:
             stopping_criteria=[have_ended],
         )
 
-    def _choose(self, completions: list[Completion], logits: Tensor) -> None:
-        heats = [self._temperature if one.temperature is None else one.temperature for one in completions]
-        logits = logits.float() / logits.new_tensor([[heat or 1] for heat in heats], dtype=torch.float32)
-        log_probs = logits.log_softmax(-1)
-        if self._never:  # in a completion they would stand for images that are not there
-            logits.index_fill_(1, never := torch.tensor(self._never, device=logits.device), -torch.inf)
-        tokens = logits.argmax(-1, keepdim=True)
-        if any(heats):
-            chances = log_probs.exp().index_fill_(1, never, 0) if self._never else log_probs.exp()
-            tokens = torch.where(
-                tokens.new_tensor([[heat > 0] for heat in heats]).bool(), _drawn(completions, chances), tokens
-            )
-        found = zip(
-            completions, tokens[:, 0].tolist(), log_probs.gather(1, tokens)[:, 0].tolist(), strict=True
-        )
-        for one, token, log_prob in found:
-            one.ids.append(token)
-            one.log_probs.append(log_prob)
-            one.stopped = token in self._stops
-            one.on_token()
-        Progress.steps += 1
+    def _choose(self, completions: list[Completion], logits: Tensor) -> Choice:
+        never = uploaded(torch.tensor(self._never), logits.device) if self._never else None
+        return choose(completions, logits, self._temperature, never)
 
 
 def greedy(

@@ -1,15 +1,37 @@
 """Runs a pass as a CUDA graph. Launching a token's kernels one by one takes far longer than running them."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from nbfinetune.plan.fast_support import AMPERE
+from nbfinetune.plan.hardware.compiler import triton_obstacle
+
 
 def uses_graphs(device: torch.device) -> bool:
-    return device.type == "cuda" and os.environ.get("NBFINETUNE_CUDA_GRAPHS") == "1"
+    return device.type == "cuda" and os.environ.get("NBFINETUNE_CUDA_GRAPHS") != "0"
+
+
+def kernels_for(device: torch.device) -> ModuleType | None:
+    return _kernels(device) if uses_graphs(device) else None
+
+
+@functools.cache
+def _kernels(device: torch.device) -> ModuleType | None:
+    if triton_obstacle() or torch.cuda.get_device_capability(device) < AMPERE:
+        return None
+    return import_module("nbfinetune.inference.slot_kernels")
+
+
+def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for what the GPU has yet to do."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def _watched(run: Callable[[], Tensor]) -> tuple[Tensor, bool]:
@@ -44,7 +66,7 @@ class Graphs:
         """`given` is on the host. The next call overwrites the result."""
         if given.shape in self._graphs:
             inputs, replay, result = self._graphs[given.shape]
-            inputs.copy_(given)
+            inputs.copy_(uploaded(given, self._device))
             replay()
             return result
         inputs = given.to(self._device)

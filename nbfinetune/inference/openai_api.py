@@ -17,7 +17,8 @@ from tokenizers.decoders import DecodeStream
 from trl.chat_template_utils import add_response_schema
 
 from nbfinetune.inference.batcher import Batcher
-from nbfinetune.inference.generator import Completion, Generator
+from nbfinetune.inference.choosing import Completion
+from nbfinetune.inference.generator import Generator
 from nbfinetune.inference.turns import Turns
 from nbfinetune.model.prompts import open_uri
 from nbfinetune.model.served import BadRequest, images_in, prompt_tokens, with_parsed_calls

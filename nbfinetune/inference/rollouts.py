@@ -11,7 +11,8 @@ import numpy as np
 
 from nbfinetune.data.store.rows import IGNORED, PromptFacts, Row
 from nbfinetune.errors import InputError
-from nbfinetune.inference.generator import Completion, Generator
+from nbfinetune.inference.choosing import Completion
+from nbfinetune.inference.generator import Generator
 from nbfinetune.inference.slots import TokenStep
 from nbfinetune.inference.teacher import Teacher
 from nbfinetune.inference.turns import Turns, reasoning_and_answer

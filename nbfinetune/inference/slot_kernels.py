@@ -1,10 +1,40 @@
-"""Attention for each sequence's newest token, in Triton. It reads only as much cache as the sequence has."""
+"""Triton kernels for generating: attention for each sequence's newest token, and drawing the next one."""
 
+import functools
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 _KEY_ELEMENTS = 8192  # of a tile
+_LOGITS = 4096  # of a block
+OPTIONS = {}
+FETCH = True
+
+
+@functools.cache
+def early_launch(device: torch.device) -> dict[str, bool]:
+    """Options with which a kernel starts before the last has ended. It must then call `take_turn`."""
+    can = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return {"launch_pdl": True} if can else {}
+
+
+@triton.jit
+def take_turn(EARLY: tl.constexpr):
+    """Before this a kernel must write nothing, and read nothing that its pass writes."""
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def fetch(places, sizes):
+    """Into the GPU's cache, in the background. Each thread asks once."""
+    tl.inline_asm_elementwise(
+        "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}",
+        "=r,l,r", [places.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
 
 
 def takes(keys: Tensor) -> bool:
@@ -15,19 +45,27 @@ def takes(keys: Tensor) -> bool:
 def _attend(
     q, k, v, keys, values, positions, sinks, out, q_stride, k_stride, v_stride, capacity, scale,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, GROUP_2: tl.constexpr,
-    DIM: tl.constexpr, DIM_2: tl.constexpr, TOKENS: tl.constexpr,
+    DIM: tl.constexpr, DIM_2: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr, FETCH: tl.constexpr,
 ):  # fmt: skip
     """A program has one head of keys of one sequence, and the group of queries that share it."""
     slot, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     member, column = tl.arange(0, GROUP_2)[:, None], tl.arange(0, DIM_2)[None, :]
     place, inside = (head * GROUP + member) * DIM + column, (member < GROUP) & (column < DIM)
-    queries = tl.load(q + slot * q_stride + place, inside, 0.0)
-    key = tl.load(k + slot * k_stride + head * DIM + column, column < DIM, 0.0)
-    value = tl.load(v + slot * v_stride + head * DIM + column, column < DIM, 0.0)
     position = tl.load(positions + slot).to(tl.int32)
     own = slot * tl.num_programs(1) + head
     keys += own * capacity * DIM
     values += own * capacity * DIM
+    first = 0
+    if WINDOW is not None:
+        first = tl.maximum(position + 1 - WINDOW, 0)
+    take_turn(EARLY)
+    queries = tl.load(q + slot * q_stride + place, inside, 0.0)
+    key = tl.load(k + slot * k_stride + head * DIM + column, column < DIM, 0.0)
+    value = tl.load(v + slot * v_stride + head * DIM + column, column < DIM, 0.0)
+    if FETCH:
+        thread = tl.arange(0, 128)
+        size = tl.where(thread < 2, tl.minimum(position - first, 1024) * DIM * 2, 0)
+        fetch(tl.where(thread == 0, keys, values) + first * DIM, size)
     tl.store(keys + position * DIM + column, key, column < DIM)
     tl.store(values + position * DIM + column, value, column < DIM)
 
@@ -35,9 +73,6 @@ def _attend(
     top = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1, keep_dims=True) * scale
     total = tl.full([GROUP_2, 1], 1.0, tl.float32)
     result = tl.zeros([GROUP_2, DIM_2], tl.float32) + value.to(tl.float32)
-    first = 0
-    if WINDOW is not None:
-        first = tl.maximum(position + 1 - WINDOW, 0)
     for start in range(first, position, TOKENS):
         token = start + tl.arange(0, TOKENS)
         tile, held = token[:, None] * DIM + column, (token[:, None] < position) & (column < DIM)
@@ -67,8 +102,69 @@ def attend(
     (rows, heads, dim), group = q.shape, q.shape[1] // k.shape[1]
     q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     out, (group_2, dim_2) = q.new_empty(q.shape), (max(triton.next_power_of_2(n), 16) for n in (group, dim))
+    early = early_launch(q.device)
     _attend[(rows, heads // group)](
         q, k, v, *cache, positions, sinks, out, q.stride(0), k.stride(0), v.stride(0), cache[0].shape[2],
-        scale, window, group, group_2, dim, dim_2, min(_KEY_ELEMENTS // dim_2, 64),
+        scale, window, group, group_2, dim, dim_2, min(_KEY_ELEMENTS // dim_2, 128), bool(early), bool(early) and FETCH and dim % 8 == 0,
+        **early, **OPTIONS,
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def _block_of(logits, stride, heat, block, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    column = block * BLOCK + tl.arange(0, BLOCK)
+    found = tl.load(
+        logits + tl.program_id(0).to(tl.int64) * stride + column, column < VOCABULARY, -float("inf")
+    )
+    return found.to(tl.float32) / tl.where(heat > 0, heat, 1.0)
+
+
+@triton.jit
+def _sum_blocks(logits, stride, heats, tops, sums, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
+    values = _block_of(logits, stride, tl.load(heats + tl.program_id(0)), tl.program_id(1), VOCABULARY, BLOCK)
+    own, top = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.maximum(tl.max(values), -1e30)
+    tl.store(tops + own, top)
+    tl.store(sums + own, tl.sum(tl.exp(values - top)))
+
+
+@triton.jit
+def _reaching(chances, wanted):
+    """The first place with a chance at which they add up to `wanted`, and what was still wanted there."""
+    place, totals = tl.arange(0, chances.shape[0]), tl.cumsum(chances)
+    last = tl.max(tl.where(chances > 0, place, 0))  # if rounding leaves them short
+    found = tl.min(tl.where((totals >= wanted) & (chances > 0), place, last))
+    return found, wanted - tl.sum(tl.where(place < found, chances, 0.0))
+
+
+@triton.jit(do_not_specialize_on_alignment=["shares"])
+def _draw(
+    logits, stride, heats, shares, tops, sums, tokens, log_probs,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr, BLOCKS_2: tl.constexpr,
+):  # fmt: skip
+    """First a block of the vocabulary, and then a token in it."""
+    row, every = tl.program_id(0), tl.arange(0, BLOCKS_2)
+    heat, own_tops = tl.load(heats + row), tl.load(tops + row * BLOCKS + every, every < BLOCKS, -float("inf"))
+    top = tl.max(own_tops)
+    chances = tl.load(sums + row * BLOCKS + every, every < BLOCKS, 0.0) * tl.exp(own_tops - top)
+    total = tl.sum(chances)
+    block, rest = _reaching(chances, tl.load(shares + row) * total)
+    block = tl.where(heat > 0, block, tl.argmax(own_tops, 0))
+    values = _block_of(logits, stride, heat, block, VOCABULARY, BLOCK) - top
+    place, _ = _reaching(tl.exp(values), rest)
+    place = tl.where(heat > 0, place, tl.argmax(values, 0))
+    tl.store(tokens + row, tl.minimum(block * BLOCK + place, VOCABULARY - 1))
+    tl.store(log_probs + row, tl.sum(tl.where(tl.arange(0, BLOCK) == place, values, 0.0)) - tl.log(total))
+
+
+def draw(logits: Tensor, heats: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """As `choosing.draw`."""
+    (rows, vocabulary), blocks = logits.shape, -(-logits.shape[1] // _LOGITS)
+    tops, sums = heats.new_empty((rows, blocks)), heats.new_empty((rows, blocks))
+    tokens, log_probs = heats.new_empty(rows, dtype=torch.int64), heats.new_empty(rows)
+    _sum_blocks[(rows, blocks)](logits, logits.stride(0), heats, tops, sums, vocabulary, _LOGITS)
+    _draw[(rows,)](
+        logits, logits.stride(0), heats, shares, tops, sums, tokens, log_probs,
+        vocabulary, _LOGITS, blocks, triton.next_power_of_2(blocks), num_warps=8,
+    )  # fmt: skip
+    return tokens, log_probs

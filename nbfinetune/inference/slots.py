@@ -3,12 +3,11 @@
 It runs the model's own layers, or an engine's. Attention and its cache are ours, so there is no padding.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,20 +16,18 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from nbfinetune.compat import cache_keyword
-from nbfinetune.inference.graphs import Graphs, uses_graphs
+from nbfinetune.inference.graphs import Graphs, kernels_for, uploaded, uses_graphs
 from nbfinetune.inference.slot_cache import KeysAndValues, NewestTokens, OnlyStates, States
 from nbfinetune.model import row_attention
 from nbfinetune.model.loading import is_mixer
 from nbfinetune.model.prefix_tree import PrefixTree
 from nbfinetune.model.routed_experts import RoutedExperts
 from nbfinetune.model.vision import Vision
-from nbfinetune.plan.fast_support import AMPERE
-from nbfinetune.plan.hardware.compiler import triton_obstacle
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, int | None], Tensor]
-"""Of a layer's attention module; the newest tokens' Q, K and V, as (slots, heads, head_dim); and a window."""
+"""Of a layer's attention module; the new tokens' Q, K and V, as (tokens, heads, head_dim); and a window."""
 TokenStep = Callable[[Tensor, Tensor, Attend], Tensor]
-"""An engine's own pass over the decoder: the hidden states of tokens at positions, one for each slot."""
+"""An engine's own pass over the decoder: the hidden states of new tokens at their positions."""
 
 FAMILIES = (
     *("llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -53,12 +50,6 @@ def has_slots(model: Any) -> bool:
     on_one_device = len({parameter.device for parameter in model.parameters()}) == 1
     is_stock = type(config).__module__.startswith("transformers.")
     return config.model_type in FAMILIES and is_stock and on_one_device and not by_length
-
-
-def _kernels_for(device: torch.device) -> ModuleType | None:
-    if triton_obstacle() or torch.cuda.get_device_capability(device) < AMPERE:
-        return None
-    return import_module("nbfinetune.inference.slot_kernels")
 
 
 def _power_of_two(least: int) -> int:
@@ -93,7 +84,9 @@ class Slots:
         self._states: States | None = None
         self._cache = KeysAndValues(count)
         self._graphs = Graphs(self._device) if uses_graphs(self._device) else None
-        self._kernels = _kernels_for(self._device) if self._graphs else None
+        self._kernels = kernels_for(self._device)
+        self.runs_ahead = bool(self._graphs)
+        self._newest = torch.zeros(count, dtype=torch.int64, device=self._device)
         self._lengths = list[int]()
         self._shifts = list[int]()  # of the next position from the length: an image may take fewer positions
 
@@ -127,21 +120,25 @@ class Slots:
         )
         return order
 
-    def step(self, tokens: list[int]) -> Tensor:
+    def go_on_with(self, tokens: Tensor) -> None:
+        """Of the last sequences, or of all: the tokens that the next `step` appends."""
+        self._newest[len(self._lengths) - len(tokens) : len(self._lengths)] = tokens
+
+    def step(self) -> Tensor:
         """Appends a token to each sequence, and returns the logits that follow, until the next call."""
-        count, given = len(tokens), torch.tensor([tokens, self._lengths, self._shifts])
+        count, given = len(self._lengths), torch.tensor([self._lengths, self._shifts])
         self._lengths = [length + 1 for length in self._lengths]
         self._make_room(max(self._lengths))
         if not self._graphs:
-            return self._next_logits(given.to(self._device), max(self._lengths))
+            return self._next_logits(uploaded(given, self._device), max(self._lengths))
         # The spare slots get a first token, which the next prompt there overwrites.
         spare = min(_power_of_two(max(count, _FEWEST_GRAPH_SLOTS)), self._count) - count
         return self._graphs.run(self._next_logits, nn.functional.pad(given, (0, spare)))[:count]
 
     def _next_logits(self, given: Tensor, longest: int | None = None) -> Tensor:
         """Without `longest`, nothing here depends on a value that the host knows."""
-        tokens, lengths, shifts = given
-        newest = NewestTokens(lengths, longest or self._cache.capacity)
+        (lengths, shifts), tokens = given, self._newest[: given.shape[1]]
+        newest = functools.cache(lambda: NewestTokens(lengths, longest or self._cache.capacity))
 
         def attend(
             module: nn.Module, q: Tensor, k: Tensor, v: Tensor, window: int | None, **options: Any
@@ -151,7 +148,7 @@ class Slots:
             how = window, options.get("scaling") or q.shape[2] ** -0.5, options.get("s_aux")
             if self._kernels and cap is None and self._kernels.takes(cache[0]):
                 return self._kernels.attend(*heads, cache, lengths, *how)
-            return newest.attend(heads, cache, *how, cap)
+            return newest().attend(heads, cache, *how, cap)
 
         def attend_in_model(module: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
             q, k, v = (x[:, :, 0] for x in heads[:3])
@@ -173,19 +170,20 @@ class Slots:
         self._cache.lengthen(tokens + -tokens % _GROWTH)
 
     def _parts(self, slot: int, length: int) -> list[Tensor]:
-        return self._cache.parts(slot, length) + (self._states.parts(slot) if self._states else [])
+        states = self._states.parts(slot) if self._states else []
+        return [self._newest[slot], *self._cache.parts(slot, length), *states]
 
     def _read(self, prompts: list[list[int]], states: OnlyStates | None, images: list[str]) -> Tensor:
         """With `images`, the prompts are all the same."""
         tree, lengths = PrefixTree.of(list(map(np.array, prompts)), self._device), list(map(len, prompts))
-        sources = self._integers(np.concatenate(tree.paths))
+        positions = tree.positions[sources := self._integers(np.concatenate(tree.paths))]
         slots = self._integers(np.repeat(len(self._lengths) + np.arange(len(prompts)), lengths))
 
         def attend(
             module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: Any, **options: Any
         ) -> Any:
             k, v = (x[0].transpose(0, 1)[sources] for x in (key, value))
-            self._cache.store(module, k, v, slots, tree.positions[sources])
+            self._cache.store(module, k, v, slots, positions)
             return row_attention.attention(
                 module,
                 query,
@@ -205,8 +203,18 @@ class Slots:
         self._lengths += lengths
         self._shifts += [shift] * len(prompts)
         ends, whose = np.unique([path[-1] for path in tree.paths], return_inverse=True)
-        logits = self._logits(attend, inputs, states, self._integers(ends))
-        return logits[0, self._integers(whose)]
+        ends, whose = self._integers(ends), self._integers(whose)
+        if not self._token_step:
+            return self._logits(attend, inputs, states, ends)[0, whose]
+
+        def attend_in_engine(
+            module: nn.Module, q: Tensor, k: Tensor, v: Tensor, window: int | None
+        ) -> Tensor:
+            heads = (x.transpose(0, 1)[None] for x in (q, k, v))
+            return attend(module, *heads, row_attention.causal_mask(window))[0][0]
+
+        hidden = self._token_step(tree.ids, tree.positions, attend_in_engine)
+        return self._model.get_output_embeddings()(hidden[ends])[whose]
 
     def _logits(
         self, attend: Any, inputs: dict[str, Any], states: OnlyStates | None, kept: int | Tensor

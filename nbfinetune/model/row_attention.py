@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
 from nbfinetune.model.prefix_tree import PrefixTree
 
@@ -51,6 +51,10 @@ class Rows:
 
 def make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
     return Mask(mask_function, torch.inf if mask_function is causal_mask_function else local_size or 0)
+
+
+def causal_mask(window: int | None) -> Mask:
+    return make_mask(sliding_window_causal_mask_function(window) if window else causal_mask_function)
 
 
 def attention(

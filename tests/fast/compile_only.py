@@ -14,7 +14,14 @@ from triton.runtime.jit import JITFunction
 
 from nbfinetune.inference import slot_kernels
 from nbfinetune.train.device import Device
-from nbfinetune.train.engines.fast import attention_kernels, experts, kernel_attention, kernels, plain
+from nbfinetune.train.engines.fast import (
+    attention_kernels,
+    experts,
+    kernel_attention,
+    kernels,
+    plain,
+    token_kernels,
+)
 from nbfinetune.train.engines.fast.batch import PackedBatch
 from tests import tiny
 from tests.fast.reference import adapted, random_rows
@@ -34,6 +41,9 @@ def leaf(*shape, dtype=torch.bfloat16):
 
 JITFunction.run = compile_only
 attention_kernels._generation = lambda _: divmod(capability, 10)
+slot_kernels.early_launch = token_kernels.early_launch = lambda _: (
+    {"launch_pdl": True} if capability >= 90 else {}
+)
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_device=lambda: 0,
@@ -42,7 +52,9 @@ triton.runtime.driver.set_active(
     )
 )
 model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16(), {"r": 16})
-Step(model, kernels, torch.bfloat16).run(random_rows())
+(step := Step(model, kernels, torch.bfloat16)).run(random_rows())
+with torch.no_grad():
+    step.decoder.next_hidden(torch.arange(3), torch.arange(3), lambda _, q, *__: q)
 
 batch = PackedBatch.of_lengths([16], Device())
 keys, values, gates = leaf(16, 32, 128), leaf(16, 32, 128), (leaf(16, 32, dtype=torch.float32), leaf(16, 32))
@@ -56,6 +68,7 @@ kernels.cross_entropy(gate_up, batch.targets, 1.0, 1.0, 30.0)
 for dim, window, sinks in ((128, None, None), (256, 1024, leaf(8))):
     new = (leaf(2, heads, dim) for heads in (8, 2, 2))
     slot_kernels.attend(*new, [leaf(2, 2, 64, dim)] * 2, batch.positions, window, 0.1, sinks)
+slot_kernels.draw(leaf(2, 9000), *torch.ones(2, 2))
 if capability >= 89:
     kernels.to_fp8(gate_up)
 for result in (

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from nbfinetune.inference import choosing
 from nbfinetune.inference.slot_cache import NewestTokens
 from nbfinetune.model import row_attention
 from nbfinetune.model.lora_targets import Targets
@@ -435,6 +436,40 @@ def test_attention_for_the_newest_tokens(heads, kv_heads, dim, window, has_sinks
     expected = NewestTokens(positions, 150).attend(exact(*new), expected_cache, window, 0.1, sinks)
     assert_close(slot_kernels.attend(*new, cache, positions, window, 0.1, sinks), expected)
     assert all(map(torch.equal, exact(*cache), expected_cache))
+
+
+def product_with_term(tokens, width, rank):
+    """As while generating, and an exact copy."""
+    y, thin = random(tokens, width + rank).split([width, rank], 1)
+    term = plain.Term(thin, random_term(tokens, width, rank).b) if rank else None
+    return (y, term), (*exact(y), term and plain.Term(*exact(*term)))
+
+
+@pytest.mark.parametrize(("dim", "rank", "has_norms"), [(128, 48, True), (24, 0, False), (96, 144, True)])
+def test_the_kernels_between_a_new_tokens_products(dim, rank, has_norms):
+    soon, weights = random(300, 256), list(random(2, dim).contiguous()) if has_norms else []
+    angles = torch.randn(19, dim // 2, device=DEVICE).repeat(1, 2)
+    rest = angles.cos(), angles.sin(), plain.HeadNorms(3, 1, dim, weights, 1e-6), soon
+    given, same = product_with_term(19, 5 * dim, rank)
+    assert_close(kernels.add_and_swiglu(*given, soon), plain.add_and_swiglu(same[0].clone(), same[1], soon))
+    stream, weight = random(19, 5 * dim).contiguous(), random(1, 5 * dim)[0]
+    expected = plain.add_and_norm(same[0].clone(), same[1], *exact(stream, weight), 1e-6, soon)
+    for pair in zip(kernels.add_and_norm(*given, stream, weight, 1e-6, soon), expected, strict=True):
+        assert_close(*pair)
+    kernels.finish_qkv(*given, *rest)
+    plain.finish_qkv(*same, *rest)
+    assert_close(given[0].clone(), same[0])
+
+
+@pytest.mark.parametrize("vocabulary", [50, 9000])
+def test_drawing_tokens(vocabulary):
+    logits, heats = random(12, vocabulary).mul_(4), torch.tensor([0, 0.7, 1.0] * 4, device=DEVICE)
+    logits[:, :3], logits[-1, 40:] = -torch.inf, -torch.inf
+    shares = torch.tensor([0.5, 1e-9, *torch.rand(9), 1.0], device=DEVICE)
+    tokens, log_probs = slot_kernels.draw(logits, heats, shares)
+    expected = choosing.draw(logits, heats, shares, [1.0] * 12, None)
+    assert tokens[:-1].tolist() == expected[0][:-1].tolist() and 3 <= tokens[-1] < 40
+    torch.testing.assert_close(log_probs[:-1], expected[1][:-1], atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow

@@ -52,5 +52,4 @@ def use_graphs(monkeypatch):
     monkeypatch.setattr(slots, "uses_graphs", lambda _: True)
     if not torch.cuda.is_available():
         monkeypatch.setattr(graphs, "_watched", lambda run: (run(), False))
-        monkeypatch.setattr(slots, "_kernels_for", lambda _: None)
     return made

@@ -9,7 +9,8 @@ from peft import LoraConfig, get_peft_model
 
 from nbfinetune.inference import generator as generating
 from nbfinetune.inference import slots
-from nbfinetune.inference.generator import Completion, Generator, greedy
+from nbfinetune.inference.choosing import Completion
+from nbfinetune.inference.generator import Generator, greedy
 from nbfinetune.model.loading import lora_settings
 from nbfinetune.model.lora_targets import Targets
 from nbfinetune.recipe import Lora
@@ -100,7 +101,7 @@ def test_fasts_own_layers_sample_from_the_model(family, in_graphs, monkeypatch):
     own.get_decoder().register_forward_hook(lambda *_: passes.append(1))
     for one in sampled(own, token_step=decoder.next_hidden):
         assert one.log_probs == pytest.approx(log_probs(model, one, 1.3), abs=1e-4)
-    assert (len(passes), len(graphs)) == (1, in_graphs)  # the model itself reads only the prompts
+    assert (len(passes), len(graphs)) == (0, in_graphs)
 
 
 def test_every_family_with_slots_is_tested():

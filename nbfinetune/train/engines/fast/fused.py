@@ -66,12 +66,15 @@ class FusedDecoder:
 
     def next_hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """For generating: see `slots.TokenStep`."""
-        cos, sin = (each[0].contiguous() for each in self._body.rotary_emb(self._anchor, positions[None]))
+        angles = [each[0].contiguous() for each in self._body.rotary_emb(self._anchor, positions[None])]
         stream = self._body.embed_tokens(tokens).to(self._buffers.dtype)
+        norms = [*(layer.first_norm for layer in self.layers), self._norm]
+        weights = [layer.projections[0].tall for layer in self.layers]
         with torch.autocast(stream.device.type, enabled=False):  # on a GPU it would turn sums into fp32
-            for layer in self.layers:
-                stream = layer.next_token(stream, cos, sin, attend)
-            return self._norm.forward(stream)[0]
+            x = norms[0].forward(stream)[0]
+            for layer, after, soon in zip(self.layers, norms[1:], weights[1:] + weights[:1], strict=True):
+                stream, x = layer.next_tokens(x, stream, angles, attend, after, soon)
+        return x
 
     def _embed(self, batch: PackedBatch, tile: int = 0) -> tuple[Tensor, Positions]:
         cos, sin = batch.angles(self._body.rotary_emb, self._rope_switch, self._anchor)

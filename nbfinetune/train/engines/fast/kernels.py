@@ -24,14 +24,18 @@ from nbfinetune.train.engines.fast.swiglu_kernels import (
     swiglu_with_adapters,
 )
 from nbfinetune.train.engines.fast.term_kernels import LARGEST_RANK, add, add_and_rotate_whole_heads
+from nbfinetune.train.engines.fast.token_kernels import add_and_norm, add_and_swiglu, finish_qkv
 
 __all__ = [
     "add",
+    "add_and_norm",
+    "add_and_swiglu",
     "attention",
     "attention_backward",
     "convolve",
     "delta_rule",
     "finish_heads",
+    "finish_qkv",
     "gate_experts",
     "gate_experts_backward",
     "sum_experts",

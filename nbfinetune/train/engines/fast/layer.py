@@ -11,7 +11,7 @@ from nbfinetune.inference.slots import Attend
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import tree_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.plain import Heads
+from nbfinetune.train.engines.fast.plain import HeadNorms, Heads
 from nbfinetune.train.engines.fast.projections import Buffers, projection
 
 
@@ -38,23 +38,23 @@ def linear_groups(layer: Any) -> list[list[nn.Module]]:
 
 class Norm:
     def __init__(self, module: Any, buffers: Buffers) -> None:
-        self._weight, self._eps, self._buffers = module.weight, module.variance_epsilon, buffers
-        self.trained = self._weight.requires_grad
+        self.weight, self.eps, self._buffers = module.weight, module.variance_epsilon, buffers
+        self.trained = self.weight.requires_grad
 
     def forward(self, x: Tensor, out: Tensor | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """The norm of `x`, and what `backward` needs."""
         out = self._buffers.new(*x.shape) if out is None else out
-        return out, (x, self._buffers.ops.norm(x, self._weight, self._eps, out))
+        return out, (x, self._buffers.ops.norm(x, self.weight, self.eps, out))
 
     def backward(
         self, grad: Tensor, saved: tuple[Tensor, Tensor], residual: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
         x, scale = saved
         if self.trained:
-            groups = (-1, len(self._weight))
-            self._weight.grad += (x.unflatten(1, groups) * scale).mul_(grad.unflatten(1, groups)).sum((0, 1))
+            groups = (-1, len(self.weight))
+            self.weight.grad += (x.unflatten(1, groups) * scale).mul_(grad.unflatten(1, groups)).sum((0, 1))
         out = self._buffers.new(*grad.shape) if out is None else out
-        self._buffers.ops.norm_backward(grad, x, scale, self._weight, residual, out)
+        self._buffers.ops.norm_backward(grad, x, scale, self.weight, residual, out)
         return out
 
 
@@ -66,7 +66,7 @@ class Layer:
         self.projections = [projection(group, buffers) for group in linear_groups(layer)]
         self._qkv, self._out, self._gate_up, self._down = self.projections
         self._mlp_as_one = self._gate_up.has_adapter and self._down.has_adapter
-        self._first_norm, self._second_norm = (
+        self.first_norm, self._second_norm = (
             Norm(layer.input_layernorm, buffers),
             Norm(layer.post_attention_layernorm, buffers),
         )
@@ -78,6 +78,13 @@ class Layer:
         self._head_dim = attention.head_dim
         self._q, self._k = (
             heads * self._head_dim for heads in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        self._head_settings = HeadNorms(
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            self._head_dim,
+            [norm.weight for norm in self._head_norms],
+            config.rms_norm_eps,
         )
         # Qwen sets a window layer by layer, Mistral and Phi-3 for the whole model, and Llama has none.
         whole_model = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
@@ -111,19 +118,30 @@ class Layer:
         )
         return output, saved
 
-    def next_token(self, stream: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        """The residual stream after this layer, of one token for each sequence that is being written."""
-        q, k, v = (x.unflatten(1, (-1, self._head_dim)) for x in self._heads_of(stream, cos, sin, {}))
+    def next_tokens(
+        self, x: Tensor, stream: Tensor, angles: list[Tensor], attend: Attend, after: Norm, soon: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """For generating. `x` is the stream's first norm. Returns the new stream, and its norm by `after`."""
+        ops, heads = self._buffers.ops, self._head_settings
+        qkv, term = self._qkv.in_one_product(x)
+        ops.finish_qkv(qkv, term, *angles, heads, self._out.tall)
+        q, k, v = qkv.unflatten(1, (-1, heads.dim)).split_with_sizes(
+            [heads.queries, heads.keys, heads.keys], 1
+        )
         attended = attend(self.module.self_attn, q, k, v, self._heads.window).flatten(1).to(stream.dtype)
-        delta, term, _ = self._out.forward(attended)
-        return self._mlp(self._buffers.ops.add(delta, term, stream), True)[0]
+        norm = self._second_norm
+        stream, x = ops.add_and_norm(
+            *self._out.in_one_product(attended), stream, norm.weight, norm.eps, self._gate_up.tall
+        )
+        active = ops.add_and_swiglu(*self._gate_up.in_one_product(x), self._down.tall)
+        return ops.add_and_norm(*self._down.in_one_product(active), stream, after.weight, after.eps, soon)
 
     def _heads_of(
         self, stream: Tensor, cos: Tensor, sin: Tensor, saved: dict[str, Any]
     ) -> tuple[Tensor, ...]:
         """Q, K and V, ready for attention."""
         ops = self._buffers.ops
-        x, saved["first_norm"] = self._first_norm.forward(stream)
+        x, saved["first_norm"] = self.first_norm.forward(stream)
         qkv, term, saved["qkv"] = self._qkv.forward(x)
         qk, v = qkv.split_with_sizes([self._q + self._k, self._k], 1)
         if self._head_norms:
@@ -206,6 +224,6 @@ class Layer:
         ops.rotate(qkv_grad.narrow(1, 0, self._q + self._k), at.cos, at.sin, self._head_dim, True)
         for norm, part, kept in zip(self._head_norms, parts, saved.pop("head_norms", []), strict=False):
             norm.backward(part, kept, None, part)
-        need_input = need_input or self._first_norm.trained
+        need_input = need_input or self.first_norm.trained
         x_grad = self._qkv.backward(qkv_grad, saved.pop("qkv"), need_input)
-        return self._first_norm.backward(x_grad, saved.pop("first_norm"), grad) if need_input else None
+        return self.first_norm.backward(x_grad, saved.pop("first_norm"), grad) if need_input else None

@@ -22,7 +22,10 @@ def _split(x: Tensor, width: int) -> Tensor:
 
 
 class Term(NamedTuple):
-    """An adapter's term `thin @ b.T`, still to be added to a product. Both tensors are contiguous."""
+    """An adapter's term `thin @ b.T`, still to be added to a product. Both tensors are contiguous.
+
+    But while generating, `thin` is the product's own last columns.
+    """
 
     thin: Tensor
     b: Tensor
@@ -84,6 +87,39 @@ def add_and_rotate(
     rotate: Callable = rotate,
 ) -> None:
     rotate(add(qkv, term)[:, :qk_width], cos, sin, head_dim, False)
+
+
+class HeadNorms(NamedTuple):
+    queries: int
+    keys: int
+    dim: int
+    weights: list[Tensor]
+    """Of the norms of Q and K, if there are any."""
+    eps: float
+
+
+def finish_qkv(
+    y: Tensor, term: Term | None, cos: Tensor, sin: Tensor, heads: HeadNorms, soon: Tensor
+) -> None:
+    """This and the next two are for generating. `soon` are the weights of the next product."""
+    qk = add(y, term)[:, : (heads.queries + heads.keys) * heads.dim]
+    for weight, part in zip(heads.weights, qk.tensor_split([heads.queries * heads.dim], 1), strict=False):
+        norm(part, weight, heads.eps, part)
+    rotate(qk, cos, sin, heads.dim, False)
+
+
+def add_and_norm(
+    y: Tensor, term: Term | None, stream: Tensor, weight: Tensor, eps: float, soon: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The new residual stream, and its norm."""
+    stream, normed = add(y, term) + stream, torch.empty_like(stream)
+    norm(stream, weight, eps, normed)
+    return stream, normed
+
+
+def add_and_swiglu(y: Tensor, term: Term | None, soon: Tensor) -> Tensor:
+    gate, up = add(y, term).chunk(2, dim=1)
+    return functional.silu(gate).mul_(up)
 
 
 class HeadSteps(NamedTuple):

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, sliding_window_causal_mask_function
 
 from nbfinetune.model import row_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
@@ -13,9 +12,7 @@ from nbfinetune.train.engines.fast.plain import Heads
 
 def attention(q: Tensor, k: Tensor, v: Tensor, batch: PackedBatch, heads: Heads, out: Tensor) -> Any:
     assert batch.tree
-    mask = row_attention.make_mask(
-        sliding_window_causal_mask_function(heads.window) if heads.window else causal_mask_function
-    )
+    mask = row_attention.causal_mask(heads.window)
     inputs = [x.detach().requires_grad_() for x in (q, k, v)]
     with torch.enable_grad():
         q, k, v = (x.unflatten(1, (-1, heads.dim)).transpose(0, 1)[None] for x in inputs)
