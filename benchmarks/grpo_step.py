@@ -65,7 +65,7 @@ def train(tool: str, model: Path, data: str, reward: str, keys: dict[str, Any]) 
         run = nbfinetune.finetune(recipe | {"lora": {"r": 16, "lora_alpha": 16}, "train": keys}).wait()
         return run.metrics.to_dict("records")
     arm = {"tool": tool, "work": "grpo", "model": str(model), "data": data, "reward": reward, "train": keys}
-    arm |= {"steps": keys["max_steps"], "batch": 16, "accumulate": PROMPTS * GROUP // 16, "four_bit": False}
+    arm |= {"steps": keys["max_steps"], "batch": GROUP, "accumulate": PROMPTS, "four_bit": False}
     arm |= {
         "checkpointing": False,
         "optim": "adamw_torch_fused",
@@ -105,7 +105,8 @@ def sampling(options: argparse.Namespace, work: Path) -> None:
     import profile_step
     import torch
 
-    from nbfinetune.inference.generator import Completion, Generator
+    from nbfinetune.inference.choosing import Completion
+    from nbfinetune.inference.generator import Generator
     from nbfinetune.train.device import Device
     from nbfinetune.train.engines.fast.engine import choose_ops
     from nbfinetune.train.engines.fast.fused import FusedDecoder

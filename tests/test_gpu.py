@@ -201,16 +201,13 @@ print(dist.get_backend(), ones.sum().item(), group.sum(2)[0])
         ("llama", {}),
         ("llama", {"load_in_4bit": True}),
         ("llama", {"engine": "trl"}),
+        ("llama", {"compute__strategy": "fsdp"}),
         ("qwen3_5_moe", {}),
         ("gemma4", {}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("graphs", ["0", "1"])
-def test_grpo_samples_the_model_that_it_trains_and_its_reward_rises(
-    tmp_path, monkeypatch, family, settings, graphs
-):
-    monkeypatch.setenv("NBFINETUNE_CUDA_GRAPHS", graphs)
+def test_grpo_samples_the_model_that_it_trains_and_its_reward_rises(tmp_path, family, settings):
     model = (
         grpo.save_model(tmp_path / "model")
         if family == "llama"

@@ -1,6 +1,7 @@
 """Triton kernels for generating: attention for each sequence's newest token, and drawing the next one."""
 
 import functools
+import math
 
 import torch
 import triton
@@ -9,8 +10,7 @@ from torch import Tensor
 
 _KEY_ELEMENTS = 8192  # of a tile
 _LOGITS = 4096  # of a block
-OPTIONS = {}
-FETCH = True
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @functools.cache
@@ -22,19 +22,10 @@ def early_launch(device: torch.device) -> dict[str, bool]:
 
 @triton.jit
 def take_turn(EARLY: tl.constexpr):
-    """Before this a kernel must write nothing, and read nothing that its pass writes."""
+    """Waits for the last kernel. Until then, write nothing, and read nothing that a layer writes."""
     if EARLY:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-
-
-@triton.jit
-def fetch(places, sizes):
-    """Into the GPU's cache, in the background. Each thread asks once."""
-    tl.inline_asm_elementwise(
-        "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;}",
-        "=r,l,r", [places.to(tl.int64), sizes], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
 
 
 def takes(keys: Tensor) -> bool:
@@ -45,47 +36,44 @@ def takes(keys: Tensor) -> bool:
 def _attend(
     q, k, v, keys, values, positions, sinks, out, q_stride, k_stride, v_stride, capacity, scale,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, GROUP_2: tl.constexpr,
-    DIM: tl.constexpr, DIM_2: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr, FETCH: tl.constexpr,
+    DIM: tl.constexpr, DIM_2: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """A program has one head of keys of one sequence, and the group of queries that share it."""
-    slot, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    member, column = tl.arange(0, GROUP_2)[:, None], tl.arange(0, DIM_2)[None, :]
-    place, inside = (head * GROUP + member) * DIM + column, (member < GROUP) & (column < DIM)
-    position = tl.load(positions + slot).to(tl.int32)
-    own = slot * tl.num_programs(1) + head
+    """A program has one head of keys of one sequence, and the group of queries that share it.
+
+    The queries are the products' columns, since a Hopper GPU's quickest products need 64 rows.
+    """
+    head, slot = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    member, column = tl.arange(0, GROUP_2)[None, :], tl.arange(0, DIM_2)
+    own, position = slot * tl.num_programs(0) + head, tl.load(positions + slot).to(tl.int32)
     keys += own * capacity * DIM
     values += own * capacity * DIM
-    first = 0
-    if WINDOW is not None:
-        first = tl.maximum(position + 1 - WINDOW, 0)
+    inside, result = (member < GROUP) & (column[:, None] < DIM), tl.zeros([DIM_2, GROUP_2], tl.float32)
     take_turn(EARLY)
-    queries = tl.load(q + slot * q_stride + place, inside, 0.0)
-    key = tl.load(k + slot * k_stride + head * DIM + column, column < DIM, 0.0)
-    value = tl.load(v + slot * v_stride + head * DIM + column, column < DIM, 0.0)
-    if FETCH:
-        thread = tl.arange(0, 128)
-        size = tl.where(thread < 2, tl.minimum(position - first, 1024) * DIM * 2, 0)
-        fetch(tl.where(thread == 0, keys, values) + first * DIM, size)
-    tl.store(keys + position * DIM + column, key, column < DIM)
-    tl.store(values + position * DIM + column, value, column < DIM)
-
-    # The running softmax begins with the new token, which is not read back.
-    top = tl.sum(queries.to(tl.float32) * key.to(tl.float32), 1, keep_dims=True) * scale
-    total = tl.full([GROUP_2, 1], 1.0, tl.float32)
-    result = tl.zeros([GROUP_2, DIM_2], tl.float32) + value.to(tl.float32)
-    for start in range(first, position, TOKENS):
-        token = start + tl.arange(0, TOKENS)
-        tile, held = token[:, None] * DIM + column, (token[:, None] < position) & (column < DIM)
-        scores = tl.dot(queries, tl.trans(tl.load(keys + tile, held, 0.0))) * scale
-        scores = tl.where(token[None, :] < position, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
-        shrink, weights = tl.exp(top - new_top), tl.exp(scores - new_top)
-        total = total * shrink + tl.sum(weights, 1, keep_dims=True)
-        result = tl.dot(weights.to(value.dtype), tl.load(values + tile, held, 0.0), result * shrink)
-        top = new_top
-    if sinks is not None:
-        total += tl.exp(tl.load(sinks + head * GROUP + member, member < GROUP, 0.0).to(tl.float32) - top)
-    tl.store(out + own * GROUP * DIM + member * DIM + column, result / total, inside)
+    if position > 0:
+        queries = tl.load(q + slot * q_stride + (head * GROUP + member) * DIM + column[:, None], inside, 0.0)
+        key = tl.load(k + slot * k_stride + head * DIM + column, column < DIM)
+        value = tl.load(v + slot * v_stride + head * DIM + column, column < DIM)
+        tl.store(keys + position * DIM + column, key, column < DIM)
+        tl.store(values + position * DIM + column, value, column < DIM)
+        tl.debug_barrier()  # other threads read them back
+        top, totals = tl.full([1, GROUP_2], -1e30, tl.float32), tl.zeros([TOKENS, GROUP_2], tl.float32)
+        first = 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
+        for start in range(first, position + 1, TOKENS):
+            token = start + tl.arange(0, TOKENS)[:, None]
+            tile, held = token * DIM + column[None, :], (token <= position) & (column[None, :] < DIM)
+            scores = tl.dot(tl.load(keys + tile, held, 0.0), queries) * (scale * _LOG2_E)
+            scores = tl.where(token <= position, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
+            shrink, weights = tl.exp2(top - new_top), tl.exp2(scores - new_top)
+            top, totals = new_top, totals * shrink + weights
+            seen = tl.trans(tl.load(values + tile, held, 0.0))
+            result = tl.dot(seen, weights.to(value.dtype), result * shrink)
+        total = tl.sum(totals, 0, keep_dims=True)
+        if sinks is not None:
+            sink = tl.load(sinks + head * GROUP + member, member < GROUP, 0.0).to(tl.float32)
+            total += tl.exp2(sink * _LOG2_E - top)
+        result /= total
+    tl.store(out + (own * GROUP + member) * DIM + column[:, None], result, inside)
 
 
 def attend(
@@ -98,15 +86,14 @@ def attend(
     scale: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """As `slot_cache.NewestTokens.attend`."""
+    """As `slot_cache.NewestTokens.attend`. A slot at position 0 is a spare one, and gets zeros."""
     (rows, heads, dim), group = q.shape, q.shape[1] // k.shape[1]
     q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     out, (group_2, dim_2) = q.new_empty(q.shape), (max(triton.next_power_of_2(n), 16) for n in (group, dim))
     early = early_launch(q.device)
-    _attend[(rows, heads // group)](
+    _attend[(heads // group, rows)](
         q, k, v, *cache, positions, sinks, out, q.stride(0), k.stride(0), v.stride(0), cache[0].shape[2],
-        scale, window, group, group_2, dim, dim_2, min(_KEY_ELEMENTS // dim_2, 128), bool(early), bool(early) and FETCH and dim % 8 == 0,
-        **early, **OPTIONS,
+        scale, window, group, group_2, dim, dim_2, min(_KEY_ELEMENTS // dim_2, 64), bool(early), **early,
     )  # fmt: skip
     return out
 
@@ -114,9 +101,8 @@ def attend(
 @triton.jit
 def _block_of(logits, stride, heat, block, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr):
     column = block * BLOCK + tl.arange(0, BLOCK)
-    found = tl.load(
-        logits + tl.program_id(0).to(tl.int64) * stride + column, column < VOCABULARY, -float("inf")
-    )
+    logits += tl.program_id(0).to(tl.int64) * stride
+    found = tl.load(logits + column, column < VOCABULARY, -float("inf"))
     return found.to(tl.float32) / tl.where(heat > 0, heat, 1.0)
 
 

@@ -61,6 +61,9 @@ def slots_of(
     model: Any, count: int, longest: int, vision: Vision | None, token_step: TokenStep | None
 ) -> Iterator["Slots"]:
     """`longest` is the most tokens that a sequence is expected to get."""
+    if token_step:  # the model's own layers do not run
+        yield Slots(model, count, longest, vision, token_step)
+        return
     body = model.get_decoder()
     own, experts = body.config._attn_implementation, RoutedExperts(body)
     body.set_attn_implementation(_NAME)
@@ -80,10 +83,12 @@ class Slots:
     ) -> None:
         self._model, self._count, self._device, self._vision = model, count, model.device, vision
         self._longest, self._token_step, self._cache_keyword = longest, token_step, cache_keyword(model)
-        self._has_states = any(map(is_mixer, model.get_decoder().modules()))
+        self._has_states = not token_step and any(map(is_mixer, model.get_decoder().modules()))
         self._states: States | None = None
         self._cache = KeysAndValues(count)
-        self._graphs = Graphs(self._device) if uses_graphs(self._device) else None
+        # FSDP and DeepSpeed work in hooks, and on streams of their own, which a graph cannot hold.
+        is_hooked = any(layer._forward_pre_hooks for layer in model.get_decoder().layers)
+        self._graphs = Graphs(self._device) if uses_graphs(self._device) and not is_hooked else None
         self._kernels = kernels_for(self._device)
         self.runs_ahead = bool(self._graphs)
         self._newest = torch.zeros(count, dtype=torch.int64, device=self._device)

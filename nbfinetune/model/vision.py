@@ -5,7 +5,6 @@ import shutil
 import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from nbfinetune.compat import takes_image_features
 from nbfinetune.model.lora_targets import tower_modules
+from nbfinetune.model.pixels import Pixels
 from nbfinetune.plan.fast_support import IMAGE_FAMILIES
 from nbfinetune.processor import load_processor
 
-_OF_THE_TEXT = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"
 _RECENT_BYTES = 2**28  # of features that stay in memory
-_MOST_DECODED = 64
 _IMAGES_AT_ONCE = 16
 _Features = tuple[Tensor, Tensor]
 """Of an image: as (layers, tokens, width), and its grid of patches if the model needs that."""
@@ -72,8 +70,7 @@ class Vision:
         self._cache = cache if self.is_known and not is_trained and takes_image_features(self._body) else None
         self.reuses = False
         """Whether the images of the coming passes will be seen again in a later step."""
-        self._decoded: dict[str, Future[Image.Image]] = {}
-        self._threads = ThreadPoolExecutor(2)
+        self._pixels = Pixels(processor, open_image, self._whole, self.is_known)
 
     @classmethod
     def of(
@@ -87,11 +84,7 @@ class Vision:
         return cls(model, load_processor(files, model.config), open_image, cache)
 
     def decode_ahead(self, names: Iterable[str]) -> None:
-        wanted = [name for name in dict.fromkeys(names) if not (self._cache and name in self._cache)]
-        self._decoded = {
-            name: self._decoded.get(name) or self._threads.submit(self.open, name)
-            for name in wanted[:_MOST_DECODED]
-        }
+        self._pixels.prepare(name for name in names if not (self._cache and name in self._cache))
 
     def inputs(self, ids: Tensor, names: Sequence[str]) -> dict[str, Any]:
         """For the model's forward, beside `ids`, which are (rows, tokens). `names` are in their order."""
@@ -103,7 +96,7 @@ class Vision:
         )
         found = {key: is_image.long() for key in ("token_type_ids", "mm_token_type_ids") if key in parameters}
         if self._cache is None:
-            return found | self._pixels([list(names)])
+            return found | self._pixels.of(names)
         features, grids = zip(*self._features(names), strict=True)
         return (
             found
@@ -124,18 +117,6 @@ class Vision:
         found = self._body.get_rope_index(rows, image_grid_thw=inputs["image_grid_thw"].cpu(), **options)[0]
         return found[:, mask][:, None].to(ids.device)
 
-    def _pixels(self, rows: list[list[str]]) -> dict[str, Any]:
-        images = [
-            [self._decoded[name].result() if name in self._decoded else self.open(name) for name in row]
-            for row in rows
-        ]
-        token = getattr(self.processor.image_token, "content", self.processor.image_token)
-        found = self.processor(
-            images=images, text=[token * len(row) for row in rows], padding=True, return_tensors="pt"
-        )
-        found = found.to(device=self._whole.device, dtype=self._whole.dtype)
-        return {key: value for key, value in found.items() if key not in _OF_THE_TEXT}
-
     @torch.no_grad()
     def _features(self, names: Sequence[str]) -> list[_Features]:
         assert self._cache
@@ -144,7 +125,7 @@ class Vision:
         # A CPU gains nothing from a batch, and without one an image's features do not depend on the others.
         size = 1 if device.type == "cpu" else _IMAGES_AT_ONCE
         for batch in (missing[start : start + size] for start in range(0, len(missing), size)):
-            pixels = self._pixels([[name] for name in batch])
+            pixels = self._pixels.of(batch)
             output = self._body.get_image_features(**pixels, return_dict=True)
             layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or [])]
             grids = pixels.get("image_grid_thw", torch.empty(len(batch), 0))

@@ -41,9 +41,9 @@ def leaf(*shape, dtype=torch.bfloat16):
 
 JITFunction.run = compile_only
 attention_kernels._generation = lambda _: divmod(capability, 10)
-slot_kernels.early_launch = token_kernels.early_launch = lambda _: (
-    {"launch_pdl": True} if capability >= 90 else {}
-)
+early = {"launch_pdl": True} if capability >= 90 else {}
+slot_kernels.early_launch = token_kernels.early_launch = lambda _: early
+token_kernels._processors = lambda _: 132 * (capability == 90)
 triton.runtime.driver.set_active(
     SimpleNamespace(
         get_current_device=lambda: 0,

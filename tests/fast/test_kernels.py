@@ -32,7 +32,7 @@ from tests.fast.step import Step
 
 pytest.importorskip("triton", reason="Triton is not installed; it exists for Linux only")
 from nbfinetune.inference import slot_kernels
-from nbfinetune.train.engines.fast import attention_kernels, kernels, long_attention, turing
+from nbfinetune.train.engines.fast import attention_kernels, kernels, long_attention, token_kernels, turing
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -427,7 +427,7 @@ def test_a_familys_own_layers_on_kernels_give_the_stock_gradients(family, monkey
     [(8, 2, 128, None, False), (3, 3, 24, 70, False), (4, 1, 256, 1, False), (36, 2, 64, 9, True)],
 )
 def test_attention_for_the_newest_tokens(heads, kv_heads, dim, window, has_sinks):
-    positions = torch.tensor([0, 64, 149, 5], device=DEVICE)
+    positions = torch.tensor([1, 64, 149, 5], device=DEVICE)
     new = (
         random(4, (heads + 2 * kv_heads) * dim).unflatten(1, (-1, dim)).split([heads, kv_heads, kv_heads], 1)
     )
@@ -447,18 +447,32 @@ def product_with_term(tokens, width, rank):
 
 @pytest.mark.parametrize(("dim", "rank", "has_norms"), [(128, 48, True), (24, 0, False), (96, 144, True)])
 def test_the_kernels_between_a_new_tokens_products(dim, rank, has_norms):
-    soon, weights = random(300, 256), list(random(2, dim).contiguous()) if has_norms else []
+    weights = list(random(2, dim).contiguous()) if has_norms else []
     angles = torch.randn(19, dim // 2, device=DEVICE).repeat(1, 2)
-    rest = angles.cos(), angles.sin(), plain.HeadNorms(3, 1, dim, weights, 1e-6), soon
+    rest = angles.cos(), angles.sin(), plain.HeadSizes(3, 1, dim, weights, 1e-6)
     given, same = product_with_term(19, 5 * dim, rank)
-    assert_close(kernels.add_and_swiglu(*given, soon), plain.add_and_swiglu(same[0].clone(), same[1], soon))
+    assert_close(kernels.add_and_swiglu(*given), plain.add_and_swiglu(same[0].clone(), same[1]))
     stream, weight = random(19, 5 * dim).contiguous(), random(1, 5 * dim)[0]
-    expected = plain.add_and_norm(same[0].clone(), same[1], *exact(stream, weight), 1e-6, soon)
-    for pair in zip(kernels.add_and_norm(*given, stream, weight, 1e-6, soon), expected, strict=True):
+    expected = plain.add_and_norm(same[0].clone(), same[1], *exact(stream, weight), 1e-6)
+    for pair in zip(kernels.add_and_norm(*given, stream, weight, 1e-6), expected, strict=True):
         assert_close(*pair)
     kernels.finish_qkv(*given, *rest)
     plain.finish_qkv(*same, *rest)
     assert_close(given[0].clone(), same[0])
+
+
+@pytest.mark.parametrize(("tokens", "width", "rank", "parts"), [(5, 80, 32, 3), (40, 500, 16, 1)])
+def test_a_few_tokens_product_and_the_sum_of_its_parts(tokens, width, rank, parts, monkeypatch):
+    monkeypatch.setattr(token_kernels, "_processors", lambda _: 7)
+    x, weights, b = random(tokens, 640), random(width + rank, 640).div_(25), random_term(1, width, rank).b
+    rest = random(tokens, width).contiguous(), random(1, width)[0]
+
+    def through(ops, x, weights, b, *rest):
+        y, thin = ops.few_token_product(x, weights, True).split([width, rank], -1)
+        assert ops is plain or y.numel() == parts * tokens * width
+        return ops.add_and_norm(y, plain.Term(thin, b), *rest, 1e-6)[1]
+
+    assert_close(through(kernels, x, weights, b, *rest), through(plain, *exact(x, weights, b, *rest)))
 
 
 @pytest.mark.parametrize("vocabulary", [50, 9000])

@@ -13,6 +13,7 @@ from nbfinetune import InputError, RunError
 from nbfinetune.data.store.rows import IGNORED, open_rows
 from nbfinetune.export.merge import merge
 from nbfinetune.inference.generator import greedy
+from nbfinetune.model.pixels import Pixels
 from nbfinetune.model.vision import FeatureCache, Vision
 from nbfinetune.plan.plan import Plan
 from nbfinetune.processor import load_processor
@@ -122,8 +123,8 @@ def test_a_rank_with_no_image_keeps_in_step(ranks, model_of, strategy, vision):
 def test_a_frozen_encoder_sees_each_image_once_and_a_changed_image_stops_a_resume(
     ranks, model_of, monkeypatch
 ):
-    seen, pixels = [], Vision._pixels
-    monkeypatch.setattr(Vision, "_pixels", lambda self, rows: seen.extend(rows) or pixels(self, rows))
+    seen, pixels = [], Pixels.of
+    monkeypatch.setattr(Pixels, "of", lambda self, names: seen.extend(names) or pixels(self, names))
     monkeypatch.setattr("nbfinetune.model.vision._RECENT_BYTES", 0)
     run = ranks.train(recipe(model_of("gemma3"), train__max_steps=4))
     assert len(seen) == 5 and not (run.folder / "features").exists()

@@ -69,11 +69,10 @@ class FusedDecoder:
         angles = [each[0].contiguous() for each in self._body.rotary_emb(self._anchor, positions[None])]
         stream = self._body.embed_tokens(tokens).to(self._buffers.dtype)
         norms = [*(layer.first_norm for layer in self.layers), self._norm]
-        weights = [layer.projections[0].tall for layer in self.layers]
         with torch.autocast(stream.device.type, enabled=False):  # on a GPU it would turn sums into fp32
             x = norms[0].forward(stream)[0]
-            for layer, after, soon in zip(self.layers, norms[1:], weights[1:] + weights[:1], strict=True):
-                stream, x = layer.next_tokens(x, stream, angles, attend, after, soon)
+            for layer, after in zip(self.layers, norms[1:], strict=True):
+                stream, x = layer.next_tokens(x, stream, angles, attend, after)
         return x
 
     def _embed(self, batch: PackedBatch, tile: int = 0) -> tuple[Tensor, Positions]:

@@ -24,7 +24,12 @@ from nbfinetune.train.engines.fast.swiglu_kernels import (
     swiglu_with_adapters,
 )
 from nbfinetune.train.engines.fast.term_kernels import LARGEST_RANK, add, add_and_rotate_whole_heads
-from nbfinetune.train.engines.fast.token_kernels import add_and_norm, add_and_swiglu, finish_qkv
+from nbfinetune.train.engines.fast.token_kernels import (
+    add_and_norm,
+    add_and_swiglu,
+    few_token_product,
+    finish_qkv,
+)
 
 __all__ = [
     "add",
@@ -34,6 +39,7 @@ __all__ = [
     "attention_backward",
     "convolve",
     "delta_rule",
+    "few_token_product",
     "finish_heads",
     "finish_qkv",
     "gate_experts",

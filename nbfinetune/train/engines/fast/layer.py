@@ -11,7 +11,7 @@ from nbfinetune.inference.slots import Attend
 from nbfinetune.train.device import Device
 from nbfinetune.train.engines.fast import tree_attention
 from nbfinetune.train.engines.fast.batch import PackedBatch
-from nbfinetune.train.engines.fast.plain import HeadNorms, Heads
+from nbfinetune.train.engines.fast.plain import Heads, HeadSizes
 from nbfinetune.train.engines.fast.projections import Buffers, projection
 
 
@@ -79,7 +79,7 @@ class Layer:
         self._q, self._k = (
             heads * self._head_dim for heads in (config.num_attention_heads, config.num_key_value_heads)
         )
-        self._head_settings = HeadNorms(
+        self._head_sizes = HeadSizes(
             config.num_attention_heads,
             config.num_key_value_heads,
             self._head_dim,
@@ -119,22 +119,19 @@ class Layer:
         return output, saved
 
     def next_tokens(
-        self, x: Tensor, stream: Tensor, angles: list[Tensor], attend: Attend, after: Norm, soon: Tensor
+        self, x: Tensor, stream: Tensor, angles: list[Tensor], attend: Attend, after: Norm
     ) -> tuple[Tensor, Tensor]:
         """For generating. `x` is the stream's first norm. Returns the new stream, and its norm by `after`."""
-        ops, heads = self._buffers.ops, self._head_settings
+        ops, heads, norm = self._buffers.ops, self._head_sizes, self._second_norm
         qkv, term = self._qkv.in_one_product(x)
-        ops.finish_qkv(qkv, term, *angles, heads, self._out.tall)
-        q, k, v = qkv.unflatten(1, (-1, heads.dim)).split_with_sizes(
-            [heads.queries, heads.keys, heads.keys], 1
-        )
+        ops.finish_qkv(qkv, term, *angles, heads)
+        q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.queries, heads.keys, heads.keys], 1)
         attended = attend(self.module.self_attn, q, k, v, self._heads.window).flatten(1).to(stream.dtype)
-        norm = self._second_norm
-        stream, x = ops.add_and_norm(
-            *self._out.in_one_product(attended), stream, norm.weight, norm.eps, self._gate_up.tall
-        )
-        active = ops.add_and_swiglu(*self._gate_up.in_one_product(x), self._down.tall)
-        return ops.add_and_norm(*self._down.in_one_product(active), stream, after.weight, after.eps, soon)
+        delta, term = self._out.in_one_product(attended.contiguous(), in_parts=True)
+        stream, x = ops.add_and_norm(delta, term, stream, norm.weight, norm.eps)
+        active = ops.add_and_swiglu(*self._gate_up.in_one_product(x))
+        delta, term = self._down.in_one_product(active, in_parts=True)
+        return ops.add_and_norm(delta, term, stream, after.weight, after.eps)
 
     def _heads_of(
         self, stream: Tensor, cos: Tensor, sin: Tensor, saved: dict[str, Any]

@@ -89,7 +89,7 @@ def add_and_rotate(
     rotate(add(qkv, term)[:, :qk_width], cos, sin, head_dim, False)
 
 
-class HeadNorms(NamedTuple):
+class HeadSizes(NamedTuple):
     queries: int
     keys: int
     dim: int
@@ -98,10 +98,15 @@ class HeadNorms(NamedTuple):
     eps: float
 
 
-def finish_qkv(
-    y: Tensor, term: Term | None, cos: Tensor, sin: Tensor, heads: HeadNorms, soon: Tensor
-) -> None:
-    """This and the next two are for generating. `soon` are the weights of the next product."""
+def few_token_product(x: Tensor, weights: Tensor, in_parts: bool) -> Tensor:
+    """This and the next three are for generating.
+
+    `in_parts`, the result may be a stack of partial sums, for the same module's `add_and_norm`.
+    """
+    return x @ weights.T
+
+
+def finish_qkv(y: Tensor, term: Term | None, cos: Tensor, sin: Tensor, heads: HeadSizes) -> None:
     qk = add(y, term)[:, : (heads.queries + heads.keys) * heads.dim]
     for weight, part in zip(heads.weights, qk.tensor_split([heads.queries * heads.dim], 1), strict=False):
         norm(part, weight, heads.eps, part)
@@ -109,7 +114,7 @@ def finish_qkv(
 
 
 def add_and_norm(
-    y: Tensor, term: Term | None, stream: Tensor, weight: Tensor, eps: float, soon: Tensor
+    y: Tensor, term: Term | None, stream: Tensor, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """The new residual stream, and its norm."""
     stream, normed = add(y, term) + stream, torch.empty_like(stream)
@@ -117,7 +122,7 @@ def add_and_norm(
     return stream, normed
 
 
-def add_and_swiglu(y: Tensor, term: Term | None, soon: Tensor) -> Tensor:
+def add_and_swiglu(y: Tensor, term: Term | None) -> Tensor:
     gate, up = add(y, term).chunk(2, dim=1)
     return functional.silu(gate).mul_(up)
 

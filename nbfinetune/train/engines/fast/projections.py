@@ -134,18 +134,18 @@ class Folded:
         packed = _is_4bit(modules[0])
         stride = _stride(self._in)
         room = buffers.unpacked if packed else buffers.unpacked.new_empty(shape[0] * stride)
-        self.tall = room.as_strided(shape, (stride, 1))
+        self._tall = room.as_strided(shape, (stride, 1))
         weights = list(
-            zip((base.weight for base in bases), self.tall[: self._out].split(self.widths), strict=True)
+            zip((base.weight for base in bases), self._tall[: self._out].split(self.widths), strict=True)
         )
-        self._a_place, self._b = self.tall[self._out :], torch.zeros_like(self._b_grad)
+        self._a_place, self._b = self._tall[self._out :], torch.zeros_like(self._b_grad)
         if packed:
             self._packed, self._a = weights, torch.zeros_like(self._a_grad)
         else:
             self._packed, self._a = [], self._a_place.zero_()
             for weight, rows in weights:
                 weight.data = rows.copy_(weight)  # the model's own weights now live here
-        self._w_t, self._a_t = self.tall[: self._out].T, self._a.T
+        self._w_t, self._a_t = self._tall[: self._out].T, self._a.T
         # An 8-bit product sums along the rows of both matrices, so each way has its own copy.
         can_be_fp8 = buffers.fp8 and not (packed or self._in % 16 or self._out % 16)
         self._fp8 = (
@@ -201,10 +201,11 @@ class Folded:
         term = Term(x @ self._a_t, self._b) if self._rank else None
         return self._product(x, dense) if need_output else None, term, (x, term and term.thin)
 
-    def in_one_product(self, x: Tensor) -> tuple[Tensor, Term | None]:
+    def in_one_product(self, x: Tensor, in_parts: bool = False) -> tuple[Tensor, Term | None]:
         """For generating: y less the adapters' term, and that term."""
         self._unpack_with_adapters()
-        y, thin = (x @ self.tall.T).split_with_sizes([self._out, self._rank], 1)
+        both = self._buffers.ops.few_token_product(x, self._tall, in_parts and self._bias is None)
+        y, thin = both.split_with_sizes([self._out, self._rank], -1)
         return y if self._bias is None else y.add_(self._bias), Term(thin, self._b) if self._rank else None
 
     def mlp_forward(
@@ -230,7 +231,7 @@ class Folded:
             x_grad = ops.fp8_product(ops.to_fp8(grad), self._fp8[1], grad.new_empty((len(grad), self._in)))
             return x_grad.addmm_(self._thin_part(grad), self._a) if self._rank else x_grad
         self._unpack_with_adapters()
-        return torch.mm(grad.as_strided((grad.shape[0], len(self.tall)), grad.stride()), self.tall)
+        return torch.mm(grad.as_strided((grad.shape[0], len(self._tall)), grad.stride()), self._tall)
 
     def backward(self, grad: Tensor, saved: Any, need_input: bool = True) -> Any:
         x, thin = saved

@@ -9,7 +9,8 @@ from nbfinetune.train.engines.fast import kernels, plain
 
 add, delta_rule = plain.add, plain.delta_rule
 attention, attention_backward = plain.attention, plain.attention_backward
-finish_qkv, add_and_norm, add_and_swiglu = plain.finish_qkv, plain.add_and_norm, plain.add_and_swiglu
+few_token_product, finish_qkv = plain.few_token_product, plain.finish_qkv
+add_and_norm, add_and_swiglu = plain.add_and_norm, plain.add_and_swiglu
 norm, norm_backward, rotate = kernels.norm, kernels.norm_backward, kernels.rotate
 swiglu, swiglu_backward, convolve = kernels.swiglu, kernels.swiglu_backward, kernels.convolve
 copier, cross_entropy, dequantize = kernels.copier, kernels.cross_entropy, kernels.dequantize
