@@ -100,6 +100,16 @@ def step(options: argparse.Namespace, work: Path) -> None:
         print(f"{tool}: {seconds:.2f} s a step, with completions of {length:.0f} tokens", flush=True)
 
 
+def bandwidth() -> float:
+    """In TB/s: the better of a large sum and a large copy."""
+    import torch
+    from triton.testing import do_bench
+
+    source, target = torch.randn(2, 2**30, device="cuda")
+    read, copy = (do_bench(run, return_mode="median") for run in (source.sum, lambda: target.copy_(source)))
+    return source.nbytes / min(read, copy / 2) / 1e9
+
+
 def sampling(options: argparse.Namespace, work: Path) -> None:
     """The floor is the time to read the weights for each token, and the cache of each unfinished row."""
     import profile_step
@@ -120,21 +130,28 @@ def sampling(options: argparse.Namespace, work: Path) -> None:
     decoder = FusedDecoder(model, choose_ops(torch.bfloat16, device)[0], torch.bfloat16, device)
     profile_step.one_gradient_buffer([each for each in model.parameters() if each.requires_grad])
     decoder.take_adapters()
+    token_step = decoder.token_step()
     prompts = np.random.default_rng(0).integers(5, config.vocab_size, (PROMPTS, PROMPT_TOKENS)).tolist()
 
     def sample(limit: int) -> list[int]:
         every = [Completion(one, limit, (n, m)) for n, one in enumerate(prompts) for m in range(GROUP)]
         with torch.autocast(device.torch_device.type, torch.bfloat16):
-            Generator(model, [END], 1.0, token_step=decoder.next_hidden).complete(every)
+            Generator(model, [END], 1.0, token_step=token_step).complete(every)
         return [len(one.ids) for one in every]
 
-    sample(4)
-    began, lengths = time.perf_counter(), sample(LIMIT)
-    seconds, each = time.perf_counter() - began, 2 * config.num_key_value_heads * config.head_dim
+    def timed() -> tuple[float, list[int]]:
+        began, lengths = time.perf_counter(), sample(LIMIT)
+        return time.perf_counter() - began, lengths
+
+    sample(LIMIT)  # as a run's first step does, it compiles the kernels and records the graphs
+    seconds, lengths = sorted(timed() for _ in range(3))[1]
+    each = 2 * config.num_key_value_heads * config.head_dim
     cached = sum(PROMPT_TOKENS + n for length in lengths for n in range(length)) * config.num_hidden_layers
-    floor = 2 * (max(lengths) * weights + cached * each) / (options.bandwidth * 1e12)
-    print(f"{sum(lengths):,} tokens in {seconds:.2f} s. The floor is {floor:.2f} s: {floor / seconds:.0%}.")
+    moved = 2 * (max(lengths) * weights + cached * each) / 1e12
+    print(f"{sum(lengths):,} tokens in {seconds:.2f} s, for which {moved:.2f} TB must be read.")
     if device.on_gpu:
+        rate, most = moved / seconds, bandwidth()
+        print(f"That is {rate:.2f} TB/s, or {rate / most:.1%} of this GPU's {most:.2f}.")
         print("For 100 tokens of each row:")
         profile_step.profile(lambda _: sample(100), [[]])
 
@@ -172,7 +189,6 @@ if __name__ == "__main__":
     parser.add_argument("what", choices=["step", "sampling", "rise"])
     parser.add_argument("shape", nargs="?", default="qwen3-4b", choices=workload.SHAPES)
     parser.add_argument("--tools", nargs="+", default=["nbfinetune", "trl", "unsloth"])
-    parser.add_argument("--bandwidth", type=float, default=4.8, help="in TB/s; an H100 has 3.35")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"NBFINETUNE_HOME": f"{scratch}/home", "NBFINETUNE_TRACKING": "off"}

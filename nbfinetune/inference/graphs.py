@@ -66,7 +66,7 @@ class Graphs:
         """`given` is on the host. The next call overwrites the result."""
         if given.shape in self._graphs:
             inputs, replay, result = self._graphs[given.shape]
-            inputs.copy_(uploaded(given, self._device))
+            inputs.copy_(given.pin_memory() if inputs.is_cuda else given, non_blocking=True)
             replay()
             return result
         inputs = given.to(self._device)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import DynamicCache
 
+from nbfinetune.inference.graphs import uploaded
 from nbfinetune.model.row_attention import by_scores
 
 
@@ -46,19 +47,26 @@ class NewestTokens:
         return by_scores(q * scale, keys, values, seen, 0.0, cap, sinks).flatten(1, 2)
 
 
+def place_of(cache: list[Tensor]) -> Tensor:
+    """The two addresses, and a row's length. Through it a graph finds a cache that has moved."""
+    keys, values = cache
+    return uploaded(torch.tensor([keys.data_ptr(), values.data_ptr(), keys.shape[2]]), keys.device)
+
+
 class KeysAndValues:
     """For each attention module, two tensors of (slots, heads, tokens, head_dim)."""
 
-    def __init__(self, count: int) -> None:
-        self._count, self.capacity = count, 0
+    def __init__(self, count: int, places: dict[nn.Module, Tensor]) -> None:
+        """`places` are kept up to date, in place: see `place_of`."""
+        self._count, self.capacity, self.places = count, 0, places
         self._held: dict[nn.Module, list[Tensor]] = {}
 
     def __getitem__(self, module: nn.Module) -> list[Tensor]:
         return self._held[module]
 
     def lengthen(self, capacity: int) -> None:
-        for pair in self._held.values():
-            pair[:] = [functional.pad(held, (0, 0, 0, capacity - self.capacity)) for held in pair]
+        for module, pair in self._held.items():
+            self._hold(module, [functional.pad(held, (0, 0, 0, capacity - self.capacity)) for held in pair])
         self.capacity = capacity
 
     def store(
@@ -66,14 +74,18 @@ class KeysAndValues:
     ) -> None:
         """`keys` and `values` are (tokens, heads, head_dim)."""
         if module not in self._held:
-            self._held[module] = [
-                values.new_zeros(self._count, x.shape[1], self.capacity, x.shape[2]) for x in (keys, values)
-            ]
+            shapes = ((self._count, x.shape[1], self.capacity, x.shape[2]) for x in (keys, values))
+            self._hold(module, [values.new_zeros(shape) for shape in shapes])
         for held, new in zip(self._held[module], (keys, values), strict=True):
             held[slots, :, positions] = new.to(held.dtype)
 
-    def parts(self, slot: int, length: int) -> list[Tensor]:
-        return [held[slot, :, :length] for pair in self._held.values() for held in pair]
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [held for pair in self._held.values() for held in pair]
+
+    def _hold(self, module: nn.Module, pair: list[Tensor]) -> None:
+        self._held[module], place = pair, place_of(pair)
+        self.places.setdefault(module, place).copy_(place)
 
 
 class OnlyStates(DynamicCache):
@@ -96,19 +108,16 @@ class States:
     def __init__(self, first: OnlyStates, count: int) -> None:
         """`first` is of any one prompt, and is taken over."""
         self._cache, self._places = first, list(first.places())
-        self._held = [place[key].new_zeros(count, *place[key].shape[1:]) for place, key in self._places]
+        self.tensors = [place[key].new_zeros(count, *place[key].shape[1:]) for place, key in self._places]
 
     def store(self, of_prompt: OnlyStates, slots: slice) -> None:
-        for held, (place, key) in zip(self._held, of_prompt.places(), strict=True):
+        for held, (place, key) in zip(self.tensors, of_prompt.places(), strict=True):
             held[slots] = place[key]
-
-    def parts(self, slot: int) -> list[Tensor]:
-        return [held[slot] for held in self._held]
 
     @contextmanager
     def of_first(self, slots: int) -> Iterator[OnlyStates]:
         """For a pass of the model, which changes them."""
-        views = [held[:slots] for held in self._held]
+        views = [held[:slots] for held in self.tensors]
         for view, (place, key) in zip(views, self._places, strict=True):
             place[key] = view
         yield self._cache

@@ -28,13 +28,18 @@ def take_turn(EARLY: tl.constexpr):
         tl.extra.cuda.gdc_wait()
 
 
-def takes(keys: Tensor) -> bool:
-    return keys.element_size() == 2 and keys.shape[3] <= 256
+def takes(dtype: torch.dtype, head_dim: int) -> bool:
+    return dtype.itemsize == 2 and head_dim <= 256
+
+
+@triton.jit
+def _tensor_at(address, like):
+    return tl.multiple_of(tl.load(address).to(like.dtype), 16)
 
 
 @triton.jit
 def _attend(
-    q, k, v, keys, values, positions, sinks, out, q_stride, k_stride, v_stride, capacity, scale,
+    q, k, v, place, positions, sinks, out, q_stride, k_stride, v_stride, scale,
     WINDOW: tl.constexpr, GROUP: tl.constexpr, GROUP_2: tl.constexpr,
     DIM: tl.constexpr, DIM_2: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -45,8 +50,8 @@ def _attend(
     head, slot = tl.program_id(0), tl.program_id(1).to(tl.int64)
     member, column = tl.arange(0, GROUP_2)[None, :], tl.arange(0, DIM_2)
     own, position = slot * tl.num_programs(0) + head, tl.load(positions + slot).to(tl.int32)
-    keys += own * capacity * DIM
-    values += own * capacity * DIM
+    before = own * tl.load(place + 2) * DIM
+    keys, values = _tensor_at(place, k) + before, _tensor_at(place + 1, v) + before
     inside, result = (member < GROUP) & (column[:, None] < DIM), tl.zeros([DIM_2, GROUP_2], tl.float32)
     take_turn(EARLY)
     if position > 0:
@@ -80,20 +85,23 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cache: list[Tensor],
+    place: Tensor,
     positions: Tensor,
     window: int | None,
     scale: float,
     sinks: Tensor | None,
 ) -> Tensor:
-    """As `slot_cache.NewestTokens.attend`. A slot at position 0 is a spare one, and gets zeros."""
+    """As `slot_cache.NewestTokens.attend`, given the cache's `place_of`.
+
+    A slot at position 0 is a spare one. It gets zeros, and needs no row in the cache.
+    """
     (rows, heads, dim), group = q.shape, q.shape[1] // k.shape[1]
     q, k, v = (x if x.stride()[1:] == (dim, 1) else x.contiguous() for x in (q, k, v))
     out, (group_2, dim_2) = q.new_empty(q.shape), (max(triton.next_power_of_2(n), 16) for n in (group, dim))
     early = early_launch(q.device)
     _attend[(heads // group, rows)](
-        q, k, v, *cache, positions, sinks, out, q.stride(0), k.stride(0), v.stride(0), cache[0].shape[2],
-        scale, window, group, group_2, dim, dim_2, min(_KEY_ELEMENTS // dim_2, 64), bool(early), **early,
+        q, k, v, place, positions, sinks, out, q.stride(0), k.stride(0), v.stride(0), scale,
+        window, group, group_2, dim, dim_2, min(_KEY_ELEMENTS // dim_2, 64), bool(early), **early,
     )  # fmt: skip
     return out
 

@@ -8,7 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +27,6 @@ from nbfinetune.model.vision import Vision
 
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, int | None], Tensor]
 """Of a layer's attention module; the new tokens' Q, K and V, as (tokens, heads, head_dim); and a window."""
-TokenStep = Callable[[Tensor, Tensor, Attend], Tensor]
-"""An engine's own pass over the decoder: the hidden states of new tokens at their positions."""
 
 FAMILIES = (
     *("llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"),
@@ -38,10 +37,30 @@ _NAME = "nbfinetune_slots"
 _GROWTH = 64  # tokens by which the cache is lengthened
 # A graph is of one number of slots and one length of cache, and takes the time of many tokens to record.
 _FEWEST_GRAPH_SLOTS, _FEWEST_GRAPH_TOKENS = 64, 1024
+_FEWEST_LASTING_SLOTS = 16  # for graphs that are recorded once in a run
 _attend: ContextVar[Any] = ContextVar("attend")
 
 AttentionInterface.register(_NAME, lambda *arguments, **options: _attend.get()(*arguments, **options))
 AttentionMaskInterface.register(_NAME, row_attention.make_mask)
+
+
+class _Recording(NamedTuple):
+    """Graphs, and the tensors in which they find a batch."""
+
+    graphs: Graphs | None
+    newest: Tensor
+    places: dict[nn.Module, Tensor]
+
+
+@dataclass
+class TokenStep:
+    """An engine's own pass over the decoder. Its weights stay in their places, so its graphs can be kept."""
+
+    hidden: Callable[[Tensor, Tensor, Attend], Tensor]
+    """The hidden states of new tokens at their positions."""
+    heads: tuple[torch.dtype, int]
+    """Their type and width."""
+    recording: _Recording | None = None
 
 
 def has_slots(model: Any) -> bool:
@@ -85,13 +104,18 @@ class Slots:
         self._longest, self._token_step, self._cache_keyword = longest, token_step, cache_keyword(model)
         self._has_states = not token_step and any(map(is_mixer, model.get_decoder().modules()))
         self._states: States | None = None
-        self._cache = KeysAndValues(count)
-        # FSDP and DeepSpeed work in hooks, and on streams of their own, which a graph cannot hold.
-        is_hooked = any(layer._forward_pre_hooks for layer in model.get_decoder().layers)
-        self._graphs = Graphs(self._device) if uses_graphs(self._device) and not is_hooked else None
-        self._kernels = kernels_for(self._device)
-        self.runs_ahead = bool(self._graphs)
-        self._newest = torch.zeros(count, dtype=torch.int64, device=self._device)
+        recording = token_step and token_step.recording
+        if not recording or len(recording.newest) < count:
+            # FSDP and DeepSpeed work in hooks, and on streams of their own, which a graph cannot hold.
+            is_hooked = any(layer._forward_pre_hooks for layer in model.get_decoder().layers)
+            graphs = Graphs(self._device) if uses_graphs(self._device) and not is_hooked else None
+            recording = _Recording(graphs, torch.zeros(count, dtype=torch.int64, device=self._device), {})
+        self._graphs, self._newest, places = recording
+        self._cache, self._kernels = KeysAndValues(count, places), kernels_for(self._device)
+        self.runs_ahead, self._graphs_last = bool(self._graphs), False
+        # Only the attention kernel looks up where the cache is.
+        if token_step and self._kernels and self._kernels.takes(*token_step.heads):
+            token_step.recording, self._graphs_last = recording, True
         self._lengths = list[int]()
         self._shifts = list[int]()  # of the next position from the length: an image may take fewer positions
 
@@ -117,9 +141,10 @@ class Slots:
         order, movers = list(range(len(kept))), [slot for slot in kept if slot >= len(kept)]
         gaps = sorted(set(order) - set(kept))
         for gap, mover in zip(gaps, movers, strict=True):
-            order[gap], length = mover, self._lengths[mover]
-            for target, source in zip(self._parts(gap, length), self._parts(mover, length), strict=True):
-                target.copy_(source)
+            order[gap], self._newest[gap] = mover, self._newest[mover]
+            for held in (self._cache.tensors, self._states.tensors if self._states else []):
+                if held:
+                    torch._foreach_copy_([each[gap] for each in held], [each[mover] for each in held])
         self._lengths, self._shifts = (
             [each[slot] for slot in order] for each in (self._lengths, self._shifts)
         )
@@ -134,14 +159,17 @@ class Slots:
         count, given = len(self._lengths), torch.tensor([self._lengths, self._shifts])
         self._lengths = [length + 1 for length in self._lengths]
         self._make_room(max(self._lengths))
-        if not self._graphs:
-            return self._next_logits(uploaded(given, self._device), max(self._lengths))
-        # The spare slots get a first token, which the next prompt there overwrites.
-        spare = min(_power_of_two(max(count, _FEWEST_GRAPH_SLOTS)), self._count) - count
-        return self._graphs.run(self._next_logits, nn.functional.pad(given, (0, spare)))[:count]
+        if self._graphs:
+            fewest = _FEWEST_LASTING_SLOTS if self._graphs_last else _FEWEST_GRAPH_SLOTS
+            # The spare slots get a first token, which the next prompt there overwrites.
+            spare = min(_power_of_two(max(count, fewest)), len(self._newest)) - count
+            result = self._graphs.run(self._pass, nn.functional.pad(given, (0, spare)))[:count]
+        else:
+            result = self._pass(uploaded(given, self._device), max(self._lengths))
+        return self._model.get_output_embeddings()(result) if self._token_step else result
 
-    def _next_logits(self, given: Tensor, longest: int | None = None) -> Tensor:
-        """Without `longest`, nothing here depends on a value that the host knows."""
+    def _pass(self, given: Tensor, longest: int | None = None) -> Tensor:
+        """The model's logits, or an engine's hidden states. Without `longest` it can be a graph."""
         (lengths, shifts), tokens = given, self._newest[: given.shape[1]]
         newest = functools.cache(lambda: NewestTokens(lengths, longest or self._cache.capacity))
 
@@ -151,8 +179,8 @@ class Slots:
             cache, cap = self._cache[module], options.get("softcap")
             heads = [x.to(cache[0].dtype) for x in (q, k, v)]
             how = window, options.get("scaling") or q.shape[2] ** -0.5, options.get("s_aux")
-            if self._kernels and cap is None and self._kernels.takes(cache[0]):
-                return self._kernels.attend(*heads, cache, lengths, *how)
+            if self._kernels and cap is None and self._kernels.takes(cache[0].dtype, q.shape[2]):
+                return self._kernels.attend(*heads, self._cache.places[module], lengths, *how)
             return newest().attend(heads, cache, *how, cap)
 
         def attend_in_model(module: nn.Module, *heads: Tensor, **options: Any) -> tuple[Tensor, None]:
@@ -160,7 +188,7 @@ class Slots:
             return attend(module, q, k, v, options.get("sliding_window"), **options)[:, None], None
 
         if self._token_step:
-            return self._model.get_output_embeddings()(self._token_step(tokens, lengths + shifts, attend))
+            return self._token_step.hidden(tokens, lengths + shifts, attend)
         inputs = {"input_ids": tokens[:, None], "position_ids": (lengths + shifts)[:, None]}
         with self._states.of_first(len(tokens)) if self._states else nullcontext() as states:
             return self._logits(attend_in_model, inputs, states, 1)[:, 0]
@@ -169,14 +197,11 @@ class Slots:
         if tokens <= self._cache.capacity:
             return
         if self._graphs:
-            self._graphs.clear()
+            if not self._graphs_last:
+                self._graphs.clear()
             ample = _power_of_two(max(tokens, _FEWEST_GRAPH_TOKENS))
             tokens = min(ample, self._longest) if tokens <= self._longest else ample
         self._cache.lengthen(tokens + -tokens % _GROWTH)
-
-    def _parts(self, slot: int, length: int) -> list[Tensor]:
-        states = self._states.parts(slot) if self._states else []
-        return [self._newest[slot], *self._cache.parts(slot, length), *states]
 
     def _read(self, prompts: list[list[int]], states: OnlyStates | None, images: list[str]) -> Tensor:
         """With `images`, the prompts are all the same."""
@@ -218,7 +243,7 @@ class Slots:
             heads = (x.transpose(0, 1)[None] for x in (q, k, v))
             return attend(module, *heads, row_attention.causal_mask(window))[0][0]
 
-        hidden = self._token_step(tree.ids, tree.positions, attend_in_engine)
+        hidden = self._token_step.hidden(tree.ids, tree.positions, attend_in_engine)
         return self._model.get_output_embeddings()(hidden[ends])[whose]
 
     def _logits(

@@ -54,7 +54,7 @@ triton.runtime.driver.set_active(
 model = adapted(tiny.build_model(head_dim=128, intermediate_size=256).bfloat16(), {"r": 16})
 (step := Step(model, kernels, torch.bfloat16)).run(random_rows())
 with torch.no_grad():
-    step.decoder.next_hidden(torch.arange(3), torch.arange(3), lambda _, q, *__: q)
+    step.decoder.token_step().hidden(torch.arange(3), torch.arange(3), lambda _, q, *__: q)
 
 batch = PackedBatch.of_lengths([16], Device())
 keys, values, gates = leaf(16, 32, 128), leaf(16, 32, 128), (leaf(16, 32, dtype=torch.float32), leaf(16, 32))
@@ -67,7 +67,7 @@ kernels.sum_experts(active, active, routes)
 kernels.cross_entropy(gate_up, batch.targets, 1.0, 1.0, 30.0)
 for dim, window, sinks in ((128, None, None), (256, 1024, leaf(8))):
     new = (leaf(2, heads, dim) for heads in (8, 2, 2))
-    slot_kernels.attend(*new, [leaf(2, 2, 64, dim)] * 2, batch.positions, window, 0.1, sinks)
+    slot_kernels.attend(*new, torch.arange(3), batch.positions, window, 0.1, sinks)
 slot_kernels.draw(leaf(2, 9000), *torch.ones(2, 2))
 if capability >= 89:
     kernels.to_fp8(gate_up)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nbfinetune.inference import choosing
-from nbfinetune.inference.slot_cache import NewestTokens
+from nbfinetune.inference.slot_cache import KeysAndValues, NewestTokens, place_of
 from nbfinetune.model import row_attention
 from nbfinetune.model.lora_targets import Targets
 from nbfinetune.recipe import Lora
@@ -434,8 +434,21 @@ def test_attention_for_the_newest_tokens(heads, kv_heads, dim, window, has_sinks
     cache = list(torch.randn(2, 5, kv_heads, 150, dim, dtype=DTYPE, device=DEVICE))
     sinks, expected_cache = random(1, heads)[0] * 3 if has_sinks else None, exact(*cache)
     expected = NewestTokens(positions, 150).attend(exact(*new), expected_cache, window, 0.1, sinks)
-    assert_close(slot_kernels.attend(*new, cache, positions, window, 0.1, sinks), expected)
+    assert_close(slot_kernels.attend(*new, place_of(cache), positions, window, 0.1, sinks), expected)
     assert all(map(torch.equal, exact(*cache), expected_cache))
+
+
+def test_a_place_that_is_kept_leads_to_the_newest_cache():
+    places, layer, first = {}, torch.nn.Identity(), torch.zeros(1, dtype=torch.int64, device=DEVICE)
+    caches, kept = [KeysAndValues(1, places) for _ in range(2)], None
+    for cache in caches:
+        q, k, v, *earlier = torch.randn(5, 1, 2, 16, dtype=DTYPE, device=DEVICE)
+        cache.lengthen(1)
+        cache.store(layer, *earlier, first, first)
+        kept = places[layer] if kept is None else kept
+        cache.lengthen(2)
+        expected = NewestTokens(first + 1, 2).attend(exact(q, k, v), exact(*cache[layer]), None, 0.1, None)
+        assert_close(slot_kernels.attend(q, k, v, kept, first + 1, None, 0.1, None), expected)
 
 
 def product_with_term(tokens, width, rank):

@@ -99,9 +99,32 @@ def test_fasts_own_layers_sample_from_the_model(family, in_graphs, monkeypatch):
     decoder.take_adapters()
     graphs, passes = use_graphs(monkeypatch) if in_graphs else [], []
     own.get_decoder().register_forward_hook(lambda *_: passes.append(1))
-    for one in sampled(own, token_step=decoder.next_hidden):
+    for one in sampled(own, token_step=decoder.token_step()):
         assert one.log_probs == pytest.approx(log_probs(model, one, 1.3), abs=1e-4)
     assert (len(passes), len(graphs)) == (0, in_graphs)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_fasts_graphs_last_while_the_cache_moves_and_the_adapter_changes(monkeypatch):
+    from nbfinetune.train.engines.fast import kernels
+
+    monkeypatch.setattr(slots, "_FEWEST_LASTING_SLOTS", 2)
+    monkeypatch.setattr(slots, "_FEWEST_GRAPH_TOKENS", 2)
+    monkeypatch.setattr(slots, "_GROWTH", 2)
+    model, graphs = adapted("qwen3").cuda(), use_graphs(monkeypatch)
+    model.get_base_model().to(torch.bfloat16)
+    decoder = Step(model, kernels, torch.bfloat16, Device.named("cuda")).decoder
+    token_step, in_the_way = decoder.token_step(), []
+    for _ in range(3):
+        decoder.take_adapters()
+        samples, exact = sampled(model, token_step=token_step), copy.deepcopy(model).cpu().float()
+        for one in samples:
+            assert one.log_probs == pytest.approx(log_probs(exact, one, 1.3), abs=0.05)
+        in_the_way += [torch.full((1024 * n,), torch.nan, device="cuda") for n in range(1, 40)]
+        for name, weights in model.named_parameters():
+            if "lora_B" in name:
+                weights.data.neg_()
+    assert 1 < len(graphs) <= 3
 
 
 def test_every_family_with_slots_is_tested():

@@ -83,6 +83,7 @@ class FastEngine(Engine):
         self._note_slow(why_plain)
         self._budget = self._estimated_budget() if self._sharded else None
         self._retries = self._longest_pass = self._rounds = 0
+        self._token_step: TokenStep | None = None
 
     def _against_fp8(self) -> str | None:
         if self.job.device.capability < ADA:
@@ -170,7 +171,8 @@ class FastEngine(Engine):
         if self.vision or not (isinstance(self._decoder, FusedDecoder) and self._decoder.is_folded):
             return None
         self._decoder.take_adapters()
-        return self._decoder.next_hidden
+        self._token_step = self._token_step or self._decoder.token_step()
+        return self._token_step
 
     def use_less_memory(self) -> bool:
         if self._sharded or not self._budget or self._retries == _RETRIES:

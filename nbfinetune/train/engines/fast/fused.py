@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nbfinetune.inference.slots import Attend
+from nbfinetune.inference.slots import Attend, TokenStep
 from nbfinetune.model.loading import rope_switch
 from nbfinetune.plan.memory.budget import Savings
 from nbfinetune.train.device import Device
@@ -64,8 +64,10 @@ class FusedDecoder:
             return self.forward(batch, savings, for_backward=False)[0]
         return _Pass.apply(self._anchor, self, batch, savings)
 
-    def next_hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """For generating: see `slots.TokenStep`."""
+    def token_step(self) -> TokenStep:
+        return TokenStep(self._next_hidden, (self._buffers.dtype, self._body.layers[0].self_attn.head_dim))
+
+    def _next_hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         angles = [each[0].contiguous() for each in self._body.rotary_emb(self._anchor, positions[None])]
         stream = self._body.embed_tokens(tokens).to(self._buffers.dtype)
         norms = [*(layer.first_norm for layer in self.layers), self._norm]

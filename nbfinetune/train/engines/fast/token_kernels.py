@@ -19,7 +19,6 @@ from nbfinetune.train.engines.fast.swiglu_kernels import opening
 _TOKENS, _COLUMNS = 16, 64  # a program's share, between the products
 _ROWS = 64  # of the weights, in a program of a product
 _MOST_TOKENS, _MOST_PARTS = 64, 4
-STEP, WARPS = 1, 4
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -45,19 +44,25 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if is_hopper(device) else 0
 
 
+def _pipeline(tokens: int, waves: int, parts: int) -> tuple[int, int]:
+    """The columns of a tile, and how many tiles are on their way: the quickest that were tried on an H200."""
+    return (128, 5) if waves == 1 else (64, 4)
+
+
 def few_token_product(x: Tensor, weights: Tensor, in_parts: bool) -> Tensor:
-    """Every multiprocessor reads as many weights. The tiles are the quickest that were tried on an H200."""
+    """Every multiprocessor reads as many weights."""
     (tokens, width), rows, processors = x.shape, len(weights), _processors(x.device)
     if not processors or tokens > _MOST_TOKENS or width % 128:
         return plain.few_token_product(x, weights, in_parts)
     tiles, early = -(-rows // _ROWS), early_launch(x.device)
     parts, waves = min(max(processors // tiles, 1), _MOST_PARTS) if in_parts else 1, -(-tiles // processors)
-    own = min(-(-rows // (waves * processors // parts * STEP)) * STEP, _ROWS)
+    own = min(-(-rows // (waves * processors // parts)), _ROWS)
     y = x.new_empty((parts, tokens, rows), dtype=torch.float32) if parts > 1 else x.new_empty((tokens, rows))
-    turn, stages = (128, 5) if waves == 1 else (64, 4)
+    tokens_2 = max(triton.next_power_of_2(tokens), 16)
+    turn, stages = _pipeline(tokens_2, waves, parts)
     _product[(-(-rows // own), parts)](
         x, weights, y, tokens, x.stride(0), weights.stride(0), rows, width, own, parts, _ROWS,
-        max(triton.next_power_of_2(tokens), 16), turn, bool(early), num_stages=stages, **early,
+        tokens_2, turn, bool(early), num_stages=stages, **early,
     )  # fmt: skip
     return y
 
@@ -182,7 +187,7 @@ def finish_qkv(y: Tensor, term: Term | None, cos: Tensor, sin: Tensor, heads: He
     _finish_qkv[(-(-len(y) // _TOKENS), heads.queries + 2 * heads.keys)](
         y, *_of(term), cos, sin, *(heads.weights or (None, None)), heads.eps, len(y), y.stride(0),
         heads.queries, heads.keys, half, max(triton.next_power_of_2(half), 16), _ranks_at_once(term),
-        _TOKENS, bool(early), num_warps=WARPS, **early,
+        _TOKENS, bool(early), **early,
     )  # fmt: skip
 
 
