@@ -474,10 +474,19 @@ def test_the_kernels_between_a_new_tokens_products(dim, rank, has_norms):
     assert_close(given[0].clone(), same[0])
 
 
-@pytest.mark.parametrize(("tokens", "width", "rank", "parts"), [(5, 80, 32, 3), (40, 500, 16, 1)])
-def test_a_few_tokens_product_and_the_sum_of_its_parts(tokens, width, rank, parts, monkeypatch):
+@pytest.mark.parametrize(
+    ("tokens", "inner", "width", "rank", "parts"),
+    [
+        (5, 640, 80, 32, 3),
+        (9, 1280, 80, 32, 3),
+        (9, 512, 400, 16, 1),
+        (20, 256, 500, 16, 1),
+        (40, 640, 500, 16, 1),
+    ],
+)
+def test_a_few_tokens_product_and_the_sum_of_its_parts(tokens, inner, width, rank, parts, monkeypatch):
     monkeypatch.setattr(token_kernels, "_processors", lambda _: 7)
-    x, weights, b = random(tokens, 640), random(width + rank, 640).div_(25), random_term(1, width, rank).b
+    x, weights, b = random(tokens, inner), random(width + rank, inner).div_(25), random_term(1, width, rank).b
     rest = random(tokens, width).contiguous(), random(1, width)[0]
 
     def through(ops, x, weights, b, *rest):

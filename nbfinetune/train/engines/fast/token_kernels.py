@@ -44,9 +44,13 @@ def _processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if is_hopper(device) else 0
 
 
-def _pipeline(tokens: int, waves: int, parts: int) -> tuple[int, int]:
+def _pipeline(tokens: int, width: int, waves: int, parts: int) -> tuple[int, int]:
     """The columns of a tile, and how many tiles are on their way: the quickest that were tried on an H200."""
-    return (128, 5) if waves == 1 else (64, 4)
+    if waves > 1:
+        return (128, 3) if tokens <= 32 else (64, 4)
+    if tokens <= 16 and width % 256 == 0:
+        return 256, 4 if parts > 1 else 3
+    return 128, 5
 
 
 def few_token_product(x: Tensor, weights: Tensor, in_parts: bool) -> Tensor:
@@ -59,7 +63,7 @@ def few_token_product(x: Tensor, weights: Tensor, in_parts: bool) -> Tensor:
     own = min(-(-rows // (waves * processors // parts)), _ROWS)
     y = x.new_empty((parts, tokens, rows), dtype=torch.float32) if parts > 1 else x.new_empty((tokens, rows))
     tokens_2 = max(triton.next_power_of_2(tokens), 16)
-    turn, stages = _pipeline(tokens_2, waves, parts)
+    turn, stages = _pipeline(tokens_2, width, waves, parts)
     _product[(-(-rows // own), parts)](
         x, weights, y, tokens, x.stride(0), weights.stride(0), rows, width, own, parts, _ROWS,
         tokens_2, turn, bool(early), num_stages=stages, **early,
