@@ -94,6 +94,11 @@ CASES = {
     "3b-16k": ("3b", beside_unsloth("16k", 1)),
     "8b-100k": ("8b", [replace(ONE_ROW, four_bit=True, max_memory="23GiB")]),
     **{shape: (shape, beside_unsloth()) for shape in FAMILIES},
+    # Unsloth pads this family's rows, so a whole step in one batch is mostly padding.
+    "gpt-oss-20b": (
+        "gpt-oss-20b",
+        [replace(UNSLOTH_BEST, batch=4, accumulate=2, steps=20), *beside_unsloth()[1:]],
+    ),
     "qwen3.5-4b-images": ("qwen3.5-4b-images", beside_unsloth("images")[:2]),
     "tiny-images": ("tiny-images", [replace(arm, work="images", steps=4) for arm in (TRL_BEST, FAST)]),
     "trl": ("3b", [TRL_BEST, Arm("trl")]),

@@ -82,7 +82,7 @@ class Report:
             steps = range(self._logged_step, step)
             self._waiting = _Entry(steps, learning_rate, list(names), download, self._weights)
             self._unlogged, self._row_losses, self._weights, self._logged_step = [], [], [], step
-        if now or not self._job.device.on_gpu:
+        if now or step == 1 or not self._job.device.on_gpu:  # the user is waiting for the first
             self.flush()
 
     def evaluation(self, metrics: dict[str, Any]) -> None:
