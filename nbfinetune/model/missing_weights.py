@@ -1,6 +1,9 @@
 """Transformers starts a weight that a model's files lack at random, and only logs that."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 from nbfinetune.errors import InputError
 from nbfinetune.model.lora_targets import tower_modules
@@ -31,3 +34,17 @@ def refuse_missing(
         f"would be random.{instead} Use the published model, or save it again with `save_pretrained` from "
         "the plain Transformers model, with any adapter merged."
     )
+
+
+@contextmanager
+def refusing_missing(name: object) -> Iterator[None]:
+    """For a model that another library loads inside, and whose loading info it keeps to itself."""
+    from transformers import modeling_utils
+
+    with patch.object(
+        modeling_utils, "log_state_dict_report", wraps=modeling_utils.log_state_dict_report
+    ) as logged:
+        yield
+    if logged.called:
+        last = logged.call_args.kwargs
+        refuse_missing(last["model"], last["loading_info"].to_dict(), name)

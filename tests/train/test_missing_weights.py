@@ -2,8 +2,10 @@
 
 import pytest
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from nbfinetune import InputError
+from nbfinetune.model.missing_weights import refusing_missing
 from tests import seeing, tiny
 from tests.training import curve
 
@@ -32,6 +34,16 @@ def rewritten(folder, rename):
 def test_files_that_lack_weights_are_refused(ranks, tmp_path, chats, rename, message, keys):
     with pytest.raises(InputError, match=message):
         ranks.start(rewritten(tiny.save_model(tmp_path / "base"), rename), chats, **keys)
+
+
+@pytest.mark.smoke
+def test_so_are_those_that_another_library_loads(tmp_path):
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True)
+    with refusing_missing("base"):
+        AutoModelForCausalLM.from_pretrained(base)
+    rewritten(base, lambda name: "layers.1.mlp" not in name and name)
+    with pytest.raises(InputError, match="base lack 3 of"), refusing_missing("base"):
+        AutoModelForCausalLM.from_pretrained(base)
 
 
 def test_a_tower_may_be_missing_only_if_there_are_no_images(ranks, tmp_path, chats):

@@ -15,7 +15,9 @@ from peft.utils import load_peft_weights
 from nbfinetune.errors import InputError
 from nbfinetune.model.loading import DTYPES, freeze_towers, lora_settings, with_full_names
 from nbfinetune.model.lora_targets import Targets, tower_modules
+from nbfinetune.model.missing_weights import refusing_missing
 from nbfinetune.recipe import Lora
+from nbfinetune.runs.checkpoints import whole_checkpoints
 from nbfinetune.train.job import Job
 
 _LLAMAS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
@@ -27,19 +29,20 @@ def load(job: Job) -> Any:
     checkpointing = "unsloth" if plan.gradient_checkpointing else False
     # Unsloth leaves files in the current folder, which is the user's.
     with contextlib.chdir(job.attempt.path):
-        model, _ = FastLanguageModel.from_pretrained(
-            str(plan.base_dir(folder)),
-            tokenizer_name=str(folder.tokenizer),
-            use_exact_model_name=True,
-            max_seq_length=plan.pack_length(recipe.train),
-            dtype=DTYPES[plan.precision],
-            load_in_4bit=recipe.load_in_4bit,
-            full_finetuning=not recipe.lora,
-            device_map={"": job.device.torch_device.index},
-            trust_remote_code=recipe.trust_remote_code,
-            use_gradient_checkpointing=checkpointing,
-            random_state=recipe.train.seed,
-        )
+        with contextlib.nullcontext() if whole_checkpoints(folder) else refusing_missing(plan.model_name):
+            model, _ = FastLanguageModel.from_pretrained(
+                str(plan.base_dir(folder)),
+                tokenizer_name=str(folder.tokenizer),
+                use_exact_model_name=True,
+                max_seq_length=plan.pack_length(recipe.train),
+                dtype=DTYPES[plan.precision],
+                load_in_4bit=recipe.load_in_4bit,
+                full_finetuning=not recipe.lora,
+                device_map={"": job.device.torch_device.index},
+                trust_remote_code=recipe.trust_remote_code,
+                use_gradient_checkpointing=checkpointing,
+                random_state=recipe.train.seed,
+            )
         if recipe.lora:
             model = _with_adapter(model, job, recipe.lora, checkpointing)
         elif plan.version > 1:
