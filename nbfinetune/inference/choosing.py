@@ -70,13 +70,11 @@ def choose(completions: list[Completion], logits: Tensor, temperature: float, ne
         max(1 - one.random.random_sample(), 1e-9) if heat else 0
         for one, heat in zip(completions, heats, strict=True)
     ]
-    how, top_ps = (
-        uploaded(torch.tensor([heats, shares], dtype=torch.float32), logits.device),
-        [one.top_p for one in completions],
-    )
+    heat, share = uploaded(torch.tensor([heats, shares], dtype=torch.float32), logits.device)
+    top_ps = [one.top_p for one in completions]
     if (kernels := kernels_for(logits.device)) and never is None and min(top_ps) >= 1:
-        return Choice(completions, *kernels.draw(logits, *how))
-    return Choice(completions, *draw(logits, *how, top_ps if any(heats) else None, never))
+        return Choice(completions, *kernels.draw(logits, heat, share))
+    return Choice(completions, *draw(logits, heat, share, top_ps if any(heats) else None, never))
 
 
 def draw(

@@ -232,8 +232,7 @@ class Slots:
                 inputs["position_ids"], shift = spatial, int(spatial.max()) + 1 - lengths[0]
         self._lengths += lengths
         self._shifts += [shift] * len(prompts)
-        ends, whose = np.unique([path[-1] for path in tree.paths], return_inverse=True)
-        ends, whose = self._integers(ends), self._integers(whose)
+        ends, whose = map(self._integers, np.unique([path[-1] for path in tree.paths], return_inverse=True))
         if not self._token_step:
             return self._logits(attend, inputs, states, ends)[0, whose]
 

@@ -47,13 +47,11 @@ class Pixels:
 
     def _prepared(self, name: str) -> Any:
         image = self._open(name)
-        found = self._processed([image]) if self._one_by_one else image
-        size = (
-            sum(each.nbytes for each in found.values())
-            if self._one_by_one
-            else 4 * image.width * image.height
-        )
-        self._largest = max(self._largest, size)
+        if not self._one_by_one:
+            self._largest = max(self._largest, 4 * image.width * image.height)
+            return image
+        found = self._processed([image])
+        self._largest = max(self._largest, sum(each.nbytes for each in found.values()))
         return found
 
     def _processed(self, images: list[Image.Image]) -> Any:
