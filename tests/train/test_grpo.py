@@ -253,6 +253,6 @@ def test_a_reward_that_raises_on_one_rank_keeps_what_was_learned(ranks, policy):
 
 def test_a_sampler_that_runs_another_model_is_found_out(ranks, policy, monkeypatch):
     step = Slots.step
-    monkeypatch.setattr(Slots, "step", lambda self, tokens: 3 * step(self, tokens[::-1]))
+    monkeypatch.setattr(Slots, "step", lambda self: 3 * step(self).roll(1, -1))
     with pytest.raises(RunError, match="Sampling and training disagree"):
         ranks.train(recipe(policy))
