@@ -1,3 +1,4 @@
+import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,6 +96,21 @@ def test_only_whole_checkpoints_count_and_the_best_is_kept(folder):
     assert [checkpoint.step for checkpoint in checkpoints.whole_checkpoints(folder)] == [1, 2, 3, 4]
     checkpoints.prune(folder, keep=1)
     assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_checkpoint_that_cannot_be_removed_yet_ends_no_run(folder, monkeypatch):
+    def still_open_on_nfs(*_, **__):
+        raise OSError(errno.ENOTEMPTY, "Directory not empty")
+
+    for step in (1, 2):
+        (path := checkpoints.checkpoint_path(folder, step)).mkdir(parents=True)
+        checkpoints.mark_complete(checkpoints.Checkpoint(path, step, None))
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "rmdir", still_open_on_nfs)
+        checkpoints.prune(folder, keep=1)
+    assert [checkpoint.step for checkpoint in checkpoints.whole_checkpoints(folder)] == [2]
+    checkpoints.prune(folder, keep=None)
+    assert [path.name for path in folder.checkpoints.iterdir()] == ["checkpoint-2"]
 
 
 def test_a_folder_whose_writing_fails_leaves_the_old_one(tmp_path):

@@ -60,7 +60,7 @@ def prune(folder: RunFolder, keep: int | None) -> None:
     kept = {checkpoint.path for checkpoint in [*whole[-(keep or len(whole)) :], best_of(whole)] if checkpoint}
     for path in set(folder.checkpoints.glob("checkpoint-*")) - kept:
         (path / MARKER).unlink(missing_ok=True)
-        shutil.rmtree(path)
+        shutil.rmtree(path, ignore_errors=True)  # NFS keeps a file that is open; the next call tries again
 
 
 def choose_checkpoint(folder: RunFolder, kept: list[Checkpoint], wanted: int | str) -> Checkpoint:

@@ -180,6 +180,7 @@ class Team:
                 failure = blaming_the_disk(failure or Failure("The worker ended early."), run.folder.path)
             run.attempt.reserve.unlink(missing_ok=True)
             prune(run.folder, keep=None)
+        with suppress(OSError):
             record_end(run.attempt, state, failure)
         self._release(run)
 
