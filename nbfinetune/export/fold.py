@@ -16,6 +16,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 
 from nbfinetune.errors import InputError, RunError
 from nbfinetune.export.shards import Reader, Writer, main_dtype, stored_tensors
+from nbfinetune.model.lora_targets import tower_modules
 from nbfinetune.runs.disk import free_disk
 
 # Other starts, such as PiSSA, change the base's weights as the adapter loads, and so need them all.
@@ -35,7 +36,7 @@ def fold(
 ) -> None:
     """Writes the weights and then config.json. `model` is on the meta device, or else has its weights.
 
-    The result has the tensor names of the `published` folder, and those of its tensors that `base` lacks.
+    The result has the tensor names of the `published` folder, and its towers and extras if `base` lacks them.
     """
     original = Reader(stored_tensors(published) if published else {}, model)
     layers = _Layers(model, base, dtype, original)
@@ -91,7 +92,7 @@ def _add_by_rows(layer: Any) -> None:
 
 class _Layers:
     def __init__(self, model: Any, base: Path, dtype: torch.dtype, original: Reader) -> None:
-        self._model, self._dtype, self._original = model, dtype, original
+        self._model, self._base, self._dtype, self._original = model, base, dtype, original
         stored, state = stored_tensors(base), model.state_dict(keep_vars=True)
         self._reader, self._stored_dtype = Reader(stored, model), main_dtype(stored)
         by_tensor: dict[int, list[str]] = {}
@@ -101,6 +102,8 @@ class _Layers:
         self._names = {name: names for names in by_tensor.values() for name in names}
         self.total_bytes = sum(state[names[0]].numel() for names in by_tensor.values()) * dtype.itemsize
         self._adapted: set[str] = set()
+        towers = tower_modules(model) if model.config.get_text_config() is not model.config else set()
+        self._towers = {f"{name}." for name, module in model.named_modules() if module in towers}
         for names in by_tensor.values():
             if state[names[0]].is_meta:
                 stand_in = _stand_in(state[names[0]])
@@ -197,12 +200,12 @@ class _Layers:
                 if len(self._names[name]) > 1:
                     _put(module, leaf, own.data.clone())  # a merge must not reach the other of a tied pair
                 continue
-            found = (
-                files.get(other) for files in (self._reader, self._original) for other in self._names[name]
-            )
+            # Any other published weight may have been trained since, and must not stand in for a lost one.
+            sources = [self._reader, self._original] if prefix in self._towers else [self._reader]
+            found = (files.get(other) for files in sources for other in self._names[name])
             tensor = next((tensor for tensor in found if tensor is not None), None)
             if tensor is None or tensor.shape != own.shape:
-                raise RunError(f"The base model's files have no {name} of the shape {list(own.shape)}.")
+                raise RunError(f"The weights in {self._base} have no {name} of the shape {list(own.shape)}.")
             if name in self._adapted and tensor.dtype != self._dtype:
                 tensor = tensor.float()  # so that the sum is rounded once
             _put(module, leaf, tensor)

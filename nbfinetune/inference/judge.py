@@ -8,7 +8,7 @@ import transformers
 from nbfinetune.errors import InputError
 from nbfinetune.model.adapter_files import load_adapter
 from nbfinetune.model.missing_weights import refuse_missing
-from nbfinetune.model.served import placement, prompt_tokens, published_class, unpacking
+from nbfinetune.model.served import fully_unpacked, placement, prompt_tokens, published_class, unpacking
 from nbfinetune.plan.hub import fetch_model, fetch_weights
 from nbfinetune.progress import Occasional
 
@@ -29,6 +29,7 @@ def verdicts(model: str, questions: list[str]) -> list[str]:
     options = unpacking(config) | placement(weights)
     judge, loading = published_class(config).from_pretrained(weights, output_loading_info=True, **options)
     refuse_missing(judge, loading, model)
+    fully_unpacked(judge)
     judge = (load_adapter(judge, files.adapter) if files.adapter else judge).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(files.tokenizer)
     letters = [tokenizer(letter, add_special_tokens=False)["input_ids"][-1] for letter in "AB"]

@@ -13,7 +13,7 @@ from nbfinetune.model.adapter_files import load_adapter
 from nbfinetune.model.loading import four_bits, with_unpacking
 from nbfinetune.model.missing_weights import refuse_missing
 from nbfinetune.model.scoring import predictions
-from nbfinetune.model.served import published_class, unpacking
+from nbfinetune.model.served import fully_unpacked, published_class, unpacking
 from nbfinetune.plan.fast_support import AMPERE
 from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.plan.teacher import teacher_files
@@ -33,6 +33,7 @@ def load_frozen(weights: Path, adapter: Path | None, recipe: Recipe, **options: 
     options |= {"config": config, "output_loading_info": True}
     model, report = published_class(config).from_pretrained(weights, **trust, **options)
     refuse_missing(model, report, weights)
+    fully_unpacked(model)
     keep_four_bits_trainable(model)  # repacked, it would also round otherwise than the student
     return (load_adapter(model, adapter) if adapter else model).eval().requires_grad_(False)
 

@@ -13,7 +13,7 @@ from nbfinetune.compat import keep_four_bits_trainable
 from nbfinetune.errors import InputError
 from nbfinetune.model.lora_targets import Targets, token_rows, tower_modules
 from nbfinetune.model.missing_weights import refuse_missing
-from nbfinetune.model.served import published_class, unpacking
+from nbfinetune.model.served import fully_unpacked, published_class, unpacking
 from nbfinetune.plan.plan import Plan
 from nbfinetune.recipe import Lora, Recipe
 from nbfinetune.recipe.tasks import TASKS
@@ -96,7 +96,7 @@ def load_base(folder: Path, recipe: Recipe, plan: Plan, is_new_run: bool = False
         refuse_missing(
             model, report, plan.model_name, bool(plan.data.get("images")), TASKS[plan.task].classifies
         )
-    return keep_four_bits_trainable(model)
+    return keep_four_bits_trainable(fully_unpacked(model))
 
 
 def lora_settings(lora: Lora) -> dict[str, Any]:

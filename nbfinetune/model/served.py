@@ -40,6 +40,16 @@ def unpacking(config: Any) -> dict[str, Any]:
     return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
 
 
+def fully_unpacked(model: Any) -> Any:
+    """Transformers 5.17 unpacks MXFP4 experts to bf16 whatever the dtype, and then saves none of them."""
+    if model.config.model_type == "gpt_oss" and not hasattr(model, "hf_quantizer"):
+        vars(model).pop("_weight_conversions", None)
+        for weight in model.parameters():
+            if weight.ndim == 3:
+                weight.data = weight.data.to(model.dtype)
+    return model
+
+
 def placement(weights: Path | None) -> dict[str, Any]:
     """Options for `from_pretrained`. On most CPUs 16 bits are many times slower, so fp32 if it fits."""
     if torch.cuda.is_available():
@@ -279,7 +289,8 @@ def _load_pyfunc(path: str) -> Generator | Classifier:
     def load(name: str | Path, revision: str | None = None, **options: Any) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, **trust)
         cls = transformers.AutoModelForSequenceClassification if facts["labels"] else published_class(config)
-        return cls.from_pretrained(name, revision=revision, **trust, **unpacking(config), **options)
+        options |= trust | unpacking(config)
+        return fully_unpacked(cls.from_pretrained(name, revision=revision, **options))
 
     if base := facts["base"]:
         from peft import PeftModel

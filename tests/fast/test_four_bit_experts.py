@@ -8,7 +8,9 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
 
+from nbfinetune.inference.teacher import load_frozen
 from nbfinetune.model import four_bit_experts, mxfp4_experts
 from nbfinetune.model.loading import four_bits, load_base
 from nbfinetune.model.lora_targets import Targets
@@ -88,6 +90,19 @@ def test_experts_in_mxfp4_stay_packed_and_lose_nothing(tmp_path, monkeypatch, dt
             assert packed.get_parameter(name).untyped_storage().nbytes() == dtype.itemsize
         elif "experts" in name:
             assert torch.equal(packed.get_parameter(name), weight.to(dtype))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_unpacked_experts_have_the_precision_that_was_asked_for_and_are_saved(tmp_path, dtype):
+    folder = families.save("gpt_oss", tmp_path)
+    teacher = load_frozen(
+        folder, None, SimpleNamespace(trust_remote_code=False, load_in_4bit=False), dtype=dtype
+    )
+    for model in (teacher, loaded(folder, dtype)):
+        assert {weight.dtype for weight in model.parameters() if weight.ndim == 3} == {dtype}
+    model.save_pretrained(tmp_path / "saved")
+    assert load_file(tmp_path / "saved" / "model.safetensors").keys() == model.state_dict().keys()
 
 
 @pytest.mark.slow

@@ -87,6 +87,16 @@ def test_a_family_goes_from_the_cell_to_a_merged_folder_like_its_base(tmp_path, 
     assert curve(run, "eval_loss")[3] == pytest.approx(plain_loss, abs=1e-4)
 
 
+def test_a_merge_never_takes_a_published_weight_for_a_trained_one_that_is_lost(ranks, tmp_path, chats):
+    run = ranks.start(families.save("gpt_oss", tmp_path / "base"), chats, lora=False, train__max_steps=1)
+    weights = stored(run.output)
+    del weights["model.layers.1.mlp.experts.down_proj"]
+    (run.output / "model.safetensors").unlink()
+    save_file(weights, run.output / "model.safetensors")
+    with pytest.raises(nbfinetune.RunError, match=r"have no model\.layers\.1\.mlp\.experts\.down_proj"):
+        run.merge()
+
+
 @pytest.mark.parametrize(("family", "strategy"), [("qwen3_5", "ddp"), ("gemma3", "fsdp"), ("gpt_oss", "ddp")])
 def test_a_full_fine_tune_on_two_ranks_keeps_what_text_does_not_reach(
     ranks, tmp_path, chats, family, strategy
