@@ -77,6 +77,7 @@ def _write_merged(result: Result, asked: str | None, draft: Path) -> str | None:
                 f"The files of {plan.model_name} are quantised in a way that cannot be undone here "
                 f"({error}). Register the adapter alone, or train on the model's 16-bit release."
             ) from None
+        vars(model).pop("_weight_conversions", None)  # Transformers 5.17 keeps them, and cannot save by them
     else:
         model = empty_model(weights, recipe, plan, dtype=dtype)
     shutil.copytree(result.folder.tokenizer, draft, dirs_exist_ok=True)

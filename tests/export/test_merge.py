@@ -83,6 +83,7 @@ def test_bad_arguments_are_refused_before_any_work(run, call, message):
     assert not (run.folder / "exports").exists()
 
 
+@pytest.mark.smoke
 def test_a_base_whose_files_are_quantised_merges_into_plain_weights(tmp_path, chats):
     base = tiny.save_model(tmp_path / "base", intermediate_size=128)
     options = {"quantization_config": four_bits(torch.float32), "device_map": {"": "cpu"}}
