@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import sys
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -229,6 +230,18 @@ def test_a_row_whose_image_cannot_be_used_is_a_bad_row(folder, see, monkeypatch,
     with pytest.raises(InputError, match=f"line 2.*{message}"):
         see(path)
     assert see(path, on_bad_rows="skip").trained == [["A0<|im_end|>"]]
+
+
+def test_a_processor_that_needs_torchvision_names_the_fix(stored, monkeypatch):
+    """As with Transformers 5.17, whose own message for Gemma 4 names neither the cause nor the fix."""
+
+    def without_torchvision(_):
+        raise ModuleNotFoundError("Could not import module 'Gemma4Processor'.")
+
+    monkeypatch.setattr("nbfinetune.processor.load_processor", without_torchvision)
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    with pytest.raises(InputError, match="Upgrade Transformers, or install torchvision"):
+        stored([{"image": IMAGES[0], "prompt": ASKED, "completion": "A cat."}])
 
 
 def test_addresses_are_fetched_only_if_the_recipe_allows_it(folder, stored):

@@ -3,6 +3,7 @@
 import math
 import re
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,8 @@ class ImageTokens:
             self._processor = load_processor(model_dir)
         except (OSError, ValueError, KeyError, ImportError, TypeError, AttributeError) as error:
             cause = " ".join(str(error).split())[:300]
+            if isinstance(error, ImportError) and not find_spec("torchvision"):
+                cause = "it needs torchvision. Upgrade Transformers, or install torchvision."
             raise InputError(
                 f"The data has images, and the image processor of {recipe.model} did not load: {cause}"
             ) from None
