@@ -8,18 +8,18 @@ Run it on an idle machine, with the model downloaded. `--model` names another.
 """
 
 import argparse
-import itertools
 import os
 import random
 import re
-import statistics
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
+
+import grpo_step
 
 import nbfinetune
 from nbfinetune.examples import animals
-from nbfinetune.plan.hardware.placement import visible_gpus
 
 TRAIN = {"max_steps": 30, "learning_rate": 3e-4, "max_completion_length": 20, "num_generations": 8}
 
@@ -90,58 +90,12 @@ def learn(kind: str, model: str, seed: int) -> None:
     print("  last completions:", run.rollouts["completion"].tolist()[-24::8], flush=True)
 
 
-def longer(completions: list[Any], **_: Any) -> list[int]:
-    """It differs within every group. nbfinetune would skip a group with equal rewards, and TRL would not."""
-    return [len(messages[0]["content"]) for messages in completions]
-
-
-def step_seconds_of_trl(recipe: dict[str, Any]) -> tuple[list[float], list[float]]:
-    """With its quickest settings here: all completions in one batch, and no recomputing."""
-    import datasets
-    import peft
-    import transformers
-    import trl
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
-
-    rows = [
-        row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in recipe["data"]["source"]
-    ]
-    on_gpu, ends = bool(visible_gpus()), list[float]()
-    settings = recipe["train"] | {"per_device_train_batch_size": 64, "gradient_checkpointing": False}
-    settings |= {
-        "use_cpu": not on_gpu,
-        "bf16": on_gpu,
-        "report_to": "none",
-        "save_strategy": "no",
-        "logging_steps": 1,
-    }
-    settings |= {"model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"}, "disable_tqdm": True}
-    trainer = trl.GRPOTrainer(
-        recipe["model"],
-        longer,
-        trl.GRPOConfig(os.environ["NBFINETUNE_HOME"], **settings),
-        datasets.Dataset.from_list(rows),
-        peft_config=peft.LoraConfig(r=16, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
-        callbacks=[Clock()],
-    )
-    trainer.remove_callback(transformers.PrinterCallback)
-    trainer.train()
-    lengths = [entry["completions/mean_length"] for entry in trainer.state.log_history if "reward" in entry]
-    return [later - earlier for earlier, later in itertools.pairwise(ends)], lengths[1:]
-
-
-def speed(model: str) -> None:
-    """The learning rate is 0, so that both sample from one model. The first step is left out."""
-    recipe = recipe_of("learn", model, 0) | {"reward": longer}
-    recipe["data"].pop("eval")
-    recipe["train"] |= {"max_steps": 5, "learning_rate": 0.0, "beta": 0.0}
-    metrics = nbfinetune.finetune(recipe).wait().metrics[1:]
-    ours = metrics["step_seconds"].tolist(), metrics["completions/mean_length"].tolist()
-    for name, (seconds, lengths) in (("nbfinetune", ours), ("TRL", step_seconds_of_trl(recipe))):
-        print(f"{name}: {statistics.fmean(seconds):.1f} s a step, length {statistics.fmean(lengths):.1f}")
+def speed(model: str, work: Path) -> None:
+    """TRL is quickest here with all completions in one batch."""
+    rows = [{"prompt": grpo_step.asked(row["question"])} for row in animals.training_questions(400)]
+    keys = {"max_steps": 5, "max_completion_length": TRAIN["max_completion_length"]}
+    for tool in ("nbfinetune", "trl"):
+        grpo_step.time_steps(tool, model, rows, keys, work, micro_batches=1)
 
 
 if __name__ == "__main__":
@@ -150,9 +104,9 @@ if __name__ == "__main__":
     parser.add_argument("seeds", nargs="*", type=int, default=[1, 2, 3])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as home:
-        os.environ |= {"NBFINETUNE_HOME": home, "NBFINETUNE_TRACKING": "off"}
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ |= {"NBFINETUNE_HOME": f"{scratch}/home", "NBFINETUNE_TRACKING": "off"}
         for seed in options.seeds if options.kind != "speed" else ():
             learn(options.kind, options.model, seed)
         if options.kind == "speed":
-            speed(options.model)
+            speed(options.model, Path(scratch))

@@ -54,8 +54,17 @@ def asked(text: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": text}]
 
 
-def train(tool: str, model: Path, data: str, reward: str, keys: dict[str, Any]) -> list[dict[str, float]]:
-    """Each step's metrics, with the `time` of its end."""
+def train(
+    tool: str,
+    model: Path | str,
+    rows: list[dict[str, Any]],
+    reward: str,
+    keys: dict[str, Any],
+    work: Path,
+    micro_batches: int = PROMPTS,
+) -> list[dict[str, float]]:
+    """Each step's metrics, with the `time` of its end. nbfinetune chooses its own micro-batches."""
+    data = workload.write_rows(work / "rows.jsonl", rows)
     keys = keys | {"num_generations": GROUP, "beta": 0.0, "warmup_steps": 0, "lr_scheduler_type": "constant"}
     keys |= {"loss_type": "dapo", "mask_truncated_completions": False, "weight_decay": 0.0}
     if tool == "nbfinetune":
@@ -65,14 +74,17 @@ def train(tool: str, model: Path, data: str, reward: str, keys: dict[str, Any]) 
         run = nbfinetune.finetune(recipe | {"lora": {"r": 16, "lora_alpha": 16}, "train": keys}).wait()
         return run.metrics.to_dict("records")
     arm = {"tool": tool, "work": "grpo", "model": str(model), "data": data, "reward": reward, "train": keys}
-    arm |= {"steps": keys["max_steps"], "batch": GROUP, "accumulate": PROMPTS, "four_bit": False}
     arm |= {
+        "steps": keys["max_steps"],
+        "batch": PROMPTS * GROUP // micro_batches,
+        "accumulate": micro_batches,
+        "four_bit": False,
         "checkpointing": False,
         "optim": "adamw_torch_fused",
         "max_length": 1024,
         "targets": workload.TARGETS,
     }
-    (folder := model.with_name(tool)).mkdir()
+    (folder := work / tool).mkdir()
     with (folder / "log").open("w") as log:
         command = [sys.executable, Path(__file__).absolute().with_name("peer.py"), json.dumps(arm)]
         if subprocess.run(command, cwd=folder, stdout=log, stderr=log).returncode:
@@ -81,8 +93,22 @@ def train(tool: str, model: Path, data: str, reward: str, keys: dict[str, Any]) 
     return [row | {"time": end} for row, end in zip(measured["log"], measured["step_ends"], strict=False)]
 
 
+def time_steps(
+    tool: str,
+    model: Path | str,
+    rows: list[dict[str, Any]],
+    keys: dict[str, Any],
+    work: Path,
+    micro_batches: int = PROMPTS,
+) -> None:
+    """The learning rate is 0, so that all tools sample from one model. The first step is left out."""
+    first, *later = train(tool, model, rows, "longer", keys | {"learning_rate": 0.0}, work, micro_batches)
+    seconds = (later[-1]["time"] - first["time"]) / len(later)
+    length = statistics.fmean(row["completions/mean_length"] for row in later)
+    print(f"{tool}: {seconds:.2f} s a step, with completions of {length:.1f} tokens", flush=True)
+
+
 def step(options: argparse.Namespace, work: Path) -> None:
-    """The learning rate is 0, so that all sample from one model. The first step is left out."""
     import torch
 
     words, draw = workload.SHAPES[options.shape]["vocab_size"], np.random.default_rng(0)
@@ -90,14 +116,8 @@ def step(options: argparse.Namespace, work: Path) -> None:
     torch.cuda.empty_cache()
     workload.tokenizer_of(words).save_pretrained(work / "model")
     rows = [{"prompt": asked(workload.text(draw, PROMPT_TOKENS, words))} for _ in range(3 * PROMPTS)]
-    keys = {"max_steps": 3, "learning_rate": 0.0, "max_completion_length": LIMIT}
     for tool in options.tools:
-        first, *later = train(
-            tool, work / "model", workload.write_rows(work / "rows.jsonl", rows), "longer", keys
-        )
-        seconds = (later[-1]["time"] - first["time"]) / len(later)
-        length = statistics.fmean(row["completions/mean_length"] for row in later)
-        print(f"{tool}: {seconds:.2f} s a step, with completions of {length:.0f} tokens", flush=True)
+        time_steps(tool, work / "model", rows, {"max_steps": 3, "max_completion_length": LIMIT}, work)
 
 
 def bandwidth() -> float:
@@ -171,12 +191,12 @@ def rise(options: argparse.Namespace, work: Path) -> None:
     recipe = {"model": work / "random", "data": {"source": chats, "eval": 0}, "lora": False}
     keys = {"max_steps": 250, "per_device_train_batch_size": 64, "learning_rate": 3e-3}
     nbfinetune.finetune(recipe | {"train": keys}).wait().merge(work / "model")
-    data = workload.write_rows(
-        work / "rows.jsonl", [{"prompt": asked(" ".join(p)), "first": p[0]} for p in pairs[:400]]
-    )
+    rows = [{"prompt": asked(" ".join(pair)), "first": pair[0]} for pair in pairs[:400]]
     keys = {"max_steps": 40, "learning_rate": 3e-3, "max_completion_length": 4}
     for tool in options.tools:
-        rewards = [row["reward"] for row in train(tool, work / "model", data, "repeats_the_first", keys)]
+        rewards = [
+            row["reward"] for row in train(tool, work / "model", rows, "repeats_the_first", keys, work)
+        ]
         print(
             f"{tool}, by fives:",
             *(f"{mean:.2f}" for mean in np.reshape(rewards, (-1, 5)).mean(1)),
