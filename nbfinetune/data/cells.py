@@ -98,6 +98,13 @@ def as_text(value: Any, what: str) -> str:
     raise BadRow(f"the {what} must be text, not {describe(value)}. A `formatting_func` can make it text")
 
 
+def as_lines(value: Any, what: str) -> str:
+    """Like `as_text`, but a list gives one line for each item."""
+    if isinstance(value, list):
+        value = "\n".join(as_text(item, f"item in {what}") for item in value)
+    return as_text(value, what)
+
+
 def as_label(value: Any) -> str:
     if isinstance(value, list):
         raise BadRow("the label is a list. A row can have only one label")

@@ -1,6 +1,7 @@
 import pytest
 
 from nbfinetune.errors import InputError
+from nbfinetune.recipe.load import parse_keys
 from tests.data.conftest import assistant, chat, user, write_lines
 from tests.data.templates import BOS, EOS
 
@@ -68,6 +69,27 @@ def test_two_possible_readings_are_put_to_the_user(see):
 def test_a_context_column_is_not_left_out_without_asking(see):
     with pytest.raises(InputError, match="'context' may or may not belong"):
         see([{"question": "Q", "context": "C", "answer": "A"}])
+
+
+@pytest.mark.parametrize(
+    ("extra", "prompt"),
+    [
+        ({"options": ["red", 2]}, "Q\nred\n2"),
+        ({"Choices": "red or 2"}, "Q\nred or 2"),
+        ({"passages": ["P1", "P2"]}, "P1\nP2 Q"),
+    ],
+)
+def test_the_format_string_that_an_error_suggests_works(see, extra, prompt):
+    rows = [{"question": "Q", "answer": "A", **extra}]
+    with pytest.raises(InputError, match="may or may not belong") as error:
+        see(rows)
+    suggested = parse_keys(str(error.value).split("`")[1])
+    assert see(rows, **suggested).texts == [ONE_TURN.replace("Q", prompt)]
+
+
+def test_a_list_of_objects_in_a_format_string_is_refused(see):
+    with pytest.raises(InputError, match="item in c must be text, not an object"):
+        see([{"c": [{"text": "red"}], "a": "A"}], columns={"prompt": "Which? {c}", "completion": "a"})
 
 
 def test_unknown_columns_are_listed_and_a_misspelt_one_gets_a_suggestion(see):

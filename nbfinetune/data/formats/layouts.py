@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nbfinetune.data.cells import as_text
+from nbfinetune.data.cells import as_lines
 from nbfinetune.data.formats.unused import UnusedColumns, check_beside_prompt, check_names
 from nbfinetune.data.rows import BadRow
 from nbfinetune.recipe.data import Source, normalized
@@ -69,7 +69,7 @@ class Pattern:
 
     def fill(self, row: Mapping[str, Any]) -> str:
         """Empty if all its columns are: the fixed words alone are no prompt or answer."""
-        cells = {c: "" if row[c] is None else as_text(row[c], c) for c in self.columns}
+        cells = {c: "" if row[c] is None else as_lines(row[c], c) for c in self.columns}
         if cells and not any(map(str.strip, cells.values())):
             return ""
         return "".join(text + ("" if column is None else cells[column]) for text, column in self.pieces)

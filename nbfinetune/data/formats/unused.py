@@ -72,7 +72,7 @@ def check_names(format: str, parts: Mapping[str, Any], unused: list[str]) -> Non
         unused = [name for name in unused if not re.fullmatch("ratings?|rewards?", _name(name))]
     if other := _first(pattern, unused):
         main = "text" if "text" in parts else "prompt" if "completion" in parts else None
-        joined = {**parts, main: f'"{{{other}}} {{{parts[main]}}}"'} if main else {}
+        joined = {**parts, main: _with(parts[main], other)} if main else {}
         way = f"`columns: {{{', '.join(f'{part}: {name}' for part, name in joined.items())}}}`"
         raise _may_belong(other, way if main else "a `formatting_func`")
 
@@ -80,7 +80,14 @@ def check_names(format: str, parts: Mapping[str, Any], unused: list[str]) -> Non
 def check_beside_prompt(prompt: str, unused: list[str]) -> None:
     """For GRPO, where most other columns are for the reward functions."""
     if other := _first(_PART_OF_A_PROMPT, unused):
-        raise _may_belong(other, f'`columns: {{prompt: "{{{other}}} {{{prompt}}}"}}`')
+        raise _may_belong(other, f"`columns: {{prompt: {_with(prompt, other)}}}`")
+
+
+def _with(main: str, other: str) -> str:
+    """A format string for both columns. Choices follow their question, and anything else comes first."""
+    if _name(other) in ("choices", "options"):
+        return rf'"{{{main}}}\n{{{other}}}"'
+    return f'"{{{other}}} {{{main}}}"'
 
 
 def _may_belong(column: str, way: str) -> BadRow:
