@@ -54,7 +54,7 @@ test-all: test
 quick: install
 	$(BIN)/ruff check .
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10 -m 'not slow and not thorough' \
-		--ignore tests/fast/test_kernels.py --ignore tests/fast/test_memory.py --ignore tests/data/test_published_templates.py
+		--ignore-glob 'tests/fast/test_*kernels.py' --ignore tests/fast/test_memory.py --ignore tests/data/test_published_templates.py
 
 lint: install $(NODE_MODULES)
 	$(BIN)/ruff check .
