@@ -240,8 +240,9 @@ def test_a_processor_that_needs_torchvision_names_the_fix(stored, monkeypatch):
 
     monkeypatch.setattr("nbfinetune.processor.load_processor", without_torchvision)
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    with pytest.raises(InputError, match="Upgrade Transformers, or install torchvision"):
+    with pytest.raises(InputError, match="Upgrade Transformers, or install torchvision") as error:
         stored([{"image": IMAGES[0], "prompt": ASKED, "completion": "A cat."}])
+    assert "Gemma4Processor" in str(error.value)
 
 
 def test_addresses_are_fetched_only_if_the_recipe_allows_it(folder, stored):

@@ -68,7 +68,7 @@ class ImageTokens:
         except (OSError, ValueError, KeyError, ImportError, TypeError, AttributeError) as error:
             cause = " ".join(str(error).split())[:300]
             if isinstance(error, ImportError) and not find_spec("torchvision"):
-                cause = "it needs torchvision. Upgrade Transformers, or install torchvision."
+                cause += " It may need torchvision. Upgrade Transformers, or install torchvision."
             raise InputError(
                 f"The data has images, and the image processor of {recipe.model} did not load: {cause}"
             ) from None
