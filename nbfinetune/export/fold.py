@@ -102,7 +102,7 @@ class _Layers:
         self._names = {name: names for names in by_tensor.values() for name in names}
         self.total_bytes = sum(state[names[0]].numel() for names in by_tensor.values()) * dtype.itemsize
         self._adapted: set[str] = set()
-        towers = tower_modules(model) if model.config.get_text_config() is not model.config else set()
+        towers = tower_modules(model)
         self._towers = {f"{name}." for name, module in model.named_modules() if module in towers}
         for names in by_tensor.values():
             if state[names[0]].is_meta:

@@ -7,8 +7,8 @@ import transformers
 
 from nbfinetune.errors import InputError
 from nbfinetune.model.adapter_files import load_adapter
-from nbfinetune.model.missing_weights import refuse_missing
-from nbfinetune.model.served import fully_unpacked, placement, prompt_tokens, published_class, unpacking
+from nbfinetune.model.loading import load_published
+from nbfinetune.model.served import placement, prompt_tokens, unpacking
 from nbfinetune.plan.hub import fetch_model, fetch_weights
 from nbfinetune.progress import Occasional
 
@@ -26,10 +26,7 @@ def verdicts(model: str, questions: list[str]) -> list[str]:
     own: Path = files.base
     weights = fetch_weights(files.name, files.commit, own) if own == files.pretrained else own
     config = transformers.AutoConfig.from_pretrained(weights)
-    options = unpacking(config) | placement(weights)
-    judge, loading = published_class(config).from_pretrained(weights, output_loading_info=True, **options)
-    refuse_missing(judge, loading, model)
-    fully_unpacked(judge)
+    judge = load_published(weights, config, model, **unpacking(config), **placement(weights))
     judge = (load_adapter(judge, files.adapter) if files.adapter else judge).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(files.tokenizer)
     letters = [tokenizer(letter, add_special_tokens=False)["input_ids"][-1] for letter in "AB"]

@@ -10,10 +10,9 @@ from transformers import AutoConfig
 from nbfinetune.compat import keep_four_bits_trainable
 from nbfinetune.data.store.rows import Row
 from nbfinetune.model.adapter_files import load_adapter
-from nbfinetune.model.loading import four_bits, with_unpacking
-from nbfinetune.model.missing_weights import refuse_missing
+from nbfinetune.model.loading import four_bits, load_published, with_unpacking
 from nbfinetune.model.scoring import predictions
-from nbfinetune.model.served import fully_unpacked, published_class, unpacking
+from nbfinetune.model.served import unpacking
 from nbfinetune.plan.fast_support import AMPERE
 from nbfinetune.plan.model_config import stays_quantised
 from nbfinetune.plan.teacher import teacher_files
@@ -29,11 +28,7 @@ def load_frozen(weights: Path, adapter: Path | None, recipe: Recipe, **options: 
     is_quantised = stays_quantised(config.to_dict()) or (unpacking(config) and not can_route)
     if recipe.load_in_4bit and not is_quantised:
         options["quantization_config"] = four_bits(options["dtype"], experts=can_route)
-    options = with_unpacking(config, options)
-    options |= {"config": config, "output_loading_info": True}
-    model, report = published_class(config).from_pretrained(weights, **trust, **options)
-    refuse_missing(model, report, weights)
-    fully_unpacked(model)
+    model = load_published(weights, config, weights, **trust, **with_unpacking(config, options))
     keep_four_bits_trainable(model)  # repacked, it would also round otherwise than the student
     return (load_adapter(model, adapter) if adapter else model).eval().requires_grad_(False)
 

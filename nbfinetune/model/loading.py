@@ -99,6 +99,15 @@ def load_base(folder: Path, recipe: Recipe, plan: Plan, is_new_run: bool = False
     return keep_four_bits_trainable(fully_unpacked(model))
 
 
+def load_published(weights: Path, config: Any, name: object, **options: Any) -> Any:
+    """A model that is not trained, such as a teacher or a judge. Errors call it `name`."""
+    model, report = published_class(config).from_pretrained(
+        weights, config=config, output_loading_info=True, **options
+    )
+    refuse_missing(model, report, name)
+    return fully_unpacked(model)
+
+
 def lora_settings(lora: Lora) -> dict[str, Any]:
     """Keyword arguments for PEFT's LoraConfig."""
     alpha = lora.lora_alpha or lora.r

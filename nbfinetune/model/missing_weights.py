@@ -13,7 +13,7 @@ def refuse_missing(
     model: Any, report: dict[str, Any], name: object, sees: bool = False, classifies: bool = False
 ) -> None:
     """`report` is the loading info. A tower matters only if the model `sees`."""
-    unneeded = set() if sees or model.config.get_text_config() is model.config else tower_modules(model)
+    unneeded = set() if sees else tower_modules(model)
     if classifies:  # its head is new
         pooler = getattr(model.base_model, "pooler", None)
         unneeded |= set(model.modules()) - set(model.base_model.modules())
